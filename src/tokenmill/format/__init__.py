@@ -1,0 +1,1 @@
+"""The published format, tokenmill-v1, as docs/format.md describes it."""

@@ -1,0 +1,207 @@
+"""The manifest: everything that one version of a dataset consists of."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from tokenmill.display import quoted
+from tokenmill.errors import DatasetError
+from tokenmill.format import details
+from tokenmill.format.hashing import canonical, sha256
+from tokenmill.format.index import index_size
+from tokenmill.format.roles import Framing, SpecialTokens
+
+FORMAT = "tokenmill-v1"
+
+Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+Count = Annotated[int, Meta(ge=0, le=2**60)]
+Positive = Annotated[int, Meta(ge=1, le=2**60)]
+
+_INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+
+
+class Shard(Struct, frozen=True):
+    source: str
+    path: str
+    sha256: Hash
+    index_path: str
+    index_sha256: Hash
+    token_count: Positive
+    document_count: Positive
+    text_bytes: Count
+    first_file: Count
+    # These three are named by their SHA-256.
+    chunks_path: str
+    statistics_path: str
+    origins_path: str
+
+
+class SplitRecord(Struct, frozen=True):
+    token_count: Positive
+    document_count: Positive
+    shards: list[Shard]
+
+
+class InputFile(Struct, frozen=True):
+    path: str
+    size: Count
+    sha256: Hash
+
+
+class SourceRecord(Struct, frozen=True):
+    """A source's files and accounts: records_read = documents_published + all of dropped."""
+
+    name: str
+    revision: str | None  # the Hub commit
+    records_read: Count
+    text_bytes_read: Count
+    documents_published: Count
+    dropped: dict[str, Count]
+    counted: dict[str, Count]  # what was noticed in documents, and did not drop them
+    files: list[InputFile]
+
+
+class Overlap(Struct, frozen=True):
+    """How many train documents share a run of words with one evaluation file."""
+
+    source: str
+    file: str
+    sha256: Hash
+    documents: Count
+    short_records: Count  # records with too few words to be looked for
+
+
+class Stored(Struct, frozen=True):
+    """An object that a version needs."""
+
+    path: str
+    sha256: str
+    size: int | None = None
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format: str = FORMAT
+    name: str
+    version: str = ""
+    dtype: Literal["uint16", "uint32"]
+    framing: Framing
+    tokenizer_path: str
+    tokenizer_sha256: Hash
+    tokenizer_config_sha256: Hash
+    tokenizer_original_sha256: Hash | None
+    tokenizer_key: Hash
+    vocab_size: Annotated[int, Meta(ge=1, le=2**31)]
+    special_token_ids: dict[str, Count]
+    special_tokens: dict[str, str]
+    splits: dict[str, SplitRecord]
+    sources: list[SourceRecord]
+    overlaps: list[Overlap]
+    rejects_path: str | None
+    examples_path: str
+    recipe: dict[str, Any]
+
+    @property
+    def token_type(self) -> np.dtype[Any]:
+        return np.dtype(self.dtype).newbyteorder("<")
+
+    @property
+    def roles(self) -> SpecialTokens:
+        return SpecialTokens(self.special_token_ids, self.special_tokens)
+
+    @property
+    def tokenizer_config_path(self) -> str:
+        return self.tokenizer_path.removesuffix(".json") + "_config.json"
+
+    def shards(self) -> list[Shard]:
+        return [shard for split in self.splits.values() for shard in split.shards]
+
+    def objects(self) -> Iterator[Stored]:
+        yield Stored(self.tokenizer_path, self.tokenizer_sha256)
+        yield Stored(self.tokenizer_config_path, self.tokenizer_config_sha256)
+        yield from map(detail, filter(None, [self.examples_path, self.rejects_path]))
+        for shard in self.shards():
+            size = shard.token_count * self.token_type.itemsize
+            chunks = -(-size // details.chunk_size(size))
+            yield Stored(shard.path, shard.sha256, size)
+            yield Stored(shard.index_path, shard.index_sha256, index_size(shard.document_count))
+            yield detail(shard.chunks_path, chunks * details.CHUNK_HASH_SIZE)
+            yield from map(detail, [shard.statistics_path, shard.origins_path])
+
+
+def detail(path: str, size: int | None = None) -> Stored:
+    return Stored(path, path.rpartition("/")[2].partition(".")[0], size)
+
+
+def _version(fields: dict[str, Any]) -> str:
+    return sha256(canonical({name: value for name, value in fields.items() if name != "version"}))
+
+
+def sealed(manifest: Manifest) -> Manifest:
+    """The manifest with its version filled in."""
+    return msgspec.structs.replace(manifest, version=_version(msgspec.to_builtins(manifest)))
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return msgspec.json.format(json.dumps(msgspec.to_builtins(manifest)).encode()) + b"\n"
+
+
+def decode_manifest(data: bytes, where: str) -> Manifest:
+    fields = details.decode(data, dict[str, Any], where)
+    found = fields.get("format")
+    if found != FORMAT:
+        if isinstance(found, str) and re.fullmatch(r"tokenmill-v\d+", found):
+            raise DatasetError(
+                f"{where} has the format {found}, which is newer than this tokenmill's {FORMAT}. "
+                "Upgrade tokenmill."
+            )
+        raise DatasetError(f'{where} is not a tokenmill manifest: its "format" is not {FORMAT}.')
+    try:
+        manifest = msgspec.convert(fields, Manifest)
+        version = _version(fields)
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise DatasetError(f"{where} is damaged: {error}.") from None
+    for stored in manifest.objects():
+        if not _INSIDE.fullmatch(stored.path):
+            raise DatasetError(
+                f"{where} names {quoted(stored.path)}, which is not a path inside the dataset's "
+                "folder. tokenmill did not write this manifest; do not use it."
+            )
+    if manifest.version != version:
+        raise DatasetError(
+            f"{where} was changed after it was published: its content does not hash to its "
+            "version. Open one of the manifests in versions/, or build again."
+        )
+    if problem := next(disagreements(manifest), None):
+        raise DatasetError(f"{where} is damaged: {problem}.")
+    return manifest
+
+
+def disagreements(manifest: Manifest) -> Iterator[str]:
+    """The figures of a manifest that do not add up."""
+    published = dict.fromkeys((source.name for source in manifest.sources), 0)
+    for name, split in manifest.splits.items():
+        tokens = sum(shard.token_count for shard in split.shards)
+        documents = sum(shard.document_count for shard in split.shards)
+        if (tokens, documents) != (split.token_count, split.document_count):
+            yield f"the counts of split {quoted(name)} are not the sums of its shards"
+        for shard in split.shards:
+            if shard.source in published:
+                published[shard.source] += shard.document_count
+            else:
+                yield f"{shard.path} belongs to no source"
+    for source in manifest.sources:
+        kept, dropped = published[source.name], sum(source.dropped.values())
+        if source.documents_published != kept or source.records_read != kept + dropped:
+            yield (
+                f"source {quoted(source.name)} read {source.records_read:,} records, but its "
+                f"shards hold {kept:,} and {dropped:,} were dropped"
+            )
+    if manifest.vocab_size > np.iinfo(manifest.token_type).max + 1:
+        yield f"{manifest.vocab_size:,} ids do not fit {manifest.dtype}"
+    if manifest.special_token_ids.keys() != manifest.special_tokens.keys():
+        yield "special_token_ids and special_tokens name different roles"

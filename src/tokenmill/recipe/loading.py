@@ -1,0 +1,95 @@
+"""Reads a recipe from a file or a mapping, and says plainly what is wrong with it."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from tokenmill import storage
+from tokenmill.display import quoted
+from tokenmill.errors import InputError, MissingError, UsageError
+from tokenmill.recipe.model import Recipe
+from tokenmill.storage import access, urls
+
+M = TypeVar("M", bound=BaseModel)
+
+MAX_RECIPE_BYTES = 16 * 10**6
+
+
+def load_recipe(recipe: Recipe | Mapping[str, Any] | urls.Location) -> Recipe:
+    """A checked recipe in which every path is absolute."""
+    if isinstance(recipe, Recipe):
+        recipe = recipe.model_dump(exclude_defaults=True)
+    if not isinstance(recipe, str | os.PathLike):
+        return validated(Recipe, recipe, "The recipe")
+    url = urls.absolute(recipe)
+    access.require("SOURCES", url)
+    try:
+        data = storage.read_small(url, MAX_RECIPE_BYTES, "recipe")
+    except (MissingError, InputError) as error:
+        raise UsageError(str(error)) from None
+    return validated(Recipe, parse(data, url), url, urls.split(url)[0])
+
+
+def parse(data: bytes, where: str) -> Any:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{where}, line {line}: not UTF-8. Save the recipe as UTF-8.") from None
+    try:
+        try:  # YAML forbids the tabs that JSON may be indented with
+            return json.loads(text, object_pairs_hook=_unique)
+        except json.JSONDecodeError:
+            return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = re.sub(r" with value .*", "", error.problem or "", flags=re.DOTALL)
+        raise UsageError(f"{where}, line {line}: not valid YAML: {problem}.") from None
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
+        raise UsageError(f"{where}: not valid YAML or JSON: {error}.") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"found duplicate key {quoted(name)}")
+        fields[name] = value
+    return fields
+
+
+def validated(model: type[M], fields: Any, where: str, folder: str | None = None) -> M:
+    """Checks `fields` against `model`. Relative paths start at `folder`, or the current one."""
+    if not isinstance(fields, Mapping):
+        raise UsageError(f"{where} is not a recipe. It should be a mapping with name and sources.")
+    try:
+        return model.model_validate(dict(fields), context={"folder": folder})
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        # Each alternative of a union complains. The one that got furthest says the most.
+        for found in sorted(error.errors(), key=lambda found: found["type"].endswith("_type")):
+            path = _path(found)
+            if not any(known == path or known.startswith(f"{path}.") for known in problems):
+                problems[path] = _sentence(path, found)
+        raise UsageError(f"{where}: " + " ".join(list(problems.values())[:5])) from None
+
+
+def _path(error: ErrorDetails) -> str:
+    alternative = r"[A-Z]\w*|.*\[.*|constrained-\w+|str|int|float|bool"
+    steps = [step for step in error["loc"] if not re.fullmatch(alternative, str(step))]
+    return "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")
+
+
+def _sentence(path: str, error: ErrorDetails) -> str:
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    message = re.sub(r"a valid dictionary( or instance of \w+)?", "a mapping of keys", message)
+    if error["type"] == "missing":
+        message = "this key is required"
+    return f"{path}{': ' if path else ''}{message}{'' if message.endswith('?') else '.'}"

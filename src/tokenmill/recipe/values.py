@@ -1,0 +1,102 @@
+"""The kinds of value that recipes share, and the base of every section."""
+
+import difflib
+import os
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
+
+from tokenmill.display import listed, quoted
+from tokenmill.storage import urls
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_SIZE = r"\s*([0-9][0-9_]{0,20}(?:\.[0-9]{1,9})?)\s*([kKmMgGtT]i?)?[bB]?\s*"
+PERCENT = r"^\s*([0-9]{1,3}(?:\.[0-9]{1,12})?)\s*%\s*$"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", hide_input_in_errors=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, value: Any) -> Any:
+        for name in value if isinstance(value, dict) else ():
+            if name not in cls.model_fields:
+                near = difflib.get_close_matches(str(name).lower(), cls.model_fields, 1)
+                known = f"The keys here are {listed(cls.model_fields, 30)}"
+                hint = f"Did you mean {quoted(near[0])}?" if near else known
+                raise ValueError(f"unknown key {quoted(str(name))}. {hint}")
+        return value
+
+
+def _size(value: Any) -> Any:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if not isinstance(value, str):
+        return value
+    if not (found := re.fullmatch(_SIZE, value)):
+        raise ValueError(f"{quoted(value)} is not a size. Write one like 4096, 12MB or 2GiB")
+    return int(Decimal(found[1].replace("_", "")) * _UNITS[(found[2] or "").lower()])
+
+
+def share_of(percent: str) -> Decimal | None:
+    found = re.match(PERCENT, percent)
+    return Decimal(found[1]) / 100 if found else None
+
+
+def _share(value: Any) -> Any:
+    share = share_of(value) if isinstance(value, str) else None
+    return value if share is None else float(share)
+
+
+def _name(value: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", value, re.ASCII):
+        raise ValueError(
+            f"{quoted(value)} cannot be a name. Use up to 100 ASCII letters, digits, "
+            '"_", "-" and ".", and start with a letter or a digit'
+        )
+    return value
+
+
+def _text(value: str) -> str:
+    if re.search("[\ud800-\udfff]", value):
+        raise ValueError("it holds a lone surrogate, which is not text")
+    return value
+
+
+def _spelled(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _place(value: str, info: ValidationInfo) -> str:
+    if not value or "\0" in value:
+        raise ValueError("a path cannot be empty or hold a NUL")
+    return urls.absolute(value, info.context["folder"]) if info.context else value
+
+
+def _either(kind: str, pattern: str) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [{"type": "string", "pattern": pattern}, {"type": kind}]})
+
+
+Positive = Annotated[int, Field(strict=True, gt=0, lt=2**62)]
+Size = Annotated[Positive, BeforeValidator(_size), _either("integer", f"^{_SIZE}$")]
+Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), _either("number", PERCENT)]
+Name = Annotated[str, AfterValidator(_name)]
+Text = Annotated[str, Field(min_length=1), AfterValidator(_text)]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
+Spelled = Annotated[str, BeforeValidator(_spelled)]
+Place = Annotated[Spelled, AfterValidator(_place)]

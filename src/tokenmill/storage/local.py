@@ -1,0 +1,126 @@
+"""Storage on a local or mounted file system."""
+
+import fcntl
+import os
+import re
+import stat as modes
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+from tokenmill.errors import StorageError
+from tokenmill.storage.entry import Entry
+
+DRAFT_NAME = re.compile(r"\.tokenmill-[0-9a-f]{32}\.tmp")
+_READ_SIZE = 4 << 20
+
+
+def draft_path(folder: str) -> str:
+    os.makedirs(folder, exist_ok=True)
+    return os.path.join(folder, f".tokenmill-{uuid.uuid4().hex}.tmp")
+
+
+@contextmanager
+def locked(path: str) -> Iterator[int]:
+    """Holds a lock on an existing file or folder, against other threads and processes."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX)
+        yield handle
+    finally:
+        fcntl.flock(handle, fcntl.LOCK_UN)  # closing is not enough once a child has been forked
+        os.close(handle)
+
+
+def _sync(path: str) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+def _entry(path: str, info: os.stat_result) -> Entry:
+    stamp = f"{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}-{info.st_ino}"
+    return Entry(path, info.st_size, stamp, info.st_mtime)
+
+
+class Disk:
+    def stat(self, url: str) -> Entry | None:
+        try:
+            info = os.stat(url)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if modes.S_ISDIR(info.st_mode):
+            return None
+        if not modes.S_ISREG(info.st_mode):
+            raise StorageError(f"{url} is a pipe or a device. Save its content to a file first.")
+        return _entry(url, info)
+
+    def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
+        return self._walk(folder, "", enter, frozenset())
+
+    def _walk(
+        self, folder: str, prefix: str, enter: Callable[[str], bool], above: frozenset[str]
+    ) -> Iterator[tuple[str, Entry]]:
+        real = os.path.realpath(folder)
+        if real in above or not os.path.isdir(real):
+            return
+        with os.scandir(folder) as scan:
+            children = list(scan)
+        for child in children:
+            name = prefix + child.name
+            if child.is_dir():
+                if enter(name):
+                    yield from self._walk(child.path, name + "/", enter, above | {real})
+            elif child.is_file():
+                with suppress(FileNotFoundError):  # removed since the scan
+                    yield name, _entry(child.path, child.stat())
+            elif child.is_symlink():  # broken: whoever reads it is told so
+                yield name, Entry(child.path, None, None)
+
+    def read(self, url: str, start: int, stop: int | None) -> bytes:
+        with open(url, "rb") as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+    def stream(self, entry: Entry, start: int) -> Iterator[bytes]:
+        with open(entry.url, "rb", buffering=0) as file:
+            file.seek(start)
+            while chunk := file.read(_READ_SIZE):
+                yield chunk
+
+    def scratch(self, folder: str) -> BinaryIO:
+        return open(draft_path(folder), "xb+")
+
+    def place(self, file: BinaryIO, url: str, durable: bool) -> None:
+        if durable:
+            os.fsync(file.fileno())
+        os.replace(file.name, url)
+        if durable:
+            _sync(os.path.dirname(url))
+
+    def write(self, url: str, data: bytes, durable: bool) -> None:
+        with self.scratch(os.path.dirname(url)) as file:
+            try:
+                file.write(data)
+                file.flush()
+                self.place(file, url, durable)
+            except BaseException:
+                self.remove(file.name)
+                raise
+
+    def swap(self, url: str, data: bytes, stamp: str | None) -> bool:
+        folder = os.path.dirname(url)
+        os.makedirs(folder, exist_ok=True)
+        with locked(folder):
+            current = self.stat(url)
+            if (current and current.stamp) != stamp:
+                return False
+            self.write(url, data, durable=True)
+            return True
+
+    def remove(self, url: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(url)

@@ -1,0 +1,224 @@
+"""The operations on stored objects. Each one is retried, and fails with a clear error."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from tokenmill.errors import InputError, MissingError, StorageError, UsageError
+from tokenmill.storage import urls
+from tokenmill.storage.entry import Entry, Login
+from tokenmill.storage.faults import Backoff, retrying
+from tokenmill.storage.local import Disk
+from tokenmill.storage.remote import Remote
+from tokenmill.storage.s3 import S3
+from tokenmill.storage.web import Web
+from tokenmill.threads import ahead
+
+_ENVIRONMENT = Login()
+_WORTH_A_LISTING = 32
+
+
+def _readable(url: str, login: Login = _ENVIRONMENT) -> Disk | S3 | Web | Remote:
+    if urls.is_local(url):
+        return Disk()
+    if urls.scheme(url) == "s3":
+        return S3(login)
+    return Web() if urls.is_web(url) else Remote()
+
+
+def _writable(url: str) -> Disk | S3:
+    backend = _readable(url)
+    if not isinstance(backend, Disk | S3):
+        raise UsageError(f"Cannot write to {url}. Use a folder or an s3:// URL.")
+    return backend
+
+
+def width(url: str) -> int:
+    """How many small requests to `url`'s storage are worth overlapping."""
+    return 1 if urls.is_local(url) else 16
+
+
+def stat(url: str, login: Login = _ENVIRONMENT) -> Entry | None:
+    """Describes a file; None for a folder, or if there is nothing."""
+    return retrying("read", url, lambda: _readable(url, login).stat(url))
+
+
+def walk(
+    folder: str, login: Login = _ENVIRONMENT, enter: Callable[[str], bool] = lambda _: True
+) -> dict[str, Entry]:
+    """All files below a folder, by relative name. Subfolders that fail `enter` may be left out."""
+    return retrying("list", folder, lambda: dict(_readable(folder, login).walk(folder, enter)))
+
+
+def sizes(locations: Iterable[str]) -> dict[str, int | None]:
+    """The size of each object; None if it is missing."""
+    by_folder = defaultdict(set)
+    for url in locations:
+        by_folder[urls.split(url)[0]].add(url)
+    found: dict[str, int | None] = {}
+    for folder, wanted in by_folder.items():
+        entries: Iterable[Entry | None]
+        if urls.scheme(folder) == "s3" and len(wanted) > _WORTH_A_LISTING:
+            entries = walk(folder).values()
+        else:
+            entries = ahead(stat, wanted, width(folder))
+        known = {entry.url: entry.size for entry in entries if entry}
+        found |= {url: known.get(url) for url in wanted}
+    return found
+
+
+def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
+    return retrying("read", url, lambda: _readable(url).read(url, start, stop))
+
+
+def read_if_present(url: str) -> bytes | None:
+    try:
+        return read(url)
+    except MissingError:
+        return None
+
+
+def read_small(url: str, limit: int, what: str, login: Login = _ENVIRONMENT) -> bytes:
+    """Reads a file that a user named, which may be something else altogether."""
+    entry = stat(url, login)
+    if entry is None:
+        raise MissingError(f"There is no {what} at {url}. Check the path.")
+    data = bytearray()
+    for chunk in stream(entry, login):
+        data += chunk
+        if max(len(data), entry.size or 0) > limit:
+            raise InputError(f"{url} is larger than {limit:,} bytes, the limit for a {what}.")
+    return bytes(data)
+
+
+def stream(entry: Entry, login: Login = _ENVIRONMENT) -> Iterator[bytes]:
+    """Yields a file's bytes, resuming after faults. The caller checks its size or its hash."""
+    backend = _readable(entry.url, login)
+    backoff = Backoff("read", entry.url)
+    seen = hashlib.sha256()
+    done = 0
+    while not (done and done == entry.size):
+        if entry.stamp:
+            chunks = backend.stream(entry, done)
+        else:  # only the bytes themselves can show that it is still the same file
+            chunks = _after(done, seen.digest(), backend.stream(entry, 0), entry.url)
+        try:
+            for chunk in chunks:
+                done += len(chunk)
+                if not entry.stamp:
+                    seen.update(chunk)
+                backoff.succeeded()
+                yield chunk
+            return
+        except Exception as error:
+            backoff.wait(error)
+
+
+def _after(size: int, digest: bytes, chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
+    """Skips the first `size` bytes, which must have this digest."""
+    start = hashlib.sha256()
+    rest = b""
+    while size and (chunk := next(chunks, b"")):
+        start.update(chunk[:size])
+        rest, size = chunk[size:], max(0, size - len(chunk))
+    if start.digest() != digest:
+        raise InputError(f"{url} changed while it was read. Run again once it is complete.")
+    if rest:
+        yield rest
+    yield from chunks
+
+
+def write(url: str, data: bytes, *, durable: bool = True) -> None:
+    """Replaces an object whole or not at all. `durable` writes also survive a power cut."""
+    retrying("write", url, lambda: _writable(url).write(url, data, durable))
+
+
+def swap(url: str, data: bytes, stamp: str | None) -> bool:
+    """Writes only if the object still has this stamp or, given None, does not exist.
+
+    A write that landed but lost its reply is refused on the retry, so the object is read back.
+    """
+    if os.environ.get("TOKENMILL_SINGLE_WRITER") == "1":
+        current = stat(url)
+        if swapped := (current and current.stamp) == stamp:
+            write(url, data)
+        return swapped
+    swapped = retrying("write", url, lambda: _writable(url).swap(url, data, stamp))
+    return swapped or read_if_present(url) == data
+
+
+def require_conditional_writes(url: str, data: bytes) -> None:
+    """Tries both conditions on an object that exists and holds `data`. Both must be refused."""
+    backend = _writable(url)
+    if isinstance(backend, Disk) or os.environ.get("TOKENMILL_SINGLE_WRITER") == "1":
+        return
+
+    def honoured() -> bool:
+        try:
+            return not any(backend.swap(url, data, stamp) for stamp in (None, f'"{"0" * 32}"'))
+        except NotImplementedError:
+            return False
+
+    if not retrying("write", url, honoured):
+        raise StorageError(
+            f"The server of {urls.split(url)[0]} does not honour conditional writes (If-Match and "
+            "If-None-Match), so two runs could overwrite each other's versions. Use one that does, "
+            "or set TOKENMILL_SINGLE_WRITER=1 and never run two writers at once."
+        )
+
+
+def remove(url: str) -> None:
+    retrying("remove", url, lambda: _writable(url).remove(url))
+
+
+def open_uploads(folder: str) -> list[tuple[str, str]]:
+    backend = _writable(folder)
+    if isinstance(backend, Disk):
+        return []
+    return retrying("list uploads in", folder, lambda: list(backend.open_uploads(folder)))
+
+
+def abort_upload(url: str, upload: str) -> None:
+    retrying("abort the upload of", url, lambda: S3(_ENVIRONMENT).abort(url, upload))
+
+
+class Draft:
+    """A file being written, which gets its name only once its hash is known."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._backend = _writable(folder)
+        self._file = retrying("write to", folder, lambda: self._backend.scratch(folder))
+        self._hash = hashlib.sha256()
+        self.size = 0
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._hash.update(data)
+        self.size += retrying("write to", self._folder, lambda: self._file.write(data))
+
+    def commit(self, name: str, *, durable: bool = True) -> None:
+        url = urls.join(self._folder, name)
+        retrying("write", url, self._file.flush)
+        retrying("write", url, lambda: self._backend.place(self._file, url, durable))
+
+    def discard(self) -> None:
+        with suppress(OSError):  # closing flushes, which fails again on a full disk
+            self._file.close()
+        if isinstance(self._backend, Disk):
+            self._backend.remove(self._file.name)
+
+
+@contextmanager
+def draft(folder: str) -> Iterator[Draft]:
+    """Opens a draft in `folder`. Nothing appears there unless it is committed."""
+    opened = Draft(folder)
+    try:
+        yield opened
+    finally:
+        opened.discard()

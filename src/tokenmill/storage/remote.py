@@ -1,0 +1,62 @@
+"""Read-only storage on any file system that fsspec knows."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokenmill.errors import UsageError
+from tokenmill.storage import urls, web
+from tokenmill.storage.entry import Entry
+
+_READ_SIZE = 8 << 20
+_STAMP_KEYS = ("ETag", "etag", "blob_id", "generation", "md5Hash", "sha", "CRC", "mtime", "modify")
+
+
+def _open(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    try:
+        filesystem, path = fsspec.core.url_to_fs(url, skip_instance_cache="::" in url)
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"Cannot open {url}: {error}. Check the URL's scheme.") from None
+    filesystem.invalidate_cache()
+    return filesystem, path
+
+
+def _entry(url: str, info: dict[str, Any]) -> Entry:
+    stamp = next((f"{info['size']}-{info[key]}" for key in _STAMP_KEYS if info.get(key)), None)
+    return Entry(url, info["size"], stamp)
+
+
+class Remote:
+    def stat(self, url: str) -> Entry | None:
+        try:
+            filesystem, path = _open(url)
+            info = filesystem.info(path)
+        except FileNotFoundError:
+            return None
+        return None if info["type"] == "directory" else _entry(url, info)
+
+    def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
+        filesystem, root = _open(folder)
+        for path, info in filesystem.find(root, detail=True).items():
+            name = path.lstrip("/")[len(root.strip("/")) :].lstrip("/")
+            if name:
+                yield name, _entry(urls.join(folder, name), info)
+
+    def read(self, url: str, start: int, stop: int | None) -> bytes:
+        filesystem, path = _open(url)
+        return bytes(filesystem.cat_file(path, start or None, stop))
+
+    def stream(self, entry: Entry, start: int) -> Iterator[bytes]:
+        filesystem, path = _open(entry.url)
+        if urls.scheme(entry.url) == "hf":  # one request a file, where fsspec makes one a block
+            from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+            headers = build_hf_headers(library_name="tokenmill")
+            yield from web.download(filesystem.url(path), start, headers, trusted=True)
+            return
+        with filesystem.open(path, "rb") as file:
+            if start:
+                file.seek(start)
+            while chunk := file.read(_READ_SIZE):
+                yield chunk

@@ -1,0 +1,56 @@
+"""Locations: a local path, or a URL with a scheme."""
+
+import os
+import re
+from urllib.parse import urljoin
+
+_SCHEME = re.compile(r"([a-zA-Z][\w+.-]+)(?:://|::(?=.*://))")
+
+Location = str | os.PathLike[str]
+
+
+def scheme(url: str) -> str:
+    """The scheme in lower case; empty for a local path."""
+    found = _SCHEME.match(url)
+    return found[1].lower() if found else ""
+
+
+def is_local(url: str) -> bool:
+    return not scheme(url)
+
+
+def is_web(url: str) -> bool:
+    return scheme(url) in ("http", "https")
+
+
+def absolute(location: Location, base: str | None = None) -> str:
+    """The one spelling of a location. A relative path starts at the folder `base`."""
+    url = os.fspath(location)
+    if url.startswith(("file://", "local://")):
+        url = url.partition("://")[2]
+    if scheme(url):
+        url = re.sub("^s3a://", "s3://", url)
+        return url if is_web(url) or url.endswith("://") else url.rstrip("/")
+    url = os.path.expanduser(url)
+    if base is None or is_local(base) or os.path.isabs(url):
+        return os.path.abspath(os.path.join(base or "", url))
+    if is_web(base):
+        return urljoin(base + "/", url)
+    prefix, _, path = base.partition("://")
+    return f"{prefix}://{os.path.normpath(os.path.join(path, url))}"
+
+
+def join(folder: str, *names: str) -> str:
+    first, chained, rest = folder.partition("::") if scheme(folder) else (folder, "", "")
+    return "/".join([first.removesuffix("/"), *names]) + chained + rest
+
+
+def split(url: str) -> tuple[str, str]:
+    """The folder and the name, without any query."""
+    if is_web(url):
+        url = re.split("[?#]", url)[0]
+    first, chained, rest = url.partition("::") if scheme(url) else (url, "", "")
+    folder, _, name = first.rpartition("/")
+    if folder.endswith(":/"):
+        folder += "/"
+    return (folder or "/") + chained + rest, name
