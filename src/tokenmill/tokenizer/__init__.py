@@ -1,0 +1,1 @@
+"""Tokenizers: loading, training, and the engines that encode with them."""

@@ -1,0 +1,46 @@
+"""Compiles hot loops with Numba, and holds the steps that they share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+Bytes = NDArray[np.uint8]
+Ints = NDArray[np.int64]
+
+
+def kernel(function: F) -> F:
+    """A loop that runs without the GIL, and is compiled once for each installation."""
+    try:
+        return cast(F, numba.njit(nogil=True, cache=True)(function))
+    except RuntimeError:  # there is no folder in which to keep it
+        return cast(F, numba.njit(nogil=True)(function))
+
+
+def step(function: F) -> F:
+    """A part of a kernel. It allocates nothing, so it need not count references to arrays."""
+    return cast(F, numba.njit(forceinline=True, _nrt=False)(function))
+
+
+def frozen(array: NDArray[Any]) -> NDArray[Any]:
+    """Read-only and writable arrays are two types to Numba, which would compile for each."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+@step
+def code_point(data: Bytes, at: int) -> tuple[int, int]:
+    """The code point that starts at `at` in valid UTF-8, and where the next one starts."""
+    lead = np.int64(data[np.uint64(at)])
+    if lead < 0x80:
+        return int(lead), at + 1
+    size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+    point = lead & (0x7F >> size)
+    for following in range(at + 1, at + size):
+        point = (point << 6) | (np.int64(data[np.uint64(following)]) & 0x3F)
+    return int(point), at + size

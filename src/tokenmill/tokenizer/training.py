@@ -1,0 +1,136 @@
+"""Trains byte-level BPE. Our trainer and that of `tokenizers` write the same file."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+
+from tokenmill.format.roles import SpecialTokens
+from tokenmill.recipe import TokenizerSettings, Training
+from tokenmill.recipe.tokenizer import NAMED_PATTERNS
+from tokenmill.tokenizer.bytelevel import GPT4_PATTERN, LETTERS, token_bytes
+from tokenmill.tokenizer.engines import normalized
+from tokenmill.tokenizer.model import Tokenizer
+from tokenmill.tokenizer.texts import Texts, batches, buffers
+from tokenmill.tokenizer.traits import traits
+
+if TYPE_CHECKING:
+    from tokenmill.tokenizer.bpe.count import Words
+
+# `tokenizers` gets through this much in about the time that compiling the kernels takes.
+WORTH_COMPILING = 16 * 10**6
+_BATCH_BYTES = 1 << 20
+
+
+def suits_kernels(training: Training, sample_bytes: int) -> bool:
+    return training.split_pattern in NAMED_PATTERNS and sample_bytes >= WORTH_COMPILING
+
+
+def train(sample: Iterable[Texts], settings: TokenizerSettings) -> Tokenizer:
+    """Trains in this process, on a sample of unknown size."""
+    rest = iter(sample)
+    start: list[Texts] = []
+    size = 0
+    while size < WORTH_COMPILING and (texts := next(rest, None)) is not None:
+        start.append(texts)
+        size += len(buffers(texts)[0])
+    whole = itertools.chain(start, rest)
+    if suits_kernels(settings.training, size):
+        return train_on_counts([count_words(whole, settings.training)], settings)
+    return train_with_reference(whole, settings)
+
+
+def train_with_reference(sample: Iterable[Texts], settings: TokenizerSettings) -> Tokenizer:
+    training = settings.training
+    trainer = trainers.BpeTrainer(
+        vocab_size=training.vocab_size,
+        min_frequency=training.min_frequency,
+        special_tokens=_special(settings),
+        initial_alphabet=list(LETTERS.values()),
+        max_token_length=training.max_token_length and training.max_token_length + 1,  # exclusive
+        show_progress=False,
+    )
+    failures: list[BaseException] = []
+
+    def strings() -> Iterator[list[str]]:
+        try:
+            for texts in sample:
+                for batch in batches(texts, _BATCH_BYTES):
+                    yield [text.decode() for text in batch.to_pylist()]
+        except BaseException as error:  # raised below, since it must not unwind through Rust
+            failures.append(error)
+
+    untrained = _pipeline(training, models.BPE())
+    untrained.train_from_iterator(strings(), trainer)
+    if failures:
+        raise failures[0]
+    return _finished(untrained, settings)
+
+
+def count_words(sample: Iterable[Texts], training: Training) -> "Words":
+    """The first step of our trainer. Parts of a sample can be counted apart."""
+    from tokenmill.tokenizer.bpe.count import Tally
+
+    blank = traits(_pipeline(training, models.BPE()).to_str().encode())
+    tally = Tally()
+    for texts in sample:
+        for batch in batches(texts, _BATCH_BYTES):
+            data, offsets = buffers(normalized(blank, batch) if blank.normalizers else batch)
+            tally.add_text(data, offsets, gpt4=training.split_pattern == "gpt4")
+    return tally.words()
+
+
+def train_on_counts(parts: Iterable["Words"], settings: TokenizerSettings) -> Tokenizer:
+    """The second step: sums the counts and merges."""
+    from tokenmill.tokenizer.bpe.count import summed
+    from tokenmill.tokenizer.bpe.merge import learn_merges
+
+    training = settings.training
+    tokens = [*_special(settings), *LETTERS.values()]
+    learned = learn_merges(
+        summed(parts),
+        [token_bytes(token) or b"" for token in _special(settings)],
+        training.vocab_size,
+        training.min_frequency,
+        training.max_token_length,
+    )
+    merges = []
+    for left, right, merged in learned:
+        merges.append((tokens[left], tokens[right]))
+        if merged == len(tokens):  # else it spells a special token, and has that id
+            tokens.append(tokens[left] + tokens[right])
+    model = models.BPE({token: number for number, token in enumerate(tokens)}, merges)
+    trained = _pipeline(training, model)
+    trained.add_special_tokens(_special(settings))
+    return _finished(trained, settings)
+
+
+def _special(settings: TokenizerSettings) -> list[str]:
+    return [*settings.spellings.values(), *settings.extra_special_tokens]
+
+
+def _pipeline(training: Training, model: models.BPE) -> tokenizers.Tokenizer:
+    built = tokenizers.Tokenizer(model)
+    if training.normalizer != "none":
+        built.normalizer = normalizers.NFC() if training.normalizer == "nfc" else normalizers.NFKC()
+    if training.split_pattern == "gpt2":
+        built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    else:
+        pattern = GPT4_PATTERN if training.split_pattern == "gpt4" else training.split_pattern
+        built.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+    built.decoder = decoders.ByteLevel()
+    return built
+
+
+def _finished(trained: tokenizers.Tokenizer, settings: TokenizerSettings) -> Tokenizer:
+    spellings: dict[str, str] = {role: token for role, token in settings.spellings.items()}
+    ids = {role: trained.token_to_id(token) for role, token in spellings.items()}
+    file = trained.to_str(pretty=True).encode()
+    return Tokenizer(file, SpecialTokens(ids, spellings), settings.model_max_length)

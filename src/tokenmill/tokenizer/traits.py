@@ -1,0 +1,87 @@
+"""What a tokenizer.json says of itself: its ids, what it loses, and how to encode with it."""
+
+import functools
+import json
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from tokenmill.tokenizer.bytelevel import LETTERS
+
+
+def steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The steps of a normalizer, pre-tokenizer or decoder, with sequences laid flat."""
+    if part is None:
+        return []
+    if part["type"] != "Sequence":
+        return [part]
+    inner = next(value for value in part.values() if isinstance(value, list))
+    return [step for item in inner for step in steps(item)]
+
+
+class Traits:
+    def __init__(self, file: bytes) -> None:
+        self.reference = tokenizers.Tokenizer.from_buffer(file)
+        self.reference.encode_special_tokens = True  # so their spellings are ordinary text
+        # Written out again, since older files leave out fields such as the model's type.
+        self.spec: dict[str, Any] = json.loads(self.reference.to_str())
+        self.model: dict[str, Any] = self.spec["model"]
+        self.vocabulary: dict[str, int] = self.reference.get_vocab()
+        self.vocab_size = max(self.vocabulary.values(), default=0) + 1
+
+        added = self.spec["added_tokens"]
+        self.special: dict[str, int] = {t["content"]: t["id"] for t in added if t["special"]}
+        self.plain_added: list[dict[str, Any]] = [t for t in added if not t["special"]]
+        self.unk: int | None = self.model.get("unk_id")
+        if self.unk is None:
+            self.unk = self.vocabulary.get(self.model.get("unk_token") or "")
+
+        self.normalizers = [step["type"] for step in steps(self.spec["normalizer"])]
+        self.splitters = steps(self.spec["pre_tokenizer"])
+        self.byte_level = any(step["type"] == "ByteLevel" for step in self.splitters)
+        lacking = [byte for byte, letter in LETTERS.items() if letter not in self.vocabulary]
+        self.lacking_bytes = np.array(lacking if self.byte_level else [], np.int64)
+
+    @property
+    def drops_text(self) -> bool:
+        """Whether the model leaves out what it has no token for, with no unk in its place."""
+        covered = self.model.get("byte_fallback") or self.whole_alphabet
+        return self.model["type"] == "BPE" and self.unk is None and not covered
+
+    @property
+    def whole_alphabet(self) -> bool:
+        return self.byte_level and not len(self.lacking_bytes)
+
+    @property
+    def lossless(self) -> bool:
+        """Whether decoding must give back the normalized text."""
+        return (
+            self.model["type"] == "BPE"
+            and self.whole_alphabet
+            and not (self.model["continuing_subword_prefix"] or self.model["end_of_word_suffix"])
+            and self.normalizers in ([], ["NFC"], ["NFKC"])
+            and [step["type"] for step in steps(self.spec["decoder"])] == ["ByteLevel"]
+            and all(map(_keeps_text, self.splitters))
+            and all(
+                token["content"].isascii()
+                and not (token["lstrip"] or token["rstrip"])
+                and (token["normalized"] or not self.normalizers)
+                for token in self.plain_added
+            )
+        )
+
+    def normalize(self, text: str) -> str:
+        normalizer = self.reference.normalizer
+        return str(normalizer.normalize_str(text)) if normalizer else text
+
+
+def _keeps_text(step: dict[str, Any]) -> bool:
+    if step["type"] == "ByteLevel":
+        return not step["add_prefix_space"]
+    return step["type"] in ("Split", "Digits", "Punctuation") and step.get("behavior") != "Removed"
+
+
+@functools.lru_cache(maxsize=4)
+def traits(file: bytes) -> Traits:
+    return Traits(file)
