@@ -133,6 +133,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
             yield from map(detail, [shard.statistics_path, shard.origins_path])
 
 
+def token_type_for(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+
+
 def detail(path: str, size: int | None = None) -> Stored:
     return Stored(path, path.rpartition("/")[2].partition(".")[0], size)
 
@@ -201,7 +205,7 @@ def disagreements(manifest: Manifest) -> Iterator[str]:
                 f"source {quoted(source.name)} read {source.records_read:,} records, but its "
                 f"shards hold {kept:,} and {dropped:,} were dropped"
             )
-    if manifest.vocab_size > np.iinfo(manifest.token_type).max + 1:
-        yield f"{manifest.vocab_size:,} ids do not fit {manifest.dtype}"
+    if manifest.token_type != token_type_for(manifest.vocab_size):
+        yield f"{manifest.dtype} is not the type for {manifest.vocab_size:,} ids"
     if manifest.special_token_ids.keys() != manifest.special_tokens.keys():
         yield "special_token_ids and special_tokens name different roles"

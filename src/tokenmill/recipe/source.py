@@ -23,6 +23,14 @@ class Hub(Section):
     """One upstream split to read, as train data. Default: all, each kept as a split."""
     revision: Text | None = None
     """A branch, tag or commit. Default: main."""
+    files: Text | None = None
+    """A path or glob inside the repository, in place of a config."""
+
+    @model_validator(mode="after")
+    def _config_or_files(self) -> Self:
+        if self.config and self.files:
+            raise ValueError("give config or files, not both")
+        return self
 
 
 class Separator(Section):

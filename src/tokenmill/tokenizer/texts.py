@@ -32,3 +32,12 @@ def batches(texts: Texts, size: int) -> Iterator[Texts]:
         stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + size, "right")) - 1)
         yield texts[start:stop]
         start = stop
+
+
+def chosen(texts: Texts, wanted: NDArray[np.bool_]) -> Texts:
+    """The wanted documents. They are copied only if there are gaps between them."""
+    rows = np.flatnonzero(wanted)
+    if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
+        return texts[rows[0] : rows[-1] + 1]
+    bits = pa.py_buffer(np.packbits(wanted, bitorder="little"))
+    return texts.filter(pa.Array.from_buffers(pa.bool_(), len(wanted), [None, bits]))

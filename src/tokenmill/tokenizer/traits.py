@@ -29,6 +29,8 @@ class Traits:
         self.model: dict[str, Any] = self.spec["model"]
         self.vocabulary: dict[str, int] = self.reference.get_vocab()
         self.vocab_size = max(self.vocabulary.values(), default=0) + 1
+        self.gaps = np.ones(self.vocab_size, bool)  # the ids that stand for no token
+        self.gaps[list(self.vocabulary.values())] = False
 
         added = self.spec["added_tokens"]
         self.special: dict[str, int] = {t["content"]: t["id"] for t in added if t["special"]}

@@ -1,0 +1,6 @@
+"""`python -m tokenmill`."""
+
+from tokenmill.cli import main
+
+if __name__ == "__main__":
+    main()

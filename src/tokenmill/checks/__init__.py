@@ -1,0 +1,1 @@
+"""The checks that a build makes before it publishes, and that `verify` makes afterwards."""

@@ -1,0 +1,107 @@
+"""Lists a dataset's versions, and moves, holds or pins them."""
+
+import getpass
+from collections.abc import Callable
+
+from tokenmill import storage
+from tokenmill.checks.verify import verify
+from tokenmill.display import quoted
+from tokenmill.errors import DatasetError, MissingError, UsageError
+from tokenmill.format.folder import read_manifest, version_url
+from tokenmill.format.manifest import Manifest
+from tokenmill.history import log
+from tokenmill.history.leases import lease, store_around
+from tokenmill.storage import urls
+
+_LEAST_PREFIX = 4
+
+
+def history(folder: str) -> list[log.Entry]:
+    if not (entries := log.entries(folder)):
+        raise MissingError(f"{folder} has no history. Give a dataset's folder, STORE/datasets/NAME.")
+    return entries
+
+
+def stored_versions(folder: str) -> set[str]:
+    return {name.removesuffix(".json") for name in storage.walk(urls.join(folder, "versions"))}
+
+
+def find(entries: list[log.Entry], name: str | None) -> str:
+    """The version with this prefix. With none, the one that was published before the current."""
+    published = [entry.version for entry in entries if entry.action == "publish"]
+    if name is None:
+        current = entries[-1].version
+        last = len(published) - published[::-1].index(current)
+        earlier = [version for version in published[:last] if version != current]
+        if not earlier:
+            raise UsageError("No version was published before the current one.")
+        return earlier[-1]
+    found = {version for version in published if version.startswith(name)}
+    if len(name) < _LEAST_PREFIX or len(found) != 1:
+        problem = "is not a version of this dataset" if not found else "is too short"
+        raise UsageError(f"{quoted(name)} {problem}. `tokenmill versions` lists them.")
+    return found.pop()
+
+
+def manifest_of(folder: str, version: str) -> Manifest:
+    try:
+        return read_manifest(version_url(folder, version))
+    except MissingError:
+        raise DatasetError(
+            f"Version {version[:12]} has been removed. `tokenmill versions` shows which are kept."
+        ) from None
+
+
+def _change(folder: str, decide: Callable[[list[log.Entry]], log.Entry | None]) -> log.Entry:
+    """Commits the entry that `decide` gives, if any. It does not retry over another's commit."""
+    history(folder)
+    with lease(store_around(folder), urls.split(folder)[1]) as held:
+        entries = history(folder)
+        entry = decide(entries)
+        held.check()
+        if entry is None:
+            log.follow(folder)
+        elif not log.commit(folder, entry):
+            raise DatasetError(
+                f"Another run changed {folder} in the meantime, so nothing was done. "
+                "Look at `tokenmill versions`, then try again."
+            )
+        return entry or entries[-1]
+
+
+def _who() -> str | None:
+    try:
+        return getpass.getuser()
+    except (OSError, KeyError):
+        return None
+
+
+def rollback(folder: str, name: str | None, hold: bool = False, quick: bool = False) -> log.Entry:
+    def decide(entries: list[log.Entry]) -> log.Entry | None:
+        last, manifest = entries[-1], manifest_of(folder, find(entries, name))
+        verify(folder, manifest, quick).require_whole(folder)
+        if manifest.version != last.version:
+            return log.moved(folder, last, "rollback", manifest, _who(), hold or last.held)
+        return log.amended(last, "hold", _who(), held=True) if hold and not last.held else None
+
+    return _change(folder, decide)
+
+
+def release(folder: str) -> log.Entry:
+    def decide(entries: list[log.Entry]) -> log.Entry | None:
+        return log.amended(entries[-1], "release", _who(), held=False) if entries[-1].held else None
+
+    return _change(folder, decide)
+
+
+def pin(folder: str, name: str, remove: bool = False) -> log.Entry:
+    def decide(entries: list[log.Entry]) -> log.Entry | None:
+        last, version = entries[-1], find(entries, name)
+        if (version in last.pinned) != remove:
+            return None
+        if not remove:
+            manifest_of(folder, version)
+        pinned = sorted({*last.pinned} ^ {version})
+        return log.amended(last, "unpin" if remove else "pin", _who(), pinned=pinned)
+
+    return _change(folder, decide)

@@ -1,0 +1,94 @@
+"""Opens one version of a dataset."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from tokenmill.display import listed, quoted
+from tokenmill.errors import DatasetError, UsageError
+from tokenmill.format.folder import locate, read_manifest, read_object, version_url
+from tokenmill.format.manifest import Manifest, Stored
+from tokenmill.reader.arguments import whole
+from tokenmill.reader.cache import DEFAULT_SIZE, Cache, default_folder
+from tokenmill.reader.files import Files
+from tokenmill.reader.split import Split
+from tokenmill.reader.tape import Tape
+from tokenmill.storage import urls
+
+
+class NoSuchSplit(UsageError, KeyError):
+    __str__ = Exception.__str__  # KeyError would put the message in quotes
+
+
+class Dataset(Mapping[str, Split]):
+    """A version's splits, by name."""
+
+    def __init__(self, files: Files) -> None:
+        manifest = files.manifest
+        self._files = files
+        self.name, self.version = manifest.name, manifest.version
+        self.url = version_url(files.folder, manifest.version)
+        self.tokenizer_sha256, self.vocab_size = manifest.tokenizer_sha256, manifest.vocab_size
+        self.special_tokens = manifest.roles
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        fields: dict[str, Any] = msgspec.to_builtins(self._files.manifest)
+        return fields
+
+    def __getitem__(self, name: str) -> Split:
+        if name not in self._files.manifest.splits:
+            raise NoSuchSplit(f"{self.name} has no split {quoted(str(name))}. It has {listed(self)}.")
+        return Split(Tape(self._files, name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files.manifest.splits)
+
+    def __len__(self) -> int:
+        return len(self._files.manifest.splits)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.name}, version {self.version[:12]}: {', '.join(self)}>"
+
+
+def open_dataset(
+    where: urls.Location,
+    *,
+    tokenizer_sha256: str | None = None,
+    vocab_size: int | None = None,
+    check_hashes: bool = True,
+    cache_dir: urls.Location | None = None,
+    cache_size: int = DEFAULT_SIZE,
+) -> Dataset:
+    """Opens a dataset's folder, or one of its manifests, and stays on that version.
+
+    `tokenizer_sha256` and `vocab_size` are what the model expects. The cache serves loaders of a
+    remote dataset; its size is in bytes, and 0 turns it off.
+    """
+    folder, url = locate(where)
+    manifest = read_manifest(url)
+    if tokenizer_sha256 is not None and tokenizer_sha256.lower() != manifest.tokenizer_sha256:
+        raise DatasetError(
+            f"{url} was encoded with the tokenizer {manifest.tokenizer_sha256}, not "
+            f"{tokenizer_sha256}. Open a version with that tokenizer: `tokenmill versions` lists them."
+        )
+    if vocab_size is not None and whole("vocab_size", vocab_size, 1) < manifest.vocab_size:
+        raise DatasetError(
+            f"{url} has ids up to {manifest.vocab_size - 1:,}, but the model's vocabulary has "
+            f"{vocab_size:,}. Give the model at least {manifest.vocab_size:,}."
+        )
+    tokenizer_file(folder, manifest)
+    place = os.path.abspath(os.path.expanduser(cache_dir or default_folder()))
+    cache = Cache(place, cache_size) if whole("cache_size", cache_size, 0) else None
+    return Dataset(Files(folder, manifest, check_hashes, cache))
+
+
+def tokenizer_file(folder: str, manifest: Manifest) -> bytes:
+    return read_object(folder, Stored(manifest.tokenizer_path, manifest.tokenizer_sha256))
+
+
+def uncached(folder: str, manifest: Manifest) -> Dataset:
+    """For commands that look into a dataset once."""
+    return Dataset(Files(folder, manifest, True, None))

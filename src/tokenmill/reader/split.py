@@ -1,0 +1,97 @@
+"""One split of a dataset: its documents, its tokens and its loaders."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill.display import listed, quoted
+from tokenmill.errors import UsageError
+from tokenmill.reader.arguments import whole
+from tokenmill.reader.loader import Loader
+from tokenmill.reader.packing import Packed
+from tokenmill.reader.samples import InOrder, Samples, Windows
+from tokenmill.reader.tape import Origin, Tape
+
+__all__ = ["Origin", "Split"]
+
+
+def shuffled(tape: Tape, seq_len: int, seed: int, packing: bool) -> Samples:
+    order = Packed if packing else Windows
+    return order(tape, whole("seq_len", seq_len, 1), whole("seed", seed, 0, 2**64 - 1))
+
+
+class Split:
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self.name = tape.name
+        self.token_count = tape.token_count
+        self.document_count = tape.document_starts[-1]
+
+    def __repr__(self) -> str:
+        return f"<Split {self.name}: {self.document_count:,} documents, {self.token_count:,} tokens>"
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(shard.source for shard in self._tape.shards))
+
+    def source(self, name: str) -> "Split":
+        """The part that came from one source. It numbers its documents and tokens from 0."""
+        if name not in self.sources:
+            raise UsageError(
+                f"Split {quoted(self.name)} has no source {quoted(name)}. It has {listed(self.sources)}."
+            )
+        return Split(Tape(self._tape.files, self.name.partition("/")[0], name))
+
+    def document(self, number: int) -> NDArray[Any]:
+        """A document's ids, with its framing."""
+        return self.tokens(*self._tape.document_span(self._document(number)))
+
+    def tokens(self, start: int, stop: int) -> NDArray[Any]:
+        start = whole("start", start, 0, self.token_count)
+        parts = self._tape.parts(start, whole("stop", stop, start, self.token_count), cached=False)
+        return np.frombuffer(bytearray().join(parts), self._tape.token_type)
+
+    def document_at(self, token: int) -> int:
+        """The number of the document that holds a token."""
+        return self._tape.document_at(whole("The token's offset", token, 0, self.token_count - 1))
+
+    def origin(self, document: int) -> Origin:
+        return self._tape.origin(self._document(document))
+
+    def _document(self, number: int) -> int:
+        return whole("The document's number", number, 0, self.document_count - 1)
+
+    def loader(
+        self,
+        seq_len: int,
+        global_batch_size: int,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        start: int = 0,
+        epochs: int | None = None,
+        packing: bool = False,
+        boundaries: bool = False,
+    ) -> Loader:
+        """Shuffled batches, without end unless `epochs` is set."""
+        samples = shuffled(self._tape, seq_len, seed, packing)
+        return Loader(samples, int(seq_len), global_batch_size, rank, world_size, start, epochs, boundaries)
+
+    def evaluation(
+        self,
+        seq_len: int,
+        global_batch_size: int,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        boundaries: bool = False,
+    ) -> Loader:
+        """One pass in order, in which every token but the first is a target once."""
+        samples = InOrder(self._tape, whole("seq_len", seq_len, 1))
+        return Loader(samples, int(seq_len), global_batch_size, rank, world_size, 0, 1, boundaries)
+
+
+def tape_of(split: Split) -> Tape:
+    return split._tape

@@ -1,0 +1,130 @@
+"""Chooses a Hub dataset's files and their splits: by its card, else by the Hub's naming rules."""
+
+import posixpath
+import re
+from collections import Counter
+from typing import Any
+
+from tokenmill.display import listed, quoted
+from tokenmill.errors import InputError
+from tokenmill.recipe import Hub
+from tokenmill.stages import filenames
+from tokenmill.stages.fetch.paths import matches
+from tokenmill.storage.hub import Repository
+
+_KEYWORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+_SHARDED = re.compile(r"(?:data/)?(\w+)-\d{5}-of-\d{5}[^/]*")
+_CONVERTED = "refs/convert/parquet"
+
+
+def splits_of_files(hub: Hub, repository: Repository) -> dict[str, str]:
+    """The split that each chosen file goes to."""
+    names = [n for n in repository.files if not (filenames.is_litter(n) or filenames.is_paperwork(n))]
+    configs = repository.card.get("configs")
+    if hub.files:
+        chosen = _by_name([name for name in names if matches(hub.files, name)])
+    elif configs and hub.revision != _CONVERTED:
+        chosen = _by_card(hub, configs if isinstance(configs, list) else [configs], names)
+    else:
+        chosen = _by_name(_data_files(names, _config_folder(hub, names)))
+    if any(re.search(r"(^|/)partial(-[^/]*)?/", name) for name in chosen):
+        raise InputError(
+            f"{hub.dataset}: the Hub's conversion to Parquet is partial, and holds only the first "
+            "5 GB. Read the dataset's own files instead: remove hub.revision."
+        )
+    if hub.split:
+        if hub.split not in chosen.values():
+            known = listed(dict.fromkeys(chosen.values()))
+            raise InputError(f"{hub.dataset} has no split {quoted(hub.split)}. It has {known}.")
+        chosen = {name: "train" for name, split in chosen.items() if split == hub.split}
+    if not chosen:
+        raise InputError(
+            f"{hub.dataset} has no data files that match. Name them with hub.files. "
+            "tokenmill does not run loading scripts."
+        )
+    return chosen
+
+
+def _config_folder(hub: Hub, names: list[str]) -> str:
+    folders = sorted({name.partition("/")[0] for name in names if "/" in name})
+    for folder in (hub.config, f"data/{hub.config}") if hub.config else ():
+        if any(name.startswith(f"{folder}/") for name in names):
+            return f"{folder}/"
+    if hub.config not in (None, "default") or (hub.revision == _CONVERTED and len(folders) > 1):
+        raise _which_config(hub, folders)
+    return ""
+
+
+def _which_config(hub: Hub, known: list[str]) -> InputError:
+    problem = f"has no config {quoted(hub.config)}" if hub.config else "has several configs"
+    return InputError(f"{hub.dataset} {problem}. Set hub.config to one of {listed(known)}.")
+
+
+def _by_card(hub: Hub, configs: list[Any], names: list[str]) -> dict[str, str]:
+    try:
+        known = {str(config.get("config_name", "default")): config for config in configs}
+        defaults = [n for n, c in known.items() if c.get("default") or n == "default"]
+        wanted = hub.config or next(iter(defaults or (known if len(known) == 1 else ())), None)
+        if wanted not in known:
+            raise _which_config(hub, list(known))
+        folder = known[wanted].get("data_dir") or ""
+        patterns = _patterns(known[wanted].get("data_files"))
+        if not patterns:
+            return _by_name(_data_files(names, posixpath.join(folder, "")))
+        chosen: dict[str, str] = {}
+        for split, pattern in patterns:
+            if not re.fullmatch(r"\w[\w.]{0,99}", split, re.ASCII):
+                raise InputError(f"{hub.dataset}: {quoted(split)} cannot be the name of a split.")
+            if hub.split not in (None, split) and hub.split in dict(patterns):
+                continue  # splits may share files, so the others must not claim them
+            whole = posixpath.normpath(posixpath.join(folder, pattern))
+            found = [name for name in names if matches(whole, name)]
+            if not found or any(chosen.get(name, split) != split for name in found):
+                problem = "files that another split has too" if found else "no files"
+                raise InputError(
+                    f"{hub.dataset}: its card gives split {quoted(split)} {problem}, as "
+                    f"{quoted(whole)}. Set hub.split or hub.files."
+                )
+            chosen |= dict.fromkeys(found, split)
+    except (AttributeError, KeyError, TypeError):
+        raise InputError(f"{hub.dataset}: its card's configs are malformed. Set hub.files.") from None
+    return chosen
+
+
+def _patterns(files: Any, split: str = "train") -> list[tuple[str, str]]:
+    """A card's data_files, in any of its forms, as pairs of split and glob."""
+    if isinstance(files, str):
+        return [(split, files)]
+    if isinstance(files, dict) and "path" in files:
+        return _patterns(files["path"], files.get("split", split))
+    if isinstance(files, dict):
+        return [pair for name, item in files.items() for pair in _patterns(item, name)]
+    return [pair for item in files or () for pair in _patterns(item, split)]
+
+
+def _data_files(names: list[str], folder: str) -> list[str]:
+    """The files of the commonest format, so that data kept in two formats is read once."""
+    inside = [name for name in names if name.startswith(folder) and name != "config.json"]
+    data = [name for name in inside if filenames.holds_records(name) or name.endswith(".txt")]
+    kinds = Counter(map(filenames.hint, data))
+    best = max(kinds, key=lambda kind: (kinds[kind], kind == "table", kind), default=None)
+    return [name for name in data if filenames.hint(name) == best]
+
+
+def _by_name(names: list[str]) -> dict[str, str]:
+    if sharded := {name: found[1] for name in names if (found := _SHARDED.fullmatch(name))}:
+        return sharded
+    for part in (posixpath.dirname, posixpath.basename):
+        chosen = {
+            name: split
+            for split, words in _KEYWORDS.items()
+            for name in names
+            if re.search(rf"(^|[-._ 0-9/])({words})($|[-._ 0-9/])", part(name))
+        }
+        if chosen:
+            return chosen
+    return dict.fromkeys(names, "train")

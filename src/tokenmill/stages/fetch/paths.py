@@ -1,0 +1,99 @@
+"""Finds the files that a path, folder, glob or list of URLs stands for."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fsspec.utils import glob_translate
+
+from tokenmill import storage
+from tokenmill.display import quoted
+from tokenmill.errors import InputError
+from tokenmill.stages import filenames
+from tokenmill.storage import Entry, Login, access, urls
+
+_MAX_LIST_BYTES = 256 * 10**6
+
+
+class Found(NamedTuple):
+    root: str
+    files: dict[str, Entry]  # by name below the root
+
+
+def find(path: str, login: Login, store: str) -> Found:
+    """A name that exists is taken as it is, even if it looks like a glob."""
+    root, pattern = _split_glob(path)
+    access.require("SOURCES", path if pattern is None else root)
+    if entry := storage.stat(path, login):
+        folder, name = urls.split(path)
+        return Found(folder, {name: entry})
+    if urls.is_web(path):
+        return Found(path, {})
+    files = _walk(path, login, store, lambda name: not filenames.is_litter_folder(name))
+    if files or pattern is None:
+        return Found(path, {name: e for name, e in files.items() if not filenames.is_litter(name)})
+    steps = pattern.split("/")
+    fixed = steps[: steps.index("**")] if "**" in steps else steps
+    hidden_too = any(step.startswith(".") for step in steps)
+
+    def enter(name: str) -> bool:
+        if filenames.is_litter_folder(name) and not hidden_too:
+            return False
+        return all(map(matches, fixed, name.split("/")))
+
+    files = _walk(root, login, store, enter)
+    chosen = [name for name in files if matches(pattern, name)]
+    return Found(root, {n: files[n] for n in chosen if hidden_too or not filenames.is_litter(n)})
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether a glob matches a file, or a folder above it."""
+    try:
+        expression = re.compile(glob_translate(pattern))
+    except (ValueError, re.error) as error:
+        raise InputError(f"{quoted(pattern)} is not a valid glob: {error}.") from None
+    ends = [len(name), *(slash.start() for slash in re.finditer("/", name))]
+    return any(expression.match(name[:end]) for end in ends)
+
+
+def _split_glob(path: str) -> tuple[str, str | None]:
+    """The folder before the first wildcard, and the rest."""
+    first, chained, rest = path.partition("::") if urls.scheme(path) else (path, "", "")
+    for wildcard in () if urls.is_web(path) else re.finditer(r"[*?\[]", first):
+        end = first.find("/", wildcard.end())
+        if not (urls.is_local(path) and end > 0 and os.path.isdir(first[:end])):
+            cut = first.rfind("/", 0, wildcard.start())
+            return urls.split(first[: cut + 1] + "_")[0] + chained + rest, first[cut + 1 :]
+    return path, None
+
+
+def _walk(folder: str, login: Login, store: str, enter: Callable[[str], bool]) -> dict[str, Entry]:
+    """The files below a folder, less those of the store, should that lie inside."""
+    own = tuple(urls.join(store, name, "") for name in ("raw", "work", "datasets", "leases"))
+
+    def outside_store(name: str) -> bool:
+        return not urls.join(folder, name, "").startswith(own)
+
+    files = storage.walk(folder, login, lambda name: enter(name) and outside_store(name))
+    return {name: entry for name, entry in files.items() if outside_store(name)}
+
+
+def read_url_list(url: str, login: Login) -> dict[str, str | None]:
+    """Each URL in a list, with its SHA-256 if the list gives one."""
+    access.require("SOURCES", url)
+    data = storage.read_small(url, _MAX_LIST_BYTES, "list of URLs", login)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise InputError(f"{url} is not text. url_list wants one URL on each line.") from None
+    listed: dict[str, str | None] = {}
+    for line in map(str.strip, re.split(r"[\r\n]", text)):
+        if line and not line.startswith("#"):
+            hashed = re.fullmatch(r"(.*\S)\s+([0-9a-fA-F]{64})", line)
+            location = urls.absolute(hashed[1] if hashed else line, urls.split(url)[0])
+            if "\0" in location or (urls.is_local(location) and not urls.is_local(url)):
+                raise InputError(f"{url} lists {quoted(line)}, which is not a URL. Correct it.")
+            listed[location] = hashed[2].lower() if hashed else None
+    return listed

@@ -1,0 +1,66 @@
+"""What a file's name says: that it is litter, or what it probably holds."""
+
+import re
+from typing import Literal
+
+Hint = Literal["json", "csv", "table", "code", "packed", "archive", ""]
+
+_COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
+_SUFFIXES: dict[Hint, str] = {
+    "json": "json jsonl ndjson jl ldjson",
+    "csv": "csv tsv tab psv",
+    "table": "parquet pq arrow feather ipc",
+    "archive": "tar tgz tbz2 txz tzst zip",
+    "code": "asm bash c cc cjs clj cmake cpp cs css cu cxx dart el erl ex f90 go h hpp hs java "
+    "js jsx kt lua m mjs ml php pl pm proto py pyi pyx r rb rs s scala sh sql swift ts tsx vue zig",
+}
+_HINTS = {suffix: hint for hint, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_LITTER_FOLDER = re.compile(r"\.[^.].*|__MACOSX|__pycache__|_temporary|_delta_log", re.S)
+_LITTER_FILE = re.compile(
+    r"\..*|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini|~\$.*|.*~"
+    r"|.*\.(crc|(md5|sha\d+)(sums?)?)|((md5|sha\d+)sums?|checksums?)(\.txt)?|.*_\$folder\$",
+    re.I | re.S,
+)
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)([.-](md|txt|rst|cff))?"
+    r"|(dataset_infos?|dataset_dict|state)\.json",
+    re.I,
+)
+
+
+def hint(name: str) -> Hint:
+    plain = _COMPRESSED.sub("", name.lower())
+    stem, dot, suffix = plain.rpartition("/")[2].rpartition(".")
+    return _HINTS.get(suffix if dot and stem else "", "" if plain == name.lower() else "packed")
+
+
+def promises_binary(name: str) -> bool:
+    """Whether a file with this name cannot be empty unless it was cut off."""
+    return bool(_COMPRESSED.search(name.lower())) or hint(name) in ("table", "archive")
+
+
+def is_litter_folder(name: str) -> bool:
+    return any(map(_LITTER_FOLDER.fullmatch, name.split("/")))
+
+
+def is_litter(name: str) -> bool:
+    folder, _, last = name.rpartition("/")
+    return is_litter_folder(folder) or bool(_LITTER_FILE.fullmatch(last))
+
+
+def is_paperwork(name: str) -> bool:
+    """A README and its like, which is litter beside files of records."""
+    return bool(_PAPERWORK.fullmatch(name.rpartition("/")[2]))
+
+
+def holds_records(name: str) -> bool:
+    return hint(name) not in ("", "code") and not is_paperwork(name)
+
+
+def mostly_code(names: list[str]) -> bool:
+    return 2 * sum(hint(name) == "code" for name in names) > len(names)
+
+
+def as_text(name: str) -> str:
+    """Spells out the bytes of a name that are not UTF-8."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
