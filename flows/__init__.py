@@ -1,0 +1,1 @@
+"""The flows. They only wire stages and tasks together."""

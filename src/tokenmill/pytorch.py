@@ -1,14 +1,14 @@
 """PyTorch datasets. Nothing else in tokenmill imports PyTorch."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils import data
 
 from tokenmill.reader import Batch, Loader, Split
 
-Device = str | int | torch.device | None
+Device: TypeAlias = str | int | torch.device | None
 
 
 def _tensors(batch: Batch, hf: bool, device: Device) -> dict[str, Any]:
@@ -22,7 +22,9 @@ class Windows(data.Dataset):  # type: ignore[misc]
     With `hf`, the items are blocks for a Hugging Face model, and include the padded last one.
     """
 
-    def __init__(self, split: Split, seq_len: int, *, hf: bool = False, device: Device = None) -> None:
+    def __init__(
+        self, split: Split, seq_len: int, *, hf: bool = False, device: Device = None
+    ) -> None:
         self._loader, self._hf, self._device = split.evaluation(seq_len, 1), hf, device
         self._count = (self._loader if hf else split.loader(seq_len, 1)).samples_per_epoch
 

@@ -82,12 +82,16 @@ def scan_shard(
             progress.advance(len(data))
         problem = hash_problem(digest.hexdigest(), expected.sha256) or problem
     lengths = np.bincount(np.ceil(np.log2(np.diff(offsets))).astype(np.int64))
-    problems = {where: found for where, found in ((url, problem), (index_url, index_problem)) if found}
+    problems = {
+        where: found for where, found in ((url, problem), (index_url, index_problem)) if found
+    }
     statistics = Statistics(contents.counts.tolist(), lengths.tolist())
     return Scan(problems, offsets, b"".join(chunks), statistics)
 
 
-def _read_index(url: str, expected: Expected, token_size: int) -> tuple[NDArray[np.int64], str | None]:
+def _read_index(
+    url: str, expected: Expected, token_size: int
+) -> tuple[NDArray[np.int64], str | None]:
     data, nothing = storage.read_if_present(url), np.zeros(1, np.int64)
     if problem := content_problem(data, expected.index_sha256):
         return nothing, problem
@@ -106,7 +110,9 @@ def _read_index(url: str, expected: Expected, token_size: int) -> tuple[NDArray[
 def _pieces(url: str, size: int) -> Iterator[tuple[int, bytes]]:
     step = max(_READ_BYTES, details.chunk_size(size))
     width = min(3, storage.width(url))
-    return ahead(lambda at: (at, storage.read(url, at, min(at + step, size))), range(0, size, step), width)
+    return ahead(
+        lambda at: (at, storage.read(url, at, min(at + step, size))), range(0, size, step), width
+    )
 
 
 class _Contents:
@@ -132,7 +138,9 @@ class _Contents:
             low, high = np.searchsorted(places, [first, first + len(tokens)])
             frames.append(places[low:high] - first)
             if len(wrong := np.flatnonzero(tokens[frames[-1]] != token)):
-                return f"has a document, number {low + wrong[0]:,}, that does not {what} (id {token})"
+                return (
+                    f"has a document, number {low + wrong[0]:,}, that does not {what} (id {token})"
+                )
             counts[token] -= high - low
         if not counts[self._forbidden].any():
             return None
@@ -145,5 +153,6 @@ class _Contents:
         token = int(tokens[at])
         document = np.searchsorted(self._offsets, first + at, "right") - 1
         if token in self._spellings:
-            return f"has the special token {quoted(self._spellings[token])} inside document {document:,}"
+            spelling = quoted(self._spellings[token])
+            return f"has the special token {spelling} inside document {document:,}"
         return f"has id {token:,}, which is not in the vocabulary, in document {document:,}"

@@ -10,7 +10,6 @@ from tokenmill import storage
 from tokenmill.checks.shards import Expected, content_problem, scan_shard, size_problem
 from tokenmill.display import counted
 from tokenmill.errors import DatasetError
-from tokenmill.format.details import Origins, Statistics
 from tokenmill.format.folder import read_manifest, version_url
 from tokenmill.format.manifest import Manifest, Shard, Stored, detail
 from tokenmill.storage import urls
@@ -32,12 +31,12 @@ class Verification(Struct, frozen=True):
     objects: int
     damaged: list[Damage]
 
-    def require_whole(self, folder: str) -> None:
+    def require_whole(self, folder: str, named: int = 20) -> None:
         if self.damaged:
-            named = "; ".join(f"{item.path} {item.problem}" for item in self.damaged[:20])
+            names = "; ".join(f"{item.path} {item.problem}" for item in self.damaged[:named])
             raise DatasetError(
                 f"Version {self.version[:12]} of {folder} has "
-                f"{counted(len(self.damaged), 'damaged object')}: {named}. "
+                f"{counted(len(self.damaged), 'damaged object')}{names and ': '}{names}. "
                 "Mend it with `tokenmill build RECIPE --repair`."
             )
 
@@ -81,7 +80,7 @@ def _layout_problem(tokenizer: Tokenizer, manifest: Manifest) -> str | None:
     if tokenizer.vocab_size != manifest.vocab_size:
         return f"has {tokenizer.vocab_size:,} ids, not {manifest.vocab_size:,}"
     misplaced = "; ".join(misplaced_roles(tokenizer))
-    return misplaced and f"disagrees with the manifest: {misplaced}" or None
+    return (misplaced and f"disagrees with the manifest: {misplaced}") or None
 
 
 def _hash(folder: str, stored: Stored) -> tuple[str, str | None]:
@@ -97,8 +96,14 @@ def _scan(
     url, index_url = urls.join(folder, shard.path), urls.join(folder, shard.index_path)
     scan = scan_shard(url, index_url, expected, tokenizer, manifest.framing)
     if scan.problems:
-        return [(shard.path, scan.problems.get(url)), (shard.index_path, scan.problems.get(index_url))]
-    made = {shard.chunks_path: scan.chunks, shard.statistics_path: msgspec.json.encode(scan.statistics)}
+        return [
+            (shard.path, scan.problems.get(url)),
+            (shard.index_path, scan.problems.get(index_url)),
+        ]
+    made = {
+        shard.chunks_path: scan.chunks,
+        shard.statistics_path: msgspec.json.encode(scan.statistics),
+    }
     return [
         (path, content_problem(data, detail(path).sha256) and "does not describe its shard")
         for path, data in made.items()

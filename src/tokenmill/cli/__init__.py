@@ -1,0 +1,47 @@
+"""The command line. Each command imports what it needs, so that --help answers at once."""
+
+import os
+import sys
+
+import typer
+
+from tokenmill.cli import building, history, looking, serving
+from tokenmill.errors import TokenmillError
+
+app = typer.Typer(
+    help="Turns raw text corpora into versioned, verified token datasets.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    building.init,
+    building.plan,
+    building.build,
+    building.train_tokenizer,
+    looking.verify,
+    looking.inspect,
+    looking.report,
+    looking.export,
+    history.versions,
+    history.diff,
+    history.rollback,
+    history.pin,
+    history.gc,
+    serving.serve,
+    serving.deploy,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="tokenmill")
+    except TokenmillError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -44,8 +44,10 @@ class Origins(Struct, frozen=True):
     def find(self, document: int) -> tuple[int, str | None, int]:
         ends = np.cumsum(self.count)
         run = int(np.searchsorted(ends, document, "right"))
-        return self.file[run], self.member[run], self.record[run] + document - int(
-            ends[run] - self.count[run]
+        return (
+            self.file[run],
+            self.member[run],
+            self.record[run] + document - int(ends[run] - self.count[run]),
         )
 
 

@@ -56,7 +56,9 @@ def diff(old: Manifest, new: Manifest) -> Diff:
 
 
 def _files(manifest: Manifest, name: str) -> dict[str, str]:
-    return {f.path: f.sha256 for source in manifest.sources if source.name == name for f in source.files}
+    return {
+        f.path: f.sha256 for source in manifest.sources if source.name == name for f in source.files
+    }
 
 
 def _tokens(manifest: Manifest, split: str) -> int:

@@ -56,7 +56,9 @@ class _Policy(NamedTuple):
         return self.now - moment >= self.grace or not self.grace
 
 
-def collect(where: urls.Location, keep: int = KEEP, grace_days: float = GRACE_DAYS, act: bool = False) -> Sweep:
+def collect(
+    where: urls.Location, keep: int = KEEP, grace_days: float = GRACE_DAYS, act: bool = False
+) -> Sweep:
     """`where` is a store, or one dataset."""
     if keep < 1 or not grace_days >= 0:
         raise UsageError("gc must keep at least one version, and its grace cannot be negative.")
@@ -84,7 +86,9 @@ def collect(where: urls.Location, keep: int = KEEP, grace_days: float = GRACE_DA
                 lease.check()
                 storage.abort_upload(url, upload)
         except StartOver:
-            raise DatasetError(f"gc lost its lease on {store}, and stopped. Run it again.") from None
+            raise DatasetError(
+                f"gc lost its lease on {store}, and stopped. Run it again."
+            ) from None
         return Sweep(store, True, sweep.kept, sweep.busy, sweep.garbage, sweep.uploads)
 
 
@@ -144,7 +148,10 @@ def _kept(folder: str, policy: _Policy) -> dict[str, str]:
         ("current", [entries[-1].version, *([read_manifest(copy.url).version] if copy else [])]),
         ("pinned", entries[-1].pinned),
         (f"among the last {policy.keep}", latest[: policy.keep]),
-        ("replaced within the grace period", [v for v in latest[1:] if not policy.is_old(replaced.get(v, 0))]),
+        (
+            "replaced within the grace period",
+            [v for v in latest[1:] if not policy.is_old(replaced.get(v, 0))],
+        ),
     ]
     kept: dict[str, str] = {}
     for reason, versions in reasons:
@@ -168,7 +175,9 @@ def _unneeded(
     for name, file in storage.walk(urls.join(root, part) if part else root).items():
         path = f"{part}/{name}" if part else name
         is_draft = DRAFT_NAME.fullmatch(name.rpartition("/")[2])
-        if is_draft or (ours.fullmatch(path) and path not in needed and policy.is_old(file.modified)):
+        if is_draft or (
+            ours.fullmatch(path) and path not in needed and policy.is_old(file.modified)
+        ):
             yield file
 
 

@@ -59,7 +59,9 @@ class Lease:
     def check(self) -> None:
         """Call this right before a step that needs the lease to have held all along."""
         if self._lapsed or time.time() - self._renewed > SECONDS / 2:
-            raise StartOver("The lease on the store could not be renewed in time, and was taken anew.")
+            raise StartOver(
+                "The lease on the store could not be renewed in time, and was taken anew."
+            )
 
 
 @contextmanager

@@ -73,7 +73,12 @@ def _now() -> str:
 
 
 def moved(
-    folder: str, last: Entry | None, action: Action, to: Manifest, run: str | None, held: bool = False
+    folder: str,
+    last: Entry | None,
+    action: Action,
+    to: Manifest,
+    run: str | None,
+    held: bool = False,
 ) -> Entry:
     """The entry that makes another version current."""
     earlier = [entry.returns for entry in entries(folder) if entry.version == to.version]

@@ -18,7 +18,9 @@ _LEAST_PREFIX = 4
 
 def history(folder: str) -> list[log.Entry]:
     if not (entries := log.entries(folder)):
-        raise MissingError(f"{folder} has no history. Give a dataset's folder, STORE/datasets/NAME.")
+        raise MissingError(
+            f"{folder} has no history. Give a dataset's folder, STORE/datasets/NAME."
+        )
     return entries
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.format.manifest import Manifest
 from tokenmill.reader.order import Ints
 from tokenmill.reader.samples import Row
 from tokenmill.reader.tape import Tape
@@ -33,6 +34,11 @@ class Batch:
         return block if self.position_ids is None else block | {"position_ids": self.position_ids}
 
 
+def padding_id(manifest: Manifest) -> int:
+    ids = manifest.special_token_ids
+    return ids.get("pad", ids.get("eos", 0))
+
+
 def gather(rows: list[Row], seq_len: int, like: Tape, consumed: int, boundaries: bool) -> Batch:
     """`like` is any of the tapes: they share a tokenizer."""
     if all(len(row) == 1 and row[0][3] and row[0][2] - row[0][1] == seq_len for row in rows):
@@ -47,8 +53,7 @@ def gather(rows: list[Row], seq_len: int, like: Tape, consumed: int, boundaries:
 
 
 def _padded(rows: list[Row], seq_len: int, like: Tape) -> tuple[Ints, Ints, Ints]:
-    ids = like.manifest.special_token_ids
-    inputs = np.full((len(rows), seq_len), ids.get("pad", ids.get("eos", 0)), np.int64)
+    inputs = np.full((len(rows), seq_len), padding_id(like.manifest), np.int64)
     targets = np.full((len(rows), seq_len), IGNORED, np.int64)
     lengths = np.zeros(len(rows), np.int64)
     for number, row in enumerate(rows):

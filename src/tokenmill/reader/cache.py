@@ -69,7 +69,10 @@ class Cache:
     def _put(self, name: str, data: bytes) -> None:
         if len(data) > self._size * (1 - _EVICT_TO):
             return
-        with self._lock("size"), open(os.path.join(self._folder, "locks", "size"), "r+b") as counter:
+        with (
+            self._lock("size"),
+            open(os.path.join(self._folder, "locks", "size"), "r+b") as counter,
+        ):
             known = counter.read(8)
             used = int.from_bytes(known) if known else self._evict(self._size)
             if used + len(data) > self._size:

@@ -40,7 +40,9 @@ class Dataset(Mapping[str, Split]):
 
     def __getitem__(self, name: str) -> Split:
         if name not in self._files.manifest.splits:
-            raise NoSuchSplit(f"{self.name} has no split {quoted(str(name))}. It has {listed(self)}.")
+            raise NoSuchSplit(
+                f"{self.name} has no split {quoted(str(name))}. It has {listed(self)}."
+            )
         return Split(Tape(self._files, name))
 
     def __iter__(self) -> Iterator[str]:
@@ -72,7 +74,7 @@ def open_dataset(
     if tokenizer_sha256 is not None and tokenizer_sha256.lower() != manifest.tokenizer_sha256:
         raise DatasetError(
             f"{url} was encoded with the tokenizer {manifest.tokenizer_sha256}, not "
-            f"{tokenizer_sha256}. Open a version with that tokenizer: `tokenmill versions` lists them."
+            f"{tokenizer_sha256}. Open a version that has it: `tokenmill versions` lists them."
         )
     if vocab_size is not None and whole("vocab_size", vocab_size, 1) < manifest.vocab_size:
         raise DatasetError(
@@ -87,8 +89,3 @@ def open_dataset(
 
 def tokenizer_file(folder: str, manifest: Manifest) -> bytes:
     return read_object(folder, Stored(manifest.tokenizer_path, manifest.tokenizer_sha256))
-
-
-def uncached(folder: str, manifest: Manifest) -> Dataset:
-    """For commands that look into a dataset once."""
-    return Dataset(Files(folder, manifest, True, None))

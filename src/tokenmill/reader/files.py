@@ -116,14 +116,18 @@ class RemoteShard(_Chunked):
                 if self.is_sound(start, stop, data := storage.read(self.url, start, stop)):
                     return data
             except MissingError:
-                raise self.damaged("is missing. If gc removed its version, open a newer one") from None
+                raise self.damaged(
+                    "is missing. If gc removed its version, open a newer one"
+                ) from None
         raise self.mismatch(start, stop)
 
 
 class Files:
     """Keeps a bounded number of shards and indexes open. A copy opens its own."""
 
-    def __init__(self, folder: str, manifest: Manifest, check_hashes: bool, cache: Cache | None) -> None:
+    def __init__(
+        self, folder: str, manifest: Manifest, check_hashes: bool, cache: Cache | None
+    ) -> None:
         self.folder, self.manifest, self.check_hashes = folder, manifest, check_hashes
         self.cache = None if urls.is_local(folder) else cache
         self.shard = functools.lru_cache(_OPEN_SHARDS)(self._shard)
@@ -137,14 +141,18 @@ class Files:
         download = functools.partial(read_object, self.folder, stored)
         if not (self.cache and stored.size):
             return download()
-        return self.cache.fill(stored.sha256, stored.size, lambda d: sha256(d) == stored.sha256, download)
+        return self.cache.fill(
+            stored.sha256, stored.size, lambda d: sha256(d) == stored.sha256, download
+        )
 
     def _shard(self, shard: Shard) -> MappedShard | RemoteShard:
         return (MappedShard if urls.is_local(self.folder) else RemoteShard)(self, shard)
 
     def _offsets(self, shard: Shard) -> NDArray[np.int64]:
         url = urls.join(self.folder, shard.index_path)
-        data = self.read(Stored(shard.index_path, shard.index_sha256, index_size(shard.document_count)))
+        data = self.read(
+            Stored(shard.index_path, shard.index_sha256, index_size(shard.document_count))
+        )
         offsets = decode_index(data, self.manifest.token_type.itemsize, url)
         if (len(offsets) - 1, offsets[-1]) != (shard.document_count, shard.token_count):
             raise DatasetError(f"{url} does not have the counts in the manifest. {REPAIR}")

@@ -42,7 +42,8 @@ class Loader:
         self._rows, rest = divmod(self.global_batch_size, world_size)
         if rest:
             raise UsageError(
-                f"global_batch_size {global_batch_size} is not a multiple of world_size {world_size}."
+                f"global_batch_size {global_batch_size} is not a multiple of "
+                f"world_size {world_size}."
             )
         self._samples, self._boundaries = samples, boundaries
         self._end = None if epochs is None else whole("epochs", epochs, 1) * samples.epoch_size()
@@ -111,7 +112,7 @@ class Loader:
         return self._samples.rows(np.array([whole("The sample's number", number, 0, most)]))[0]
 
     def get_batch(self, batch_size: int) -> tuple[Ints, Ints]:
-        """Inputs and targets of samples drawn at random, with replacement. `start` does not move."""
+        """Inputs and targets drawn at random, with replacement. `start` does not move."""
         numbers = np.arange(whole("batch_size", batch_size, 1)) + self._draws
         self._draws += batch_size
         draws = derive(key_of(self._samples.identity["seed"], self._rank, "draws"), numbers)

@@ -23,8 +23,8 @@ def mix(weights: Mapping[Split, float] | Iterable[tuple[Split, float]]) -> "Mixt
 
 def _taken(counts: Ints, share: Fraction) -> Ints:
     """How many of so many samples go to a part with this share, rounded, without overflow."""
-    rounds, rest = np.divmod(counts, share.denominator)
-    return rounds * share.numerator + (rest * share.numerator + share.denominator // 2) // share.denominator
+    above, below = share.as_integer_ratio()
+    return counts // below * above + (counts % below * above + below // 2) // below
 
 
 def _deal(samples: Ints, shares: list[Fraction]) -> Iterator[tuple[Ints, Ints]]:
@@ -47,7 +47,10 @@ class Mixture:
         self._tapes = [tape_of(split) for split, _ in parts]
         self._names = [f"{tape.manifest.name}/{tape.name}" for tape in self._tapes]
         if len(set(self._names)) < len(parts):  # two versions of a dataset
-            self._names = [f"{n}@{t.manifest.version[:12]}" for n, t in zip(self._names, self._tapes, strict=True)]
+            self._names = [
+                f"{n}@{t.manifest.version[:12]}"
+                for n, t in zip(self._names, self._tapes, strict=True)
+            ]
         first = self._tapes[0].manifest
         for name, tape, (_, weight) in zip(self._names, self._tapes, parts, strict=True):
             if not (weight > 0 and math.isfinite(weight)):
@@ -61,7 +64,9 @@ class Mixture:
                     "Build one with the other as its tokenizer.load."
                 )
         exact = [Fraction(repr(float(weight))) for _, weight in parts]
-        self._shares = [(w / sum(exact[n:])).limit_denominator(_FINEST) for n, w in enumerate(exact)]
+        self._shares = [
+            (w / sum(exact[n:])).limit_denominator(_FINEST) for n, w in enumerate(exact)
+        ]
 
     def loader(
         self,
@@ -77,9 +82,13 @@ class Mixture:
     ) -> Loader:
         parts = [shuffled(tape, seq_len, seed, packing) for tape in self._tapes]
         samples = _Mixed(parts, self._shares)
-        return Loader(samples, int(seq_len), global_batch_size, rank, world_size, start, None, boundaries)
+        return Loader(
+            samples, int(seq_len), global_batch_size, rank, world_size, start, None, boundaries
+        )
 
-    def epochs(self, samples: int, seq_len: int, *, seed: int = 0, packing: bool = False) -> dict[str, float]:
+    def epochs(
+        self, samples: int, seq_len: int, *, seed: int = 0, packing: bool = False
+    ) -> dict[str, float]:
         """How often each part is seen in a run of this many samples."""
         left, seen = np.array([whole("samples", samples, 0)]), {}
         for name, tape, share in zip(self._names, self._tapes, self._shares, strict=True):

@@ -48,7 +48,10 @@ def permute(numbers: Ints, sizes: Ints | int, keys: Keys, largest: int | None = 
     while len(due):
         left, right, own = values[due] >> half, values[due] & mask, keys[due]
         for turn in range(_ROUNDS):
-            left, right = right, left ^ (derive(own, right << np.uint64(3) | np.uint64(turn)) & mask)
+            left, right = (
+                right,
+                left ^ (derive(own, right << np.uint64(3) | np.uint64(turn)) & mask),
+            )
         values[due] = left << half | right
         due = due[values[due] >= limits[due]]
     return values.astype(np.int64)
@@ -74,7 +77,8 @@ class Layout(NamedTuple):
         moving = slots < self.total // self.stripe
         own = np.broadcast_to(keys, slots.shape)[moving]
         slots[moving] = permute(slots[moving], self.total // self.stripe, own)
-        return slots * self.stripe + offsets
+        items: Ints = slots * self.stripe + offsets
+        return items
 
 
 def windows_at(samples: Ints, layout: Layout, seed: Keys) -> Ints:

@@ -106,7 +106,9 @@ class Packed:
     def _make_plan(self, group: int) -> _Plan:
         layout = self._layout
         first, last = group * layout.group, min(layout.total, (group + 1) * layout.group)
-        edges = np.unique([first, *range(first + -first % layout.stripe, last, layout.stripe), last])
+        edges = np.unique(
+            [first, *range(first + -first % layout.stripe, last, layout.stripe), last]
+        )
         places = layout.unstriped(edges[:-1], derive(self._key, 0))
         stretches = zip(places.tolist(), (places + np.diff(edges)).tolist(), strict=True)
         found = [self._pieces(start, stop) for start, stop in stretches]

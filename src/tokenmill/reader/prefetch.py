@@ -20,7 +20,9 @@ def _pages(rows: Iterable[Row]) -> Iterator[_Page]:
     for tape, start, stop, goes_on in itertools.chain.from_iterable(rows):
         for shard, first, last in tape.stretches(start, stop + goes_on):
             low, high = first * tape.token_size, last * tape.token_size
-            yield from ((tape, shard, base) for base in range(low - low % tape.page, high, tape.page))
+            yield from (
+                (tape, shard, base) for base in range(low - low % tape.page, high, tape.page)
+            )
 
 
 class Prefetcher:

@@ -62,7 +62,7 @@ class Windows:
 
 
 class InOrder:
-    """The windows one after another, and a short last one, so every token but the first is a target."""
+    """The windows in order, and a short last one: every token but the first is a target."""
 
     def __init__(self, tape: Tape, seq_len: int) -> None:
         require_tokens(tape, 2, seq_len)
@@ -76,4 +76,6 @@ class InOrder:
     def rows(self, samples: Ints) -> list[Row]:
         tape, length = self._tape, self._seq_len
         starts = (samples % self.epoch_size() * length).tolist()
-        return [((tape, start, min(start + length, tape.token_count - 1), True),) for start in starts]
+        return [
+            ((tape, start, min(start + length, tape.token_count - 1), True),) for start in starts
+        ]

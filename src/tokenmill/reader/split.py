@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.display import listed, quoted
@@ -29,7 +28,9 @@ class Split:
         self.document_count = tape.document_starts[-1]
 
     def __repr__(self) -> str:
-        return f"<Split {self.name}: {self.document_count:,} documents, {self.token_count:,} tokens>"
+        return (
+            f"<Split {self.name}: {self.document_count:,} documents, {self.token_count:,} tokens>"
+        )
 
     @property
     def sources(self) -> list[str]:
@@ -39,18 +40,22 @@ class Split:
         """The part that came from one source. It numbers its documents and tokens from 0."""
         if name not in self.sources:
             raise UsageError(
-                f"Split {quoted(self.name)} has no source {quoted(name)}. It has {listed(self.sources)}."
+                f"Split {quoted(self.name)} has no source {quoted(name)}. "
+                f"It has {listed(self.sources)}."
             )
         return Split(Tape(self._tape.files, self.name.partition("/")[0], name))
 
     def document(self, number: int) -> NDArray[Any]:
         """A document's ids, with its framing."""
-        return self.tokens(*self._tape.document_span(self._document(number)))
+        return self.tokens(*self.document_span(number))
+
+    def document_span(self, number: int) -> tuple[int, int]:
+        """The offsets at which a document's tokens start and stop."""
+        return self._tape.document_span(self._document(number))
 
     def tokens(self, start: int, stop: int) -> NDArray[Any]:
         start = whole("start", start, 0, self.token_count)
-        parts = self._tape.parts(start, whole("stop", stop, start, self.token_count), cached=False)
-        return np.frombuffer(bytearray().join(parts), self._tape.token_type)
+        return self._tape.tokens(start, whole("stop", stop, start, self.token_count))
 
     def document_at(self, token: int) -> int:
         """The number of the document that holds a token."""
@@ -77,7 +82,9 @@ class Split:
     ) -> Loader:
         """Shuffled batches, without end unless `epochs` is set."""
         samples = shuffled(self._tape, seq_len, seed, packing)
-        return Loader(samples, int(seq_len), global_batch_size, rank, world_size, start, epochs, boundaries)
+        return Loader(
+            samples, int(seq_len), global_batch_size, rank, world_size, start, epochs, boundaries
+        )
 
     def evaluation(
         self,

@@ -3,7 +3,7 @@
 import itertools
 from bisect import bisect_right
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,10 +55,16 @@ class Tape:
             for shard, first, last in self.stretches(start, stop)
         ]
 
+    def tokens(self, start: int, stop: int) -> NDArray[Any]:
+        """A copy, which does not pass through the cache."""
+        return np.frombuffer(bytearray().join(self.parts(start, stop, False)), self.token_type)
+
     def document_span(self, number: int) -> tuple[int, int]:
         shard = bisect_right(self.document_starts, number) - 1
         offsets, at = self.files.offsets(self.shards[shard]), number - self.document_starts[shard]
-        return self.token_starts[shard] + int(offsets[at]), self.token_starts[shard] + int(offsets[at + 1])
+        return self.token_starts[shard] + int(offsets[at]), self.token_starts[shard] + int(
+            offsets[at + 1]
+        )
 
     def document_at(self, token: int) -> int:
         shard = bisect_right(self.token_starts, token) - 1
@@ -79,6 +85,10 @@ class Tape:
     def origin(self, document: int) -> Origin:
         number = bisect_right(self.document_starts, document) - 1
         shard = self.shards[number]
-        file, member, record = self.files.origins(shard).find(document - self.document_starts[number])
+        file, member, record = self.files.origins(shard).find(
+            document - self.document_starts[number]
+        )
         source = next(source for source in self.manifest.sources if source.name == shard.source)
-        return Origin(source.name, source.files[shard.first_file + file].path, member, record, document)
+        return Origin(
+            source.name, source.files[shard.first_file + file].path, member, record, document
+        )

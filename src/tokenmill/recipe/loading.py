@@ -37,6 +37,25 @@ def load_recipe(recipe: Recipe | Mapping[str, Any] | urls.Location) -> Recipe:
     return validated(Recipe, parse(data, url), url, urls.split(url)[0])
 
 
+def is_recipe_file(location: str) -> bool:
+    """Tells a recipe from data. Both can be JSON."""
+    url = urls.absolute(location)
+    suffix = urls.split(url)[1].lower().rpartition(".")[2]
+    if suffix != "json" or not (entry := storage.stat(url)) or (entry.size or 0) > MAX_RECIPE_BYTES:
+        return suffix in ("yaml", "yml")
+    start = next(storage.stream(entry), b"")
+    text = start.decode(json.detect_encoding(start), "replace").lstrip("\ufeff \t\r\n")
+    has_lines = re.match(r"[^\n]*\}\s*\n\s*\{", text)
+    return text.startswith("{") and not has_lines and bool(re.search(r'"sources"\s*:', text))
+
+
+def name_for(path: str) -> str:
+    """A dataset's name, from the last step of a path that has no wildcard."""
+    steps = re.split(r"[*?\[]", urls.absolute(path))[0].rstrip("/").split("/")
+    plain = re.sub(r"[^\w-]+", "-", steps[-1].partition(".")[0], flags=re.ASCII)
+    return plain.strip("-")[:100] or "dataset"
+
+
 def parse(data: bytes, where: str) -> Any:
     try:
         text = data.decode(json.detect_encoding(data))

@@ -41,9 +41,9 @@ class Decontaminate(Section):
     action: Literal["drop", "count"] = "drop"
     """Whether to drop such documents or only to count them."""
 
-    _paths = field_validator(
-        "sources", mode="before", json_schema_input_type=list[Source | str]
-    )(_from_paths)
+    _paths = field_validator("sources", mode="before", json_schema_input_type=list[Source | str])(
+        _from_paths
+    )
 
     @field_validator("sources")
     @classmethod
@@ -78,9 +78,9 @@ class Recipe(Section):
     decontaminate: Decontaminate | None = None
     """Drop or count train documents that overlap evaluation data."""
 
-    _paths = field_validator(
-        "sources", mode="before", json_schema_input_type=list[Source | str]
-    )(_from_paths)
+    _paths = field_validator("sources", mode="before", json_schema_input_type=list[Source | str])(
+        _from_paths
+    )
 
     @field_validator("sources")
     @classmethod
@@ -107,7 +107,9 @@ class Recipe(Section):
         if len(self.requested_splits) > MOST_SPLITS:
             raise ValueError(f"a dataset can have at most {MOST_SPLITS} splits")
         for role in ("bos", "eos"):
-            if role in self.framing and not (self.tokenizer.load or role in self.tokenizer.spellings):
+            if role in self.framing and not (
+                self.tokenizer.load or role in self.tokenizer.spellings
+            ):
                 raise ValueError(
                     f"framing {quoted(self.framing)} needs the role {role}. "
                     "Add it to tokenizer.special_tokens"

@@ -23,7 +23,9 @@ class Reject(NamedTuple):
 def _placed(text: SourceText, first_file: int, note: Note) -> Reject:
     name = text.files[first_file + note.file].name
     source = text.listing.source.label
-    return Reject(Example(source, note.reason, name, note.member, note.record, note.cause), note.unit)
+    return Reject(
+        Example(source, note.reason, name, note.member, note.record, note.cause), note.unit
+    )
 
 
 def _dropped_by_encode(store: str, sources: list[SourceText], shard: Shard) -> Iterator[Reject]:

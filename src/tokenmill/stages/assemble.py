@@ -13,7 +13,7 @@ from tokenmill.format.hashing import sha256
 from tokenmill.format.manifest import Manifest, SplitRecord
 from tokenmill.stages import accounts, blobs
 from tokenmill.stages.blobs import Blob
-from tokenmill.stages.build import Build
+from tokenmill.stages.build import Build, timed
 from tokenmill.stages.encode import Shard
 from tokenmill.stages.select import Selected
 from tokenmill.stages.select.stage import empty_split
@@ -29,6 +29,7 @@ class Version(NamedTuple):
     files: dict[str, bytes]  # still to be written, by their path in the dataset
 
 
+@timed("publish")
 def assemble(
     build: Build,
     selected: Selected,

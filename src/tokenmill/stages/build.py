@@ -24,8 +24,9 @@ def one_by_one(stage: str, store: str, jobs: Sequence[Job[Any]]) -> list[Any]:
     return [perform(store, job) for job in jobs]
 
 
-def store_of(recipe: Recipe, given: urls.Location | None = None) -> str:
-    store = urls.absolute(given or recipe.store or os.environ.get("TOKENMILL_STORE") or DEFAULT_STORE)
+def store_of(recipe: Recipe | None, given: urls.Location | None = None) -> str:
+    named = given or (recipe.store if recipe else None) or os.environ.get("TOKENMILL_STORE")
+    store = urls.absolute(named or DEFAULT_STORE)
     access.require("STORES", store)
     return store
 
@@ -47,8 +48,9 @@ class Build:
     retrain: bool = False
     refresh: bool = False
     allow_shrink: bool = False
-    damaged: set[str] = field(default_factory=set)  # what a repair must write again
+    repair: bool = False
 
+    damaged: set[str] = field(default_factory=set)  # what a repair must write again
     stages: dict[str, StageLog] = field(default_factory=lambda: {s: StageLog() for s in STAGES})
     used: set[str] = field(default_factory=set)  # the receipts and blobs of this pass
     warnings: list[str] = field(default_factory=list)
@@ -73,7 +75,9 @@ class Build:
         ]
         names = [job.receipt or job.label for job in jobs]
         # Copies of a file or of a shard are the same job.
-        due = {name: job for name, job, known in zip(names, jobs, results, strict=True) if not known}
+        due = {
+            name: job for name, job, known in zip(names, jobs, results, strict=True) if not known
+        }
         done = self.execute(stage, self.store, list(due.values())) if due else []
         fresh = dict(zip(due, done, strict=True))
         self.stages[stage].ran.update(fresh)

@@ -58,25 +58,33 @@ class Shard(NamedTuple):
     receipt: str
 
 
-@timed("encode")
-def encode(build: Build, plans: list[Planned], trained: Trained) -> list[Shard]:
-    framing, made = build.recipe.framing, trained.made
+def encode_jobs(
+    build: Build, plans: list[Planned], made: Made, after: str = ""
+) -> list[Job[Encoded]]:
+    framing = build.recipe.framing
     settings = key(build.dataset_path, made, framing, engines.engine_versions())
     parallel = len(plans) < 2 * build.workers  # else the tasks alone fill the cores
-    jobs = [
+    return [
         Job(
             label,
             partial(encode_shard, build.store, build.dataset_path, plan, made, framing, parallel),
             Encoded,
             receipt_path("encode", plan.key, settings),
             plan.size,
-            [receipt, trained.receipt],
+            [receipt, after],
         )
         for plan, label, receipt in plans
     ]
+
+
+@timed("encode")
+def encode(build: Build, plans: list[Planned], trained: Trained) -> list[Shard]:
+    jobs = encode_jobs(build, plans, trained.made, trained.receipt)
     results = build.run("encode", jobs)
     if reason := results[0].fallback_reason:
-        build.warn(f"This tokenizer is encoded by `tokenizers`, many times slower, because {reason}.")
+        build.warn(
+            f"This tokenizer is encoded by `tokenizers`, many times slower, because {reason}."
+        )
     return [
         Shard(planned.plan, planned.label, result, job.receipt or "")
         for planned, job, result in zip(plans, jobs, results, strict=True)
@@ -144,7 +152,9 @@ class _Encoder:
                     ids, lengths = ids[np.repeat(kept, lengths)], lengths[kept]
                 if self._unk is not None:
                     self.counted["unknown_tokens"] += int(np.count_nonzero(ids == self._unk))
-                self.counted["lost_bytes"] += engines.lost_bytes(traits(self._tokenizer.file), batch)
+                self.counted["lost_bytes"] += engines.lost_bytes(
+                    traits(self._tokenizer.file), batch
+                )
                 self.text_bytes += int(sizes[kept].sum())
                 yield self._frame(ids, lengths)
             self._seen += len(batch)
@@ -158,7 +168,9 @@ class _Encoder:
             raise RuntimeError(f"The engine gave id {ids.max()}, which is past the vocabulary.")
         causes = {int(n): ("no_tokens", "") for n in np.flatnonzero(np.diff(offsets) == 0)}
         places = np.flatnonzero(self._reserved[ids]) if look else np.empty(0, np.int64)
-        documents, firsts = np.unique(np.searchsorted(offsets, places, "right") - 1, return_index=True)
+        documents, firsts = np.unique(
+            np.searchsorted(offsets, places, "right") - 1, return_index=True
+        )
         for document, found in zip(documents.tolist(), ids[places[firsts]].tolist(), strict=True):
             causes[document] = "bad", yields_reserved(self._tokenizer, found)
         self.drops += [Drop(self._seen + number, *causes[number]) for number in sorted(causes)]

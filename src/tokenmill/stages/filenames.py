@@ -15,10 +15,13 @@ _SUFFIXES: dict[Hint, str] = {
     "js jsx kt lua m mjs ml php pl pm proto py pyi pyx r rb rs s scala sh sql swift ts tsx vue zig",
 }
 _HINTS = {suffix: hint for hint, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-_LITTER_FOLDER = re.compile(r"\.[^.].*|__MACOSX|__pycache__|_temporary|_delta_log", re.S)
+_LITTER_FOLDER = re.compile(
+    r"\.[^.].*|__MACOSX|__pycache__|_temporary|_delta_log|tokenmill-store", re.S
+)
 _LITTER_FILE = re.compile(
     r"\..*|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini|~\$.*|.*~"
-    r"|.*\.(crc|(md5|sha\d+)(sums?)?)|((md5|sha\d+)sums?|checksums?)(\.txt)?|.*_\$folder\$",
+    r"|.*\.(crc|(md5|sha\d+)(sums?)?)|((md5|sha\d+)sums?|checksums?)(\.txt)?|.*_\$folder\$"
+    r"|recipe\.ya?ml",
     re.I | re.S,
 )
 _PAPERWORK = re.compile(

@@ -93,7 +93,9 @@ def _write(build: Build, version: Version) -> None:
     if due or not storage.stat(report_url(folder, manifest.version)):
         work = partial(write_version, folder, manifest, due)
         needs = sorted(build.stages["validate"].ran)
-        build.run("publish", [Job(f"version {manifest.version[:12]}", work, Written, None, 0, needs)])
+        build.run(
+            "publish", [Job(f"version {manifest.version[:12]}", work, Written, None, 0, needs)]
+        )
     else:
         build.stages["publish"].reused.add(manifest.version)
 

@@ -97,7 +97,7 @@ def first_cut(hashes: NDArray[np.uint64], ends: NDArray[np.int64], most: int) ->
     reach = max(1, most // 4)
     low, high = np.searchsorted(ends, [reach, most + 1]).tolist()
     if low == high:  # the next document is too long to fit, or needs a shard of its own
-        return max(1, high)
+        return max(1, int(high))
     # Such a document is also the least of any stretch of that length that it lies in.
     edges = np.searchsorted(ends, [*range(reach, most + 1, reach), most + 1]).tolist()
     for start, stop in itertools.pairwise(edges):
@@ -105,7 +105,7 @@ def first_cut(hashes: NDArray[np.uint64], ends: NDArray[np.int64], most: int) ->
             least = start + int(hashes[start:stop].argmin())
             first, last = np.searchsorted(ends, [ends[least] - reach + 1, ends[least] + reach])
             if first + hashes[first:last].argmin() == least:
-                return least + 1
+                return int(least) + 1
     return int(low + hashes[low:high].argmin() + 1)
 
 
@@ -160,7 +160,10 @@ def plan_shards(
             parts[0][0].source,
             split,
             hashlib.sha256(shard.hashes.astype("<u8").tobytes()).hexdigest(),
-            [Piece(parts[n][0].block, parts[n][1], a, b) for n, a, b in np.transpose(spans).tolist()],
+            [
+                Piece(parts[n][0].block, parts[n][1], a, b)
+                for n, a, b in np.transpose(spans).tolist()
+            ],
             len(shard.rows),
             int(shard.lengths.sum(dtype=np.int64)),
             first_file,

@@ -78,13 +78,17 @@ def train(build: Build, selected: Selected, current: Manifest | None) -> Trained
     settings = build.recipe.tokenizer
     wanted = tokenizer_key(settings)
     kept = current if current and current.tokenizer_key == wanted and not build.retrain else None
-    made, receipt = kept and _kept(build, kept), ""
-    if made:
+    receipt = ""
+    if found := kept and published(build, kept):
+        made, data = found
+        if not intact(build.store, [made.file]):
+            blobs.put(build.store, data)
+        build.used.add(made.file.path)
         build.stages["train"].reused.add(wanted)
     else:
         job = _loading_job(build) if settings.load else _training_job(build, selected, wanted)
         (made,) = build.run("train", [job], again={job.receipt} if build.retrain else ())
-        receipt = job.receipt or ""
+        receipt = job.receipt or "train"
         if kept and made.file.sha256 != kept.tokenizer_sha256:
             raise DatasetError(
                 f"{urls.join(build.folder, kept.tokenizer_path)} is missing or damaged, and making "
@@ -98,16 +102,15 @@ def train(build: Build, selected: Selected, current: Manifest | None) -> Trained
     return Trained(tokenizer, made, wanted, receipt)
 
 
-def _kept(build: Build, manifest: Manifest) -> Made | None:
-    """The published tokenizer. Its copy in work/ serves the tasks, and stands in for a lost one."""
+def published(build: Build, manifest: Manifest) -> tuple[Made, bytes] | None:
+    """A version's tokenizer. Its copy in work/ serves the tasks, and stands in for a lost one."""
     copy = f"work/blobs/{manifest.tokenizer_sha256}"
     for path in (f"{build.dataset_path}/{manifest.tokenizer_path}", copy):
         data = storage.read_if_present(urls.join(build.store, path))
         if data and sha256(data) == manifest.tokenizer_sha256:
-            if not intact(build.store, [Blob(copy, len(data))]):
-                blobs.put(build.store, data)
-            build.used.add(copy)
-            return Made(Blob(copy, len(data)), manifest.roles, manifest.tokenizer_original_sha256)
+            return Made(
+                Blob(copy, len(data)), manifest.roles, manifest.tokenizer_original_sha256
+            ), data
     return None
 
 

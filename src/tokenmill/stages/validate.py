@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tokenmill import storage
 from tokenmill.checks.excerpts import excerpt_problem
-from tokenmill.checks.shards import scan_shard
+from tokenmill.checks.shards import Expected, scan_shard
 from tokenmill.errors import DatasetError
 from tokenmill.format.roles import Framing
 from tokenmill.stages import blobs
@@ -20,7 +20,6 @@ from tokenmill.stages.jobs import Job, receipt_path
 from tokenmill.stages.shard import texts_in
 from tokenmill.stages.train import Made, Trained, open_tokenizer
 from tokenmill.storage import urls
-from tokenmill.checks.shards import Expected
 
 _EXCERPTS_OF_A_PIECE = 4
 
@@ -77,7 +76,9 @@ def validate_shard(
         )
     return Validated(
         blobs.put_detail(store, dataset_path, "chunks", scan.chunks),
-        blobs.put_detail(store, dataset_path, "statistics.json", msgspec.json.encode(scan.statistics)),
+        blobs.put_detail(
+            store, dataset_path, "statistics.json", msgspec.json.encode(scan.statistics)
+        ),
         excerpts,
     )
 

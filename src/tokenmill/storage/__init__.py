@@ -4,6 +4,7 @@ from tokenmill.storage.entry import Entry, Login
 from tokenmill.storage.objects import (
     Draft,
     abort_upload,
+    create_bucket,
     draft,
     open_uploads,
     read,
@@ -25,6 +26,7 @@ __all__ = [
     "Entry",
     "Login",
     "abort_upload",
+    "create_bucket",
     "draft",
     "open_uploads",
     "read",

@@ -23,7 +23,7 @@ def repository(kind: Literal["model", "dataset"], name: str, revision: str | Non
 
     root = f"hf://datasets/{name}" if kind == "dataset" else f"hf://{name}"
     access.require("SOURCES", root)
-    info = retrying(
+    info: Any = retrying(
         "list",
         f"{root}@{revision or 'main'}",
         lambda: HfApi().repo_info(

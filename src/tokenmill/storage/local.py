@@ -33,7 +33,7 @@ def locked(path: str) -> Iterator[int]:
         os.close(handle)
 
 
-def _sync(path: str) -> None:
+def sync(path: str) -> None:
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
@@ -99,7 +99,7 @@ class Disk:
             os.fsync(file.fileno())
         os.replace(file.name, url)
         if durable:
-            _sync(os.path.dirname(url))
+            sync(os.path.dirname(url))
 
     def write(self, url: str, data: bytes, durable: bool) -> None:
         with self.scratch(os.path.dirname(url)) as file:

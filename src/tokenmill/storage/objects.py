@@ -169,6 +169,12 @@ def require_conditional_writes(url: str, data: bytes) -> None:
         )
 
 
+def create_bucket(url: str) -> None:
+    """Creates the bucket of an S3 URL, unless it exists."""
+    if isinstance(backend := _writable(url), S3):
+        retrying("create the bucket of", url, lambda: backend.create_bucket(url))
+
+
 def remove(url: str) -> None:
     retrying("remove", url, lambda: _writable(url).remove(url))
 

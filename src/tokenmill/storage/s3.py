@@ -154,6 +154,12 @@ class S3:
             raise
         return True
 
+    def create_bucket(self, url: str) -> None:
+        try:
+            _connect(self._login).call_s3("head_bucket", Bucket=_split(url)[0])
+        except FileNotFoundError:
+            _connect(self._login).call_s3("create_bucket", Bucket=_split(url)[0])
+
     def remove(self, url: str) -> None:
         with suppress(FileNotFoundError):
             self._call("delete_object", url)

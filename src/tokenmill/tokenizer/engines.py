@@ -107,7 +107,9 @@ def fallback_reason(file: bytes) -> str | None:
         return "of its normalizer or pre-tokenizer"
     if any(_entangled(token, of) for token in of.plain_added):
         return "of its added tokens"
-    probe = texts_of([" ".join([_PROBE, *of.special, *(t["content"] for t in of.plain_added)]).encode()])
+    probe = texts_of(
+        [" ".join([_PROBE, *of.special, *(t["content"] for t in of.plain_added)]).encode()]
+    )
     try:
         fast = Fast(of).encode(probe, parallel=False)
     except (RuntimeError, ValueError):

@@ -11,6 +11,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
+# In a kernel, mixing signed and unsigned numbers would give floats.
+wide = cast(Callable[[Any], int], np.int64)
 
 
 def kernel(function: F) -> F:
@@ -36,11 +38,11 @@ def frozen(array: NDArray[Any]) -> NDArray[Any]:
 @step
 def code_point(data: Bytes, at: int) -> tuple[int, int]:
     """The code point that starts at `at` in valid UTF-8, and where the next one starts."""
-    lead = np.int64(data[np.uint64(at)])
+    lead = wide(data[np.uint64(at)])
     if lead < 0x80:
-        return int(lead), at + 1
+        return lead, at + 1
     size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
     point = lead & (0x7F >> size)
     for following in range(at + 1, at + size):
-        point = (point << 6) | (np.int64(data[np.uint64(following)]) & 0x3F)
-    return int(point), at + size
+        point = (point << 6) | (wide(data[np.uint64(following)]) & 0x3F)
+    return point, at + size

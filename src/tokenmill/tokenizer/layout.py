@@ -17,8 +17,8 @@ def misplaced_roles(tokenizer: Tokenizer) -> Iterator[str]:
         spelling = tokenizer.special_tokens.spellings[role]
         if spelling not in special:
             yield f"{role} is declared as {quoted(spelling)}, which is not a special token"
-        elif special[spelling] != number:
-            yield f"{role} is declared as id {number}, but {quoted(spelling)} is {special[spelling]}"
+        elif (found := special[spelling]) != number:
+            yield f"{role} is declared as id {number}, but {quoted(spelling)} is {found}"
 
 
 def _departures(tokenizer: Tokenizer, settings: TokenizerSettings) -> Iterator[str]:

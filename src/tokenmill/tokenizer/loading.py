@@ -8,7 +8,7 @@ import tokenizers
 
 from tokenmill.errors import InputError
 from tokenmill.format.hashing import sha256
-from tokenmill.format.roles import ROLES, Role, SpecialTokens, fit
+from tokenmill.format.roles import ROLES, Role, fit
 from tokenmill.recipe import TokenizerSettings
 from tokenmill.tokenizer.files import CONFIGS, FILE
 from tokenmill.tokenizer.model import Tokenizer
@@ -35,13 +35,8 @@ def load(files: Mapping[str, bytes], settings: TokenizerSettings) -> Tokenizer:
     roles = {role: token for role in ROLES if (token := (known | settings.spellings).get(role))}
     wanted = [*settings.spellings.values(), *settings.extra_special_tokens, *roles.values()]
     file = _mended(found, dict.fromkeys(wanted)) or plain
-    ids = {role: traits(file).special[token] for role, token in roles.items()}
-    return Tokenizer(
-        file,
-        SpecialTokens({**ids}, {**roles}),  # type: ignore[dict-item]
-        settings.model_max_length,
-        None if file == original else sha256(original),
-    )
+    changed = None if file == original else sha256(original)
+    return Tokenizer(file, traits(file).roles(roles), settings.model_max_length, changed)
 
 
 def usual_roles(of: Traits) -> dict[Role, str]:
@@ -54,7 +49,7 @@ def usual_roles(of: Traits) -> dict[Role, str]:
         if ranked := [(rank, token) for rank, token in fitting if rank is not None]:
             roles[role] = min(ranked, key=lambda item: item[0])[1]
     if of.unk is not None:
-        roles["unk"] = of.reference.id_to_token(of.unk)
+        roles["unk"] = str(of.reference.id_to_token(of.unk))
     return roles
 
 

@@ -83,7 +83,9 @@ def own_unk(tokenizer: Tokenizer) -> int | None:
 def reserved(tokenizer: Tokenizer) -> dict[int, str]:
     """The ids that no document may hold, with their spellings."""
     unk = own_unk(tokenizer)
-    return {number: text for text, number in traits(tokenizer.file).special.items() if number != unk}
+    return {
+        number: text for text, number in traits(tokenizer.file).special.items() if number != unk
+    }
 
 
 def yields_reserved(tokenizer: Tokenizer, number: int) -> str:

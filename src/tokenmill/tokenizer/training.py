@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from tokenmill.format.roles import SpecialTokens
 from tokenmill.recipe import TokenizerSettings, Training
 from tokenmill.recipe.tokenizer import NAMED_PATTERNS
 from tokenmill.tokenizer.bytelevel import GPT4_PATTERN, LETTERS, token_bytes
@@ -130,7 +129,5 @@ def _pipeline(training: Training, model: models.BPE) -> tokenizers.Tokenizer:
 
 
 def _finished(trained: tokenizers.Tokenizer, settings: TokenizerSettings) -> Tokenizer:
-    spellings: dict[str, str] = {role: token for role, token in settings.spellings.items()}
-    ids = {role: trained.token_to_id(token) for role, token in spellings.items()}
     file = trained.to_str(pretty=True).encode()
-    return Tokenizer(file, SpecialTokens(ids, spellings), settings.model_max_length)
+    return Tokenizer(file, traits(file).roles(settings.spellings), settings.model_max_length)

@@ -2,11 +2,13 @@
 
 import functools
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tokenizers
 
+from tokenmill.format.roles import Role, SpecialTokens
 from tokenmill.tokenizer.bytelevel import LETTERS
 
 
@@ -72,6 +74,10 @@ class Traits:
                 for token in self.plain_added
             )
         )
+
+    def roles(self, spellings: Mapping[Role, str]) -> SpecialTokens:
+        ids: dict[str, int] = {role: self.special[token] for role, token in spellings.items()}
+        return SpecialTokens(ids, dict(zip(ids, spellings.values(), strict=True)))
 
     def normalize(self, text: str) -> str:
         normalizer = self.reference.normalizer

@@ -77,7 +77,9 @@ class Unpacker:
             self._require_room(self._expanded[layer] + sum(info.file_size for info in members))
             for info in members:
                 is_link = info.external_attr >> 28 == 0o12
-                if not (info.filename.endswith("/") or is_link or filenames.is_litter(info.filename)):
+                if not (
+                    info.filename.endswith("/") or is_link or filenames.is_litter(info.filename)
+                ):
                     yield info.filename, _zip_member(archive, info)
 
 

@@ -89,7 +89,12 @@ class Corpus:
     def __init__(self, listings: list[Listing]) -> None:
         self.listings = listings
         self._lanes = [
-            _Lane(listing, split, [f for f in listing.files if f.split == split], listing.source.max_bytes)
+            _Lane(
+                listing,
+                split,
+                [f for f in listing.files if f.split == split],
+                listing.source.max_bytes,
+            )
             for listing in listings
             for split in dict.fromkeys(file.split for file in listing.files)
         ]
@@ -109,7 +114,9 @@ class Corpus:
                 for done in lane.done:
                     first = len(text.files)
                     text.jobs.append((first, done))
-                    text.parts.extend(Part(b, number, first, lane.split) for b in done.result.blocks)
+                    text.parts.extend(
+                        Part(b, number, first, lane.split) for b in done.result.blocks
+                    )
                     text.files.extend(done.files)
         return texts
 
@@ -134,7 +141,12 @@ def extract(build: Build, corpus: Corpus, fetched: list[list[Raw]]) -> None:
     planned = []
     for lane, files in zip(lanes, fetched, strict=True):
         orders = orders_for(lane.listing, lane.room, allowed if isinstance(allowed, int) else None)
-        planned.append([(group, _job(build.store, group, orders)) for group in _groups(files)])
+        planned.append(
+            [
+                (group, _job(build.store, group, orders, lane.listing.evaluation))
+                for group in _groups(files)
+            ]
+        )
     results = iter(build.run("extract", [job for jobs in planned for _, job in jobs]))
     for lane, jobs in zip(lanes, planned, strict=True):
         lane.take([Done(job.receipt or "", group, next(results)) for group, job in jobs])
@@ -145,7 +157,7 @@ def _groups(files: list[Raw]) -> Iterator[list[Raw]]:
     return by_content(files, lambda raw: raw.blob, _JOB_BYTES)
 
 
-def _job(store: str, files: list[Raw], orders: Orders) -> Job[Extracted]:
+def _job(store: str, files: list[Raw], orders: Orders, evaluation: bool) -> Job[Extracted]:
     settings = orders.source.model_dump(mode="json", include=_READING)
     content = [
         (raw.blob.sha256, filenames.hint(raw.name), filenames.promises_binary(raw.name))
@@ -155,7 +167,7 @@ def _job(store: str, files: list[Raw], orders: Orders) -> Job[Extracted]:
         files_label([raw.name for raw in files]),
         partial(extract_files, store, [(raw.name, raw.blob) for raw in files], orders),
         Extracted,
-        receipt_path("extract", content, settings, orders.unpack, orders.budget),
+        receipt_path("extract", content, settings, orders.unpack, orders.budget, evaluation),
         sum(raw.blob.size for raw in files),
         list({raw.receipt for raw in files}),
     )
@@ -170,4 +182,6 @@ def _check_fields(build: Build, lane: _Lane) -> None:
                 f"The files of source {source} have their text in different fields: "
                 f"{listed(chosen)}. Set text_field, with a source for each kind of file."
             )
-        build.warn(f"Source {source} has no text_field, so its only text, {listed(chosen)}, is read.")
+        build.warn(
+            f"Source {source} has no text_field, so its only text, {listed(chosen)}, is read."
+        )

@@ -12,6 +12,7 @@ from tokenmill.stages.extract.records import (
     TOO_LARGE,
     USUAL_FIELDS,
     Bad,
+    NoTextField,
     Reading,
     Record,
     Unreadable,
@@ -72,15 +73,16 @@ def read_csv(stream: Stream, reading: Reading) -> Iterator[Record]:
         return
     header = find_header(head, reading)
     if header is None:
-        rows = sorted(_first_rows(head, reading), key=lambda row: (row.line, -len(row.names)))
-        widest = next((row for row in rows if len(row.names) > 1), rows[0] if rows else None)
+        top = sorted(_first_rows(head, reading), key=lambda row: (row.line, -len(row.names)))
+        widest = next((row for row in top if len(row.names) > 1), top[0] if top else None)
         names = widest.names if widest else []
-        raise Unreadable(reading.no_field(reading.source.text_field or "text", names))
+        raise NoTextField(reading.no_field(reading.source.text_field or "text", names), names)
     text_at, *others = (
         _column(name, header, reading)
         for name in [reading.text_field(header.names, []), *reading.fields]
     )
-    dialect = _dialect(header.delimiter, reading) | {"skipinitialspace": header.spaced}
+    dialect = _dialect(header.delimiter, reading)
+    dialect["skipinitialspace"] = header.spaced
     lines = _lines(stream, line_end(head), reading.source.keep_crlf)
     rows = csv.reader(itertools.islice(lines, header.line, None), strict=True, **dialect)
     width = len(header.names)
@@ -123,7 +125,9 @@ def _misquoted(problem: str, line: int) -> Unreadable:
 
 def _column(name: str, header: Header, reading: Reading) -> int:
     places = [at for at, found in enumerate(header.names) if found == name]
-    places = places or [at for at, found in enumerate(header.names) if found.lower() == name.lower()]
+    places = places or [
+        at for at, found in enumerate(header.names) if found.lower() == name.lower()
+    ]
     if len(places) > 1:
         raise Unreadable(f"two columns are named {quoted(name)}. Rename one.", header.line)
     if not places:

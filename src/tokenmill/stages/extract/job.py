@@ -1,7 +1,7 @@
 """One extract job: some raw files in, and blocks, accounts and bad records out."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from typing import BinaryIO
 
@@ -71,13 +71,13 @@ def too_many_bad(where: str, cause: str, count: int, allowed: object) -> InputEr
     )
 
 
-def leaves_of(file: BinaryIO, name: str, size: int, orders: Orders) -> Iterator[Leaf]:
+def leaves_of(stream: Stream, name: str, size: int, orders: Orders) -> Generator[Leaf, None, None]:
     if not size and filenames.promises_binary(name) and orders.unpack:
         raise Unreadable("the file is empty, so it was cut off. Get it again.")
     if orders.unpack or filenames.hint(name) == "code":
-        yield from Unpacker(size, orders.source.format == "code").leaves(Stream.of(file))
+        yield from Unpacker(size, orders.source.format == "code").leaves(stream)
     else:
-        yield Leaf(None, Stream.of(file))
+        yield Leaf(None, stream)
 
 
 def extract_files(store: str, files: list[tuple[str, Blob]], orders: Orders) -> Extracted:
@@ -109,7 +109,7 @@ class _Extraction:
     def read(self, file: BinaryIO, number: int, name: str, size: int) -> None:
         done, member = 0, None
         try:
-            with closing(leaves_of(file, name, size, self._orders)) as leaves:  # type: ignore[type-var]
+            with closing(leaves_of(Stream.of(file), name, size, self._orders)) as leaves:
                 for member, stream in leaves:
                     self._writer.start(number, member)
                     _, unit, records = open_records(stream, member or name, self._reading)

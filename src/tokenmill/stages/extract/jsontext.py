@@ -27,7 +27,9 @@ _TOO_DEEP = "the JSON is nested too deeply (the limit is several hundred levels)
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", int: "a number"}
 _FIRST_RECORDS = 100
 # It takes what msgspec refuses: NaN, lone surrogates, and numbers of any length.
-_LENIENT = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 99 else float(digits))
+_LENIENT = json.JSONDecoder(
+    parse_int=lambda digits: int(digits) if len(digits) < 99 else float(digits)
+)
 
 
 def looks_like_json(head: bytes) -> bool:
@@ -177,7 +179,9 @@ class _Window:
                 raise Unreadable(_TOO_DEEP, self._line(self._at)) from None
             except json.JSONDecodeError as error:
                 line = self._line(error.pos)
-                open_ended = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                open_ended = (
+                    error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                )
                 if open_ended and self._more():
                     continue
                 raise self.malformed(error.msg.removesuffix(" starting at"), line) from None

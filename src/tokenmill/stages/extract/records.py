@@ -33,6 +33,12 @@ class Unreadable(Exception):
         self.line = line
 
 
+class NoTextField(Unreadable):
+    def __init__(self, cause: str, present: Sequence[str]) -> None:
+        super().__init__(cause)
+        self.present = present
+
+
 # Its line or row from 1, its text in UTF-8, and the values of `Reading.fields`.
 Record = tuple[int, bytes | Bad | Dropped | None, Sequence[Any]]
 
@@ -91,4 +97,4 @@ class Reading:
                 return candidates[0]
             if candidates:
                 break
-        raise Unreadable(self.no_field("text", present))
+        raise NoTextField(self.no_field("text", present), present)

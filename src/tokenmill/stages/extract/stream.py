@@ -2,7 +2,6 @@
 
 import codecs
 import itertools
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -22,7 +21,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 # What cannot be decoded becomes a lone surrogate, so the record that holds it is found to be bad.
-codecs.register_error("tokenmill-mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("tokenmill-mark", lambda error: ("\udcff", error.end))
 
 
 class Stream:
@@ -59,7 +58,7 @@ class Stream:
             yield self._file
             return
         with tempfile.TemporaryFile() as spool:
-            shutil.copyfileobj(self, spool, CHUNK)
+            spool.writelines(self)
             spool.seek(0)
             yield spool
 

@@ -23,7 +23,9 @@ _CONVERTED = "refs/convert/parquet"
 
 def splits_of_files(hub: Hub, repository: Repository) -> dict[str, str]:
     """The split that each chosen file goes to."""
-    names = [n for n in repository.files if not (filenames.is_litter(n) or filenames.is_paperwork(n))]
+    names = [
+        n for n in repository.files if not (filenames.is_litter(n) or filenames.is_paperwork(n))
+    ]
     configs = repository.card.get("configs")
     if hub.files:
         chosen = _by_name([name for name in names if matches(hub.files, name)])
@@ -91,7 +93,9 @@ def _by_card(hub: Hub, configs: list[Any], names: list[str]) -> dict[str, str]:
                 )
             chosen |= dict.fromkeys(found, split)
     except (AttributeError, KeyError, TypeError):
-        raise InputError(f"{hub.dataset}: its card's configs are malformed. Set hub.files.") from None
+        raise InputError(
+            f"{hub.dataset}: its card's configs are malformed. Set hub.files."
+        ) from None
     return chosen
 
 

@@ -1,7 +1,5 @@
 """Lists each source's files, in order, with names that do not depend on where they lie."""
 
-import os
-from collections import defaultdict
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -76,7 +74,9 @@ def _at_paths(source: Source, store: str) -> tuple[str, str | None, list[Listed]
     def files_at(path: str) -> Found:
         found = find(path, login, store)
         if not found.files:
-            raise InputError(f"{path}: no file found. Check the path of source {quoted(source.label)}.")
+            raise InputError(
+                f"{path}: no file found. Check the path of source {quoted(source.label)}."
+            )
         names = list(found.files)
         if source.format == "code" or filenames.mostly_code(names):
             return found
@@ -105,15 +105,20 @@ def _at_paths(source: Source, store: str) -> tuple[str, str | None, list[Listed]
 
 
 def _server(url: str) -> str:
-    return url if "::" in url else "/".join(url.split("/")[:3]) if urls.scheme(url) else ""
+    if urls.is_local(url):
+        return ""
+    return url if "::" in url else "/".join(url.split("/")[:3])
 
 
 def _common_roots(folders: list[str]) -> dict[str, str]:
     """For each server, the deepest folder that holds all that was asked of it."""
-    steps = defaultdict(list)
+    roots: dict[str, str] = {}
     for folder in folders:
-        steps[_server(folder)].append(folder.split("/"))
-    return {server: "/".join(os.path.commonprefix(paths)) for server, paths in steps.items()}
+        root = roots.get(_server(folder), folder)
+        while not f"{folder}/".startswith(f"{root}/"):
+            root = root.rpartition("/")[0]
+        roots[_server(folder)] = root
+    return roots
 
 
 def _below(root: str, folder: str) -> str:

@@ -83,7 +83,12 @@ class _Court:
         width = storage.width(self._store)
         tables = ahead(lambda part: read_rows(self._store, part.block), self._parts, width)
         for number, (part, rows) in enumerate(zip(self._parts, tables, strict=True)):
-            yield number, part, rows, self._verdicts[self._starts[number] : self._starts[number + 1]]
+            yield (
+                number,
+                part,
+                rows,
+                self._verdicts[self._starts[number] : self._starts[number + 1]],
+            )
             progress.advance(part.block.size // 2)
 
     def judge_alone(self, hits: list[Blob | None]) -> None:
@@ -126,7 +131,10 @@ class _Court:
         if self._sampled[part.source, reason, file] <= EXAMPLES_OF_A_REASON:
             text = read_texts(self._store, part.block)[row].as_buffer()[at : at + _EXCERPT_BYTES]
             origin = part.first_file + int(rows.files[row])
-            member, record = read_members(self._store, part.block, rows)[row], int(rows.records[row])
+            member, record = (
+                read_members(self._store, part.block, rows)[row],
+                int(rows.records[row]),
+            )
             excerpt = text.to_pybytes().decode(errors="ignore")
             self._samples.append(Sample(part.source, reason, origin, member, record, excerpt, file))
 

@@ -52,7 +52,8 @@ class _Index:
             words.append(runs.words.copy())
             hashes.append(runs.hashes)
             files.append(np.repeat(origins, np.diff(runs.bounds)))
-        self._words, every, origin = map(np.concatenate, (words, hashes, files))
+        self._words = np.concatenate(words)
+        every, origin = np.concatenate(hashes), np.concatenate(files)
         order = np.lexsort((origin, every))
         every, origin = every[order], origin[order]
         keep = every != 0

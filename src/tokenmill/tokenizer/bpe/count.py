@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenmill import progress
 from tokenmill.errors import InputError
 from tokenmill.tokenizer.bpe.split import character_classes, word_bounds
-from tokenmill.tokenizer.kernels import Bytes, Ints, frozen, kernel, step
+from tokenmill.tokenizer.kernels import Bytes, Ints, frozen, kernel, step, wide
 
 Bounds = NDArray[np.uint32]
 
@@ -64,7 +64,7 @@ def _tally(
     """Adds words until the table is full. Returns how many it took, and the table's new size."""
     mask = np.uint64(len(slots) - 1)
     for word in range(len(bounds) - 1):
-        start, stop = np.int64(bounds[word]), np.int64(bounds[word + 1])
+        start, stop = wide(bounds[word]), wide(bounds[word + 1])
         if stop - start < 2:  # it holds no pair
             continue
         key = _key(data, start, stop)
@@ -73,13 +73,13 @@ def _tally(
             if slots[slot, 0] == key:
                 if key < _LONG:
                     break
-                number = np.int64(numbers[slot])
-                first, last = np.int64(kept_bounds[number]), np.int64(kept_bounds[number + 1])
+                number = wide(numbers[slot])
+                first, last = wide(kept_bounds[number]), wide(kept_bounds[number + 1])
                 if _same(data, start, stop, kept, first, last):
                     break
             slot = (slot + np.uint64(1)) & mask
         if not slots[slot, 0]:
-            first = np.int64(kept_bounds[size])
+            first = wide(kept_bounds[size])
             if size == len(kept_bounds) - 1 or first + stop - start > len(kept):
                 return word, size
             for at in range(stop - start):
@@ -107,7 +107,7 @@ class Tally:
         self.add(Words(data, bounds, _ONCE))
 
     def add(self, words: Words) -> None:
-        data, bounds, counts = map(frozen, words)
+        data, bounds, counts = frozen(words.data), frozen(words.bounds), frozen(words.counts)
         while True:
             progress.advance(0)
             table = self._slots, self._numbers, self._data, self._bounds, self._size

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokenmill.tokenizer.bpe.count import Words
 from tokenmill.tokenizer.bytelevel import LETTERS
-from tokenmill.tokenizer.kernels import Bytes, Ints, frozen, kernel, step
+from tokenmill.tokenizer.kernels import Bytes, Ints, frozen, kernel, step, wide
 
 Table = NDArray[np.int32]
 
@@ -111,13 +111,13 @@ def _learn(
 
     size = count = 0
     for word in range(len(weights)):
-        start, stop = np.int64(bounds[word]), np.int64(bounds[word + 1])
+        start, stop = wide(bounds[word]), wide(bounds[word + 1])
         for at in range(start, stop):
             cells[at, _TOKEN], cells[at, _WORD] = byte_ids[data[at]], word
             cells[at, _BEFORE], cells[at, _PAIR] = at - 1 if at > start else _NONE, _NONE
             if at + 1 < stop:
                 ids = byte_ids[data[at]] << 32 | byte_ids[data[at + 1]]
-                both = np.int64(data[at]) << 8 | np.int64(data[at + 1])
+                both = wide(data[at]) << 8 | wide(data[at + 1])
                 size = _join(cells, at, both, ids, weights[word], as_left, pairs, size)
                 touched[count] = at
                 count += 1
@@ -154,17 +154,17 @@ def _learn(
 
         first, count = size, 0
         for place in range(pairs[best, _START], pairs[best, _STOP]):
-            at = np.int64(places[place])
+            at = wide(places[place])
             if cells[at, _PAIR] != best:
                 continue
             weight = weights[cells[at, _WORD]]
             _leave(cells, at, weight, pairs)
             _leave(cells, at + lengths[left], weight, pairs)
             cells[at, _TOKEN] = merged
-            before, after = np.int64(cells[at, _BEFORE]), at + length
+            before, after = wide(cells[at, _BEFORE]), at + length
             if before != _NONE:
                 _leave(cells, before, weight, pairs)
-                other = np.int64(cells[before, _TOKEN])
+                other = wide(cells[before, _TOKEN])
                 if lengths[other] + length <= max_length:
                     ids = other << 32 | merged
                     size = _join(cells, before, other, ids, weight, as_left, pairs, size)
@@ -175,7 +175,7 @@ def _learn(
             count += 1
             if cells[after, _BEFORE] != _NONE:
                 cells[after, _BEFORE] = at
-                other = np.int64(cells[after, _TOKEN])
+                other = wide(cells[after, _TOKEN])
                 if lengths[other] + length <= max_length:
                     ids = merged << 32 | other
                     size = _join(cells, at, other, ids, weight, as_right, pairs, size)

@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from tokenmill.tokenizer.kernels import Bytes, Ints, code_point, kernel, step
+from tokenmill.tokenizer.kernels import Bytes, Ints, code_point, kernel, step, wide
 
 OTHER, LETTER, NUMBER, SPACE = range(4)
 _BLANK, _QUOTE, _LONG_S = 0x20, 0x27, 0x17F
@@ -29,7 +29,7 @@ def _class_at(data: Bytes, at: int, stop: int, classes: Bytes) -> tuple[int, int
     if at >= stop:
         return -1, at
     point, after = code_point(data, at)
-    return int(np.int64(classes[np.uint64(point)])), after
+    return wide(classes[np.uint64(point)]), after
 
 
 @step

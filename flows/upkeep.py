@@ -1,0 +1,48 @@
+"""The flows that look after published datasets."""
+
+from prefect import flow
+
+from tokenmill.checks.verify import Verification
+from tokenmill.format.folder import locate, read_manifest
+from tokenmill.history import gc
+from tokenmill.storage import access, urls
+from tokenmill.tasks.jobs import failing_clearly
+from tokenmill.tasks.runs import name_run, require_absolute
+from tokenmill.tasks.upkeep import collect, verify_version
+
+
+@flow(name="verify-dataset", persist_result=False)
+@failing_clearly
+def verify_dataset(dataset: str, quick: bool = False) -> Verification:
+    """Checks a dataset's current version, and fails if any object is damaged.
+
+    Args:
+        dataset: The dataset's folder, or one of its manifests.
+        quick: Check only that each object exists and has its size.
+    """
+    access.require("STORES", urls.absolute(require_absolute("a dataset", dataset)))
+    folder, url = locate(dataset)
+    manifest = read_manifest(url)
+    name_run(f"verify {manifest.name}")
+    found: Verification = verify_version(folder, manifest, quick)  # type: ignore[assignment]
+    return found
+
+
+@flow(name="collect-garbage", persist_result=False)
+@failing_clearly
+def collect_garbage(
+    where: str, keep: int = gc.KEEP, grace_days: float = gc.GRACE_DAYS, delete: bool = False
+) -> gc.Sweep:
+    """Removes what no kept version needs.
+
+    Args:
+        where: A store, or one dataset's folder.
+        keep: How many of each dataset's latest versions to keep.
+        grace_days: For how many days a replaced version stays.
+        delete: Remove the files. Otherwise the run only says how many it would remove.
+    """
+    place = urls.absolute(require_absolute("a store or a dataset", where))
+    access.require("STORES", place)
+    name_run(f"gc {urls.split(place)[1]}")
+    sweep: gc.Sweep = collect(place, keep, grace_days, delete)  # type: ignore[assignment]
+    return sweep

@@ -1,0 +1,54 @@
+"""The commands that set up Prefect: serve and deploy."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from tokenmill.cli.options import Store
+from tokenmill.cli.output import say
+from tokenmill.errors import UsageError
+
+if TYPE_CHECKING:
+    from tokenmill.service.deploy import Target
+
+Recipes = Annotated[
+    list[str] | None, Argument(metavar="[RECIPE]...", help="Recipe files to build every night.")
+]
+Cron = Annotated[str | None, Option(help="When to build them, in UTC. Default: 0 2 * * *.")]
+
+
+def _targets(recipes: list[str] | None, store: str | None) -> list["Target"]:
+    from tokenmill.recipe import load_recipe
+    from tokenmill.service.deploy import Target
+    from tokenmill.stages.build import store_of
+    from tokenmill.storage import urls
+
+    loaded = {urls.absolute(path): load_recipe(path) for path in recipes or ()}
+    if len({recipe.name for recipe in loaded.values()}) < len(loaded):
+        raise UsageError("Two of these recipes have the same name. Rename one.")
+    return [Target(recipe.name, url, store_of(recipe, store)) for url, recipe in loaded.items()]
+
+
+def serve(
+    recipes: Recipes = None,
+    store: Store = None,
+    port: Annotated[int, Option(min=1, max=65535, help="The port of the UI, on 127.0.0.1.")] = 4200,
+    cron: Cron = None,
+) -> None:
+    """Run the Prefect UI, a worker and the schedules on this machine."""
+    from tokenmill.service.serve import serve
+    from tokenmill.stages.build import store_of
+
+    def ready(address: str, deployments: list[str]) -> None:
+        say(f"The Prefect UI is at {address}, with {', '.join(deployments)}.")
+        say(f"For the command line: export PREFECT_API_URL={address}/api")
+
+    serve(_targets(recipes, store), store_of(None, store), port, cron, ready)
+
+
+def deploy(recipes: Recipes = None, store: Store = None, cron: Cron = None) -> None:
+    """Register the work pool and the deployments on the server at PREFECT_API_URL."""
+    from tokenmill.service.deploy import deploy
+
+    for name in deploy(_targets(recipes, store), cron):
+        say(f"Deployed {name}")

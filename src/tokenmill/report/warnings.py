@@ -1,0 +1,59 @@
+"""What deserves a second look before training. It all follows from the manifest."""
+
+from collections.abc import Iterator
+
+from tokenmill.display import counted, quoted
+from tokenmill.format.manifest import Manifest
+
+# For each figure in a source's `counted`: what it counts, and what to say of it.
+_CONCERNS = {
+    "also_in_train": ("held-out document", "with a copy in train. Set dedup: true."),
+    "contaminated": ("train document", "that overlap evaluation data and were kept."),
+    "may_need_separator": (
+        "plain text file",
+        "that may hold many documents, and were read as one each. Set `documents`.",
+    ),
+    "repaired": ("document", "in which a lone surrogate became U+FFFD."),
+    "unknown_tokens": ("unknown token", "for text that the tokenizer cannot represent."),
+    "lost_bytes": ("byte", "of text that the tokenizer has no token for and left out."),
+}
+
+
+def warnings_of(manifest: Manifest) -> list[str]:
+    return [*_of_sources(manifest), *_of_dataset(manifest)]
+
+
+def _of_sources(manifest: Manifest) -> Iterator[str]:
+    for source in manifest.sources:
+        name = f"Source {quoted(source.name)}"
+        if not source.documents_published:
+            yield f"{name} gave no documents. Check its files and filters."
+        if bad := source.dropped.get("bad"):
+            yield f"{name} has {counted(bad, 'bad record')}, listed in {manifest.rejects_path}."
+        for what, (noun, remark) in _CONCERNS.items():
+            if count := source.counted.get(what):
+                if count == 1:
+                    remark = remark.replace("overlap ", "overlaps ").replace("were", "was")
+                yield f"{name} has {counted(count, noun)} {remark}"
+
+
+def _of_dataset(manifest: Manifest) -> Iterator[str]:
+    if len(manifest.splits) == 1 and manifest.recipe.get("holdout") is None:
+        yield "No document fell into the default 1% holdout, so there is no validation split."
+    asked = manifest.recipe.get("tokenizer", {}).get("train", {}).get("vocab_size", 0)
+    if manifest.vocab_size < asked:
+        yield too_few_tokens(manifest.vocab_size, asked)
+    for overlap in manifest.overlaps:
+        if overlap.short_records:
+            yield (
+                f"Evaluation file {quoted(overlap.file)} has "
+                f"{counted(overlap.short_records, 'record')} with too few words to be looked for. "
+                "Lower decontaminate.words to find such text."
+            )
+
+
+def too_few_tokens(found: int, asked: int) -> str:
+    return (
+        f"The tokenizer has {found:,} tokens, not the {asked:,} asked for: the sample ran out of "
+        "pairs to merge. Add data, or lower min_frequency."
+    )

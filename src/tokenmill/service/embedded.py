@@ -1,0 +1,152 @@
+"""A Prefect server for this process alone, for when none is configured.
+
+Prefect would start one itself, but only once the flow is imported, and would leave it running if
+this process were killed. This one starts first, and ends when its standard input closes.
+"""
+
+import atexit
+import functools
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any, NamedTuple
+
+from tokenmill.errors import StorageError
+from tokenmill.service import NO_TELEMETRY
+from tokenmill.storage.local import locked
+
+_START_SECONDS = 300
+_STOP_SECONDS = 5
+_SETTINGS = {
+    "PREFECT_UI_ENABLED": "0",
+    "PREFECT__SERVER_EPHEMERAL": "1",
+    "PREFECT__SERVER_FINAL": "1",
+    # A build uses no blocks. The memo would tell a later server that they are registered.
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "0",
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "0",
+}
+
+
+class _Server(NamedTuple):
+    url: str
+    process: subprocess.Popen[bytes]
+    output: IO[bytes]
+
+
+def start_if_needed() -> _Server | None:
+    """Returns at once, so that the server's start overlaps this process's imports."""
+    from prefect.settings import get_current_settings
+
+    return None if get_current_settings().api.url else _start()
+
+
+@functools.cache
+def _start() -> _Server:
+    from prefect.settings import get_current_settings
+
+    settings = get_current_settings().to_environment_variables(exclude_unset=True)
+    output = tempfile.TemporaryFile()  # noqa: SIM115
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            pass_fds=[listener.fileno()],
+            env={**os.environ, **settings, **NO_TELEMETRY, **_SETTINGS},
+            start_new_session=True,  # it must outlive a Ctrl-C, to record how the run ended
+        )
+        atexit.register(_stop, process)
+        return _Server(f"http://127.0.0.1:{listener.getsockname()[1]}/api", process, output)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    for module, name in (
+        ("prefect.events.worker", "EventsWorker"),
+        ("prefect.logging.handlers", "APILogWorker"),
+    ):
+        if module in sys.modules:
+            with suppress(Exception):
+                getattr(sys.modules[module], name).drain_all(timeout=_STOP_SECONDS)
+    process.communicate()
+
+
+@contextmanager
+def prefect_api() -> Iterator[None]:
+    """Within this, Prefect has a server that answers."""
+    from prefect import settings
+
+    server = start_if_needed()
+    if server is None:
+        _require_configured_server()
+        yield
+        return
+    try:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        direct.open(f"{server.url}/health", timeout=_START_SECONDS).close()
+    except OSError:
+        server.output.seek(0)
+        last = (server.output.read().decode(errors="replace").strip().splitlines() or [""])[-1]
+        raise StorageError(
+            f"Prefect's embedded server did not start: {last} Check that "
+            f"{settings.get_current_settings().home} can be written, or set PREFECT_HOME."
+        ) from None
+    with settings.temporary_settings({settings.PREFECT_API_URL: server.url}):
+        yield
+
+
+def _require_configured_server() -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        try:
+            client.hello()
+        except Exception as error:
+            cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+            raise StorageError(
+                f"Cannot use the Prefect server at {client.api_url}: {cause}. Check "
+                "PREFECT_API_URL and PREFECT_API_AUTH_STRING, or unset them to use an embedded one."
+            ) from None
+
+
+def _serve(listener: socket.socket) -> None:
+    running: list[Any] = []
+
+    def end_with_parent() -> None:
+        while os.read(0, 1):
+            pass
+        for server in running:
+            server.should_exit = True
+            time.sleep(_STOP_SECONDS)
+        os._exit(0)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    import asyncio
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+    from prefect.settings import get_current_settings
+
+    async def run() -> None:
+        server = uvicorn.Server(uvicorn.Config(create_app(), log_level="error", lifespan="on"))
+        os.makedirs(home := get_current_settings().home, exist_ok=True)
+        with locked(str(home)):  # two servers must not migrate one database at once
+            serving = asyncio.create_task(server.serve([listener]))
+            while not (server.started or serving.done()):
+                await asyncio.sleep(0.02)
+        running.append(server)
+        await serving
+
+    asyncio.run(run())
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,32 @@
+"""The tasks that look after published datasets."""
+
+from prefect import get_run_logger, task
+from prefect.cache_policies import NO_CACHE
+
+from tokenmill.checks.verify import Verification, verify
+from tokenmill.display import byte_size, counted
+from tokenmill.format.manifest import Manifest
+from tokenmill.history import gc
+from tokenmill.tasks.artifacts import announce_verification
+from tokenmill.tasks.jobs import failing_clearly
+
+
+@task(name="verify", cache_policy=NO_CACHE, persist_result=False)
+@failing_clearly
+def verify_version(folder: str, manifest: Manifest, quick: bool) -> Verification:
+    found = verify(folder, manifest, quick)
+    announce_verification(manifest.name, found)
+    found.require_whole(folder)
+    return found
+
+
+@task(name="gc", cache_policy=NO_CACHE, persist_result=False)
+@failing_clearly
+def collect(where: str, keep: int, grace_days: float, delete: bool) -> gc.Sweep:
+    sweep = gc.collect(where, keep, grace_days, delete)
+    log, size = get_run_logger(), byte_size(sum(item.size for item in sweep.garbage))
+    verb = "Removed" if sweep.removed else "Would remove"
+    log.info("%s %s (%s).", verb, counted(len(sweep.garbage), "file"), size)
+    for name in sweep.busy:
+        log.warning("%s is being written, so it, raw/ and work/ were left alone.", name)
+    return sweep
