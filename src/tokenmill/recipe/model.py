@@ -61,7 +61,7 @@ class Recipe(Section):
     store: Place | None = None
     """A folder or an s3:// URL. Default: TOKENMILL_STORE, else ./tokenmill-store."""
     tokenizer: TokenizerSettings = TokenizerSettings()
-    """Train a tokenizer, which is the default, or load one."""
+    """The tokenizer to train or to load. Default: train one with 32,768 tokens."""
     holdout: dict[Name, Share] | None = None
     """The share of documents for each held-out split. Default: 1% for validation, unless a source
     brings held-out splits."""

@@ -102,7 +102,7 @@ def fallback_reason(file: bytes) -> str | None:
     if of.model["type"] != "BPE":
         return f"it is a {of.model['type']} model"
     if len(of.lacking_bytes):
-        return f"its vocabulary lacks {len(of.lacking_bytes)} bytes"
+        return "its vocabulary lacks some bytes"
     if not (of.lossless and _proven_split(of.splitters)):
         return "of its normalizer or pre-tokenizer"
     if any(_entangled(token, of) for token in of.plain_added):

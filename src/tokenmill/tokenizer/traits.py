@@ -11,6 +11,8 @@ import tokenizers
 from tokenmill.format.roles import Role, SpecialTokens
 from tokenmill.tokenizer.bytelevel import LETTERS
 
+_BYTES_OF_UTF8 = (*range(0xC0), *range(0xC2, 0xF5))  # Pythia lacks the others, and loses nothing
+
 
 def steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
     """The steps of a normalizer, pre-tokenizer or decoder, with sequences laid flat."""
@@ -44,7 +46,7 @@ class Traits:
         self.normalizers = [step["type"] for step in steps(self.spec["normalizer"])]
         self.splitters = steps(self.spec["pre_tokenizer"])
         self.byte_level = any(step["type"] == "ByteLevel" for step in self.splitters)
-        lacking = [byte for byte, letter in LETTERS.items() if letter not in self.vocabulary]
+        lacking = [byte for byte in _BYTES_OF_UTF8 if LETTERS[byte] not in self.vocabulary]
         self.lacking_bytes = np.array(lacking if self.byte_level else [], np.int64)
 
     @property

@@ -120,7 +120,8 @@ def _fate(
         tallies += [*selection.dropped, {place: count for place, count in kept if count}]
     names = dict.fromkeys(name for tally in tallies for name in tally)
     totals = [f"{sum(tally.get(name, 0) for tally in tallies):,} {name}" for name in names]
-    return ", ".join([f"{counted(sum(r.records for r in results), 'record')} read", *totals])
+    read = counted(sum(result.records for result in results), "record") + " read"
+    return ", ".join([read + " within max_bytes" * any(r.full for r in results), *totals])
 
 
 def empty_split(split: str, fate: str) -> InputError:

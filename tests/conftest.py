@@ -1,0 +1,195 @@
+"""Keeps every test away from real credentials, servers and caches, and gives the shared fixtures."""
+
+import atexit
+import json
+import os
+import shutil
+import sys
+import tempfile
+import uuid
+from typing import NamedTuple
+
+import hypothesis
+import pytest
+
+SCRATCH = tempfile.mkdtemp(prefix="tokenmill-tests-")
+atexit.register(shutil.rmtree, SCRATCH, ignore_errors=True)
+for name in list(os.environ):
+    if name.startswith(("AWS_", "PREFECT_", "TOKENMILL_")) or name == "HF_TOKEN":
+        del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy-secret",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=f"{SCRATCH}/none",
+    AWS_SHARED_CREDENTIALS_FILE=f"{SCRATCH}/none",
+    DO_NOT_TRACK="1",
+    HF_HOME=f"{SCRATCH}/hub",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
+    PREFECT_HOME=f"{SCRATCH}/prefect",
+    PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PYTHONPATH=os.path.dirname(__file__),
+    TOKENMILL_CACHE=f"{SCRATCH}/cache",
+)
+
+pytest.register_assert_rewrite("support")
+from support import building, corpora, processes, web  # noqa: E402
+
+import tokenmill  # noqa: E402
+from tokenmill import storage  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"S3 server: {'SeaweedFS' if processes.S3Server.real else 'moto (SeaweedFS is not installed)'}"
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    server = processes.S3Server(tempfile.mkdtemp(dir=SCRATCH))
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("AWS_ENDPOINT_URL", server.url)
+            storage.create_bucket("s3://tests")
+        yield server
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """An empty prefix on S3."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url)
+    return f"s3://tests/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def proxy(s3, s3_server, monkeypatch):
+    with web.Proxy(s3_server.port) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server
+
+
+@pytest.fixture
+def store(tmp_path):
+    return str(tmp_path / "store")
+
+
+@pytest.fixture(params=["folder", "s3"])
+def any_store(request, store):
+    return store if request.param == "folder" else f"{request.getfixturevalue('s3')}/store"
+
+
+@pytest.fixture
+def data(tmp_path):
+    """A folder for a corpus."""
+    (tmp_path / "data").mkdir()
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def site():
+    with web.Files() as server:
+        yield server
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    from huggingface_hub import HfFileSystem, constants
+
+    with web.Hub() as server:
+        downloads = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        HfFileSystem.clear_instance_cache()
+        yield server
+    HfFileSystem.clear_instance_cache()
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """Gives the folder of a real Hub model's tokenizer files. CI must have the common ones."""
+    from huggingface_hub import snapshot_download
+
+    def folder(model, common=True):
+        try:
+            files = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+            return snapshot_download(model, allow_patterns=files)
+        except Exception as error:
+            if common and os.environ.get("CI"):
+                raise
+            pytest.skip(f"the Hub does not give {model}: {type(error).__name__}")
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_tokenizer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    tokenmill.train_tokenizer(corpora.texts(200), vocab_size=400).save(folder)
+    return {"load": str(folder)}
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """A dataset that no test changes: two sources, two splits, several shards."""
+    folder = tmp_path_factory.mktemp("shared")
+    files = {
+        "web.jsonl": corpora.jsonl(corpora.texts(900)),
+        "books.parquet": corpora.parquet(corpora.texts(60, 1, 400)),
+    }
+    corpora.write(folder, files)
+    sources = [{"name": name.partition(".")[0], "path": str(folder / name)} for name in files]
+    return building.build(
+        folder / "store", sources, holdout={"validation": 0.1}, shard_size="100kB"
+    )
+
+
+@pytest.fixture(scope="session")
+def prefect_url():
+    """A real Prefect server: the embedded one, which builds in this process use too."""
+    from tokenmill.service import embedded
+
+    server = embedded.start_if_needed()
+    with embedded.prefect_api():
+        return server.url
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs the command line in this process, from an empty folder."""
+    from tokenmill.cli import main
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["tokenmill", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        ran = Ran(ended.value.code or 0, *capsys.readouterr())
+        assert ran.code == code, ran
+        return ran
+
+    monkeypatch.chdir(tmp_path)
+    return run

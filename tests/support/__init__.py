@@ -1,0 +1,1 @@
+"""What the tests share: servers on loopback, made-up corpora, and short ways to build."""

@@ -1,0 +1,189 @@
+"""HTTP servers for the tests: plain files, the Hub's API, and a proxy that misbehaves."""
+
+import hashlib
+import http.client
+import json
+import random
+import socket
+import struct
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class Server(ThreadingHTTPServer):
+    """Subclasses answer each request in `respond`."""
+
+    request_queue_size = 128
+
+    def __init__(self):
+        class Handler(BaseHTTPRequestHandler):
+            protocol_version = "HTTP/1.1"
+            disable_nagle_algorithm = True
+
+            def do_GET(self):
+                self.server.requests.append((self.command, self.path, dict(self.headers)))
+                self.server.respond(self)
+
+            do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+
+            def log_message(self, *args):
+                pass
+
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.requests = []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        pass  # clients hang up on purpose
+
+    def __exit__(self, *args):
+        self.shutdown()
+        self.server_close()
+
+    def downloads(self):
+        return [unquote(path) for method, path, _ in self.requests if method == "GET"]
+
+
+def reply(request, status, body=b"", headers=(), cut=None):
+    request.send_response(status)
+    for name, value in ({"Content-Length": len(body)} | dict(headers)).items():
+        request.send_header(name, value)
+    request.end_headers()
+    if request.command != "HEAD":
+        request.wfile.write(body[:cut])
+    request.close_connection = cut is not None
+
+
+class Files(Server):
+    def __init__(self):
+        super().__init__()
+        self.files, self.redirects = {}, {}
+        self.script = []  # for each GET in turn: a status with headers, a length to cut at, or a call
+        self.etags = self.ranges = True
+
+    def respond(self, request):
+        path = unquote(urlsplit(request.path).path)
+        if path in self.redirects:
+            return reply(request, 302, headers={"Location": self.redirects[path]})
+        if path not in self.files:
+            return reply(request, 404)
+        step = self.script.pop(0) if self.script and request.command == "GET" else None
+        if isinstance(step, tuple):
+            return reply(request, step[0], headers=step[1])
+        body = self.files[path]
+        headers = {"ETag": f'"{hashlib.md5(body).hexdigest()}"'} if self.etags else {}
+        if callable(step):
+            step = step()
+        if self.ranges and (wanted := request.headers["Range"]):
+            first, _, last = wanted.removeprefix("bytes=").partition("-")
+            return reply(request, 206, body[int(first) : int(last or len(body)) + 1], headers, step)
+        return reply(request, 200, body, headers, step)
+
+
+class Hub(Files):
+    """Answers as the Hub does: repository info, and files that redirect to another host's path."""
+
+    def __init__(self):
+        super().__init__()
+        self.repositories = {}
+
+    def commit(self, name, files, card=None, revision="main", kind="datasets"):
+        sha = hashlib.sha1(repr((name, sorted(files.items()), card)).encode()).hexdigest()
+        siblings = []
+        for path, data in {".gitattributes": b"*", "README.md": b"# A card", **files}.items():
+            digest = hashlib.sha256(data).hexdigest()
+            sibling = {
+                "rfilename": path,
+                "size": len(data),
+                "blobId": hashlib.sha1(data).hexdigest(),
+            }
+            if path.endswith(".parquet"):
+                sibling["lfs"] = {"sha256": digest, "size": len(data), "pointerSize": 130}
+            siblings.append(sibling)
+            prefix = "/datasets" if kind == "datasets" else ""
+            self.redirects[f"{prefix}/{name}/resolve/{sha}/{path}"] = (
+                f"/cdn/{digest}?signature=s3cret"
+            )
+            self.files[f"/cdn/{digest}"] = data
+        info = {"id": name, "sha": sha, "siblings": siblings, "cardData": card}
+        for alias in (revision, sha):
+            self.repositories[f"/api/{kind}/{name}/revision/{alias}"] = info
+        self.repositories.setdefault(f"/api/{kind}/{name}", info)
+        if revision == "main":
+            self.repositories[f"/api/{kind}/{name}"] = info
+        return sha
+
+    def respond(self, request):
+        path = unquote(urlsplit(request.path).path)
+        if not path.startswith("/api/"):
+            return super().respond(request)
+        if path not in self.repositories:
+            return reply(request, 404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        return reply(request, 200, json.dumps(self.repositories[path]).encode())
+
+
+_ERRORS = {
+    "403": (403, "AccessDenied"),
+    "500": (500, "InternalError"),
+    "501": (501, "NotImplemented"),
+    "slow down": (503, "SlowDown"),
+}
+
+
+class Proxy(Server):
+    """Stands before an S3 server. It counts downloads, and spoils a share of the requests."""
+
+    FAULTS = ("500", "slow down", "reset", "cut body", "lost reply")
+
+    def __init__(self, port, share=0.0, seed=0):
+        super().__init__()
+        self.port, self.share, self.random = port, share, random.Random(seed)
+        self.faults, self.downloaded = Counter(), 0
+        self.choose = lambda request: (
+            self.random.choice(self.FAULTS) if self.random.random() < self.share else None
+        )
+        self._lock = threading.Lock()
+
+    def respond(self, request):
+        body = request.rfile.read(int(request.headers["Content-Length"] or 0))
+        with self._lock:
+            self.faults[fault := self.choose(request)] += 1
+        if fault in _ERRORS:
+            status, code = _ERRORS[fault]
+            return reply(request, status, f"<Error><Code>{code}</Code></Error>".encode())
+        if fault == "reset":
+            return reset(request)
+        dropped = (
+            ("expect", "if-match", "if-none-match") if fault == "no conditions" else ("expect",)
+        )
+        headers = {
+            name: value for name, value in request.headers.items() if name.lower() not in dropped
+        }
+        upstream = http.client.HTTPConnection("127.0.0.1", self.port)
+        upstream.request(request.command, request.path, body, headers)
+        answer = upstream.getresponse()
+        data = answer.read()
+        upstream.close()
+        if fault == "lost reply":
+            return reset(request)
+        with self._lock:
+            self.downloaded += len(data)
+        if fault == "flip" and data:
+            data = bytes([data[0] ^ 1]) + data[1:]
+        passed = {
+            n.title(): v
+            for n, v in answer.getheaders()
+            if n.lower() not in ("transfer-encoding", "date", "server", "connection")
+        }
+        return reply(
+            request, answer.status, data, passed, len(data) // 2 if fault == "cut body" else None
+        )
+
+
+def reset(request):
+    request.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    request.close_connection = True
+    request.connection.close()

@@ -1,0 +1,301 @@
+"""The flow on a real Prefect server, from the command line and from Python."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
+from prefect.client.schemas.sorting import FlowRunSort
+from support.building import build, recipe_of
+from support.corpora import jsonl, texts, write
+from support.processes import wait_for
+
+import tokenmill
+from tokenmill.stages.jobs import STAGES
+
+TOKENMILL = [sys.executable, "-m", "tokenmill"]
+
+
+@pytest.fixture
+def api(prefect_url):
+    with SyncPrefectClient(prefect_url) as client:
+        yield client
+
+
+def last_run(api):
+    return api.read_flow_runs(sort=FlowRunSort.START_TIME_DESC, limit=1)[0]
+
+
+@pytest.fixture
+def start(prefect_url, tmp_path):
+    """Starts the command line as a user does."""
+    environment = {n: v for n, v in os.environ.items() if not n.startswith("PREFECT_LOGGING")}
+
+    def process(*arguments, server=prefect_url, **options):
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        env = (
+            environment | {"PREFECT_API_URL": server, "TERM": "xterm", "COLUMNS": "100"}
+            if server
+            else environment | {"PREFECT_HOME": str(tmp_path / "home")}
+        )
+        return subprocess.Popen(
+            [*TOKENMILL, *map(str, arguments)],
+            env=env,
+            cwd=tmp_path,
+            text=True,
+            start_new_session=True,
+            **streams,
+        )
+
+    return process
+
+
+def test_build_from_paths_and_flags_then_again(cli, data, tmp_path):
+    write(data, {"a.jsonl": jsonl(texts(300))})
+    first = cli(
+        "build",
+        data,
+        "--name",
+        "stories",
+        "--vocab-size",
+        300,
+        "--min-frequency",
+        3,
+        "--max-token-length",
+        4,
+        "--json",
+    ).json
+    assert first["manifest"] == str(tmp_path / "tokenmill-store/datasets/stories/manifest.json")
+    assert list(first["stages"]) == list(STAGES)
+    assert all(
+        stage["ran"] and not stage["reused"] and stage["seconds"] > 0
+        for stage in first["stages"].values()
+    )
+    settings = tokenmill.open_dataset(first["manifest"]).manifest["recipe"]["tokenizer"]["train"]
+    assert (settings["vocab_size"], settings["min_frequency"], settings["max_token_length"]) == (
+        300,
+        3,
+        4,
+    )
+    again = cli(
+        "build",
+        data,
+        "--name",
+        "stories",
+        "--vocab-size",
+        300,
+        "--min-frequency",
+        3,
+        "--max-token-length",
+        4,
+    ).out
+    assert again.startswith(f"Nothing new in stories, version {first['version']}")
+    assert "is whole" in cli("verify", first["manifest"]).out
+
+
+def test_train_tokenizer_stops_after_train(cli, data, tmp_path):
+    write(data, {"a.jsonl": jsonl(texts(100))})
+    result = cli("train-tokenizer", data, "--vocab-size", 300, "--output", "out", "--json").json
+    assert tokenmill.load_tokenizer(tmp_path / "out").sha256 == result["sha256"]
+    assert not (tmp_path / "tokenmill-store" / "datasets").exists()
+    assert cli("build", data, "--tokenizer", "out", "--json").json["status"] == "published"
+
+
+def test_a_run_shows_its_tasks_artifacts_and_event_and_no_secret(api, store, site):
+    site.files["/{a}|<b>.jsonl"] = jsonl(texts(100))
+    result = tokenmill.build(
+        recipe_of(f"{site.url}/{{a}}|<b>.jsonl?signature=s3cret", name="my_set"), store=store
+    )
+    run = last_run(api)
+    assert re.fullmatch(r"my_set \d{4}-\d\d-\d\d [\d:]+", run.name)
+
+    def all_tasks():
+        found = api.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
+        return (
+            len(found) == 8
+            and all(task.state.is_completed() for task in found)
+            and {t.name: t for t in found}
+        )
+
+    tasks = wait_for(all_tasks, "the task runs")
+    assert {"fetch: {a}|<b>.jsonl", "encode: source-1/train, shard 1"} < tasks.keys()
+    upstream = {item.id for item in tasks["validate: source-1/train, shard 1"].task_inputs["job"]}
+    assert upstream == {tasks["encode: source-1/train, shard 1"].id}
+
+    artifacts = api.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]}))
+    named = {artifact.key: artifact.data for artifact in artifacts}
+    assert result.version[:12] in named["my-set-summary"]
+    assert "passed" in named["my-set-validation"]
+    assert f"versions/{result.version}.json)" in named["my-set-manifest"]
+    assert f"{result.report})" in named["my-set-report"]
+    assert [artifact.data for artifact in artifacts if artifact.type == "progress"] == [100] * 8
+
+    query = {
+        "filter": {
+            "event": {"name": ["tokenmill.dataset.published"]},
+            "resource": {"id": ["tokenmill.dataset.my_set"]},
+        }
+    }
+    (event,) = wait_for(
+        lambda: api._client.post("/events/filter", json=query).json()["events"], "the event"
+    )
+    assert event["payload"] == {
+        "dataset": "my_set",
+        "version": result.version,
+        "manifest": f"{store}/datasets/my_set/versions/{result.version}.json",
+    }
+    assert "s3cret" not in repr([run, tasks, artifacts, api.read_logs()])
+
+
+def test_bad_input_gives_one_line_and_the_run_has_the_same_message(api, start, data):
+    process = start("build", write(data, {"03.jsonl": '{"text": "a"}\n{"content": "b"}\n'}))
+    out, err = process.communicate()
+    message = (
+        '03.jsonl, line 2: no field "text" (it has "content"). Set text_field on source "source-1".'
+    )
+    assert (process.returncode, out) == (1, "")
+    assert re.fullmatch(rf"fetch: .*\nError: {re.escape(message)}.*\n", err)
+    assert (last_run(api).state.name, f"Error: {last_run(api).state.message}") == (
+        "Failed",
+        err.splitlines()[-1],
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.yaml"], "There is no recipe at"),
+        (["data", "--vocab-size", "100"], "too small for 256 bytes"),
+        (["data", "--tokenizer", "t", "--vocab-size", "300"], "cannot go with"),
+        (["data", "--executor", "gpu"], '"gpu" is not an executor'),
+        (["data", "--workers", "0"], "workers must be"),
+        (["data", "--store", "http://127.0.0.1:9/store"], "Use a folder or an s3:// URL"),
+    ],
+)
+def test_a_wrong_call_exits_with_2_before_any_work(cli, data, tmp_path, arguments, message):
+    assert message in cli("build", *arguments, code=2).err
+    assert list(tmp_path.iterdir()) == [data]
+
+
+def test_a_terminal_shows_bars_and_only_verbose_shows_prefect(start, data):
+    ours, theirs = pty.openpty()
+    process = start(
+        "build", write(data, {"a.jsonl": jsonl(texts(100))}), "--vocab-size", 300, stderr=theirs
+    )
+    os.close(theirs)
+    shown = b""
+    with pytest.raises(OSError):
+        while chunk := os.read(ours, 65536):
+            shown += chunk
+        raise OSError
+    os.close(ours)
+    assert re.search(r"encode .*kB.*B/s.*\d:\d\d:\d\d", shown.decode())
+    assert b"Flow run" not in shown
+    assert re.search(
+        r"train +[\d,]+ +\d+ +1 .*manifest +/.*manifest.json", process.communicate()[0], re.S
+    )
+    assert "Flow run" in start("build", data, "--vocab-size", 300, "-v").communicate()[1]
+
+
+def test_a_server_that_does_not_answer_is_named(start, data):
+    err = start(
+        "build", write(data, {"a.txt": "a"}), server="http://127.0.0.1:9/api"
+    ).communicate()[1]
+    assert re.fullmatch(r"Error: Cannot use the Prefect server at http://127.0.0.1:9/api.*\n", err)
+
+
+def stalled(site, count):
+    """A source of files whose downloads wait until `gate` is set."""
+    gate = threading.Event()
+    site.files = {f"/{n}.jsonl": jsonl(texts(100, n)) for n in range(count)}
+    site.script = [lambda: gate.wait(120) and None]
+    return gate, [{"name": f"s{n}", "path": site.url + path} for n, path in enumerate(site.files)]
+
+
+def workers_of(process):
+    return [
+        child
+        for child in psutil.Process(process.pid).children()
+        if "spawn_main" in " ".join(child.cmdline())
+    ]
+
+
+def test_processes_give_the_version_of_threads_even_if_one_is_killed(start, site, tmp_path):
+    gate, sources = stalled(site, 3)
+    write(tmp_path, {"r.json": json.dumps(recipe_of(sources, shard_size="30kB"))})
+    process = start("build", "r.json", "--executor", "processes", "--workers", 2, "--json")
+    wait_for(
+        lambda: len(list((tmp_path / "tokenmill-store").glob("work/fetch/*/*.json"))) == 2,
+        "two downloads",
+    )
+    workers_of(process)[0].kill()
+    gate.set()
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    assert len(site.downloads()) <= 5
+    threads = tokenmill.build(tmp_path / "r.json", store=tmp_path / "threads", workers=3)
+    assert (
+        json.loads(out)["version"]
+        == threads.version
+        == build(tmp_path / "plain", sources, shard_size="30kB").version
+    )
+
+
+@pytest.mark.parametrize(
+    ("ending", "executor", "embedded"),
+    [
+        (signal.SIGINT, "threads", False),
+        (signal.SIGTERM, "processes", False),
+        (signal.SIGKILL, "processes", True),
+    ],
+    ids=["ctrl-c", "terminated", "killed"],
+)
+def test_a_stopped_build_leaves_no_process_and_publishes_nothing(
+    api, start, site, tmp_path, ending, executor, embedded
+):
+    site.files["/a.txt"], site.script = b"a", [(503, {"Retry-After": "500"})]
+    process = start(
+        "build",
+        f"{site.url}/a.txt",
+        "--executor",
+        executor,
+        **({"server": None} if embedded else {}),
+    )
+    wait_for(site.downloads, "the download")
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert len(family) >= 2 * (executor == "processes") + embedded
+    process.send_signal(ending)
+    _, err = process.communicate(timeout=120)
+    wait_for(
+        lambda: not any(p.is_running() and p.status() != "zombie" for p in family),
+        "its processes to end",
+    )
+    assert process.returncode not in (0, 2)
+    assert not (tmp_path / "tokenmill-store" / "datasets").exists()
+    if not embedded:
+        assert "Traceback" not in err
+        assert last_run(api).state.name in ("Crashed", "Cancelled")
+
+
+def test_commands_that_run_no_flow_do_not_import_prefect(shared):
+    for arguments in (
+        ["--help"],
+        ["inspect", shared.folder, "--document", "0"],
+        ["verify", shared.folder],
+        ["versions", shared.folder],
+    ):
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", *TOKENMILL[1:], *arguments],
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        assert not re.search(r"\| +(prefect|pyarrow|numba)$", done.stderr, re.M)

@@ -1,0 +1,136 @@
+"""versions, diff, rollback, pin and plan, through the command line."""
+
+import json
+
+import pytest
+from support.building import build, contents, flip, recipe_of
+from support.corpora import jsonl, texts, write
+
+import tokenmill
+from tokenmill import storage
+
+
+@pytest.fixture
+def three(any_store, data):
+    """Three versions: a file is added, then one is edited and the framing changes."""
+    first = build(any_store, write(data, {"a.jsonl": jsonl(texts(20))}))
+    second = build(any_store, write(data, {"b.jsonl": jsonl(["b"])}))
+    return (
+        first,
+        second,
+        build(any_store, write(data, {"b.jsonl": jsonl(["B"])}), framing="bos+eos"),
+    )
+
+
+def current(built):
+    return tokenmill.open_dataset(built.folder).version
+
+
+def test_versions_and_diff(cli, three):
+    first, second, third = three
+    log = cli("versions", first.folder, "--json").json["log"]
+    assert [(e["number"], e["version"], e["tokens"]) for e in log] == [
+        (n, b.version, b.manifest["splits"]["train"]["token_count"]) for n, b in enumerate(three, 1)
+    ]
+    assert cli("versions", first.folder).out.splitlines()[-1].endswith("current")
+
+    found = cli("diff", first.folder, "--json").json
+    assert found["settings"] == {"framing": {"old": "eos", "new": "bos+eos"}}
+    assert (found["sources"]["source-1"]["changed"], found["tokenizer"]) == (["b.jsonl"], None)
+    shown = cli("diff", first.folder, second.version[:6], first.version[:6]).out
+    assert "removed  b.jsonl" in shown
+    assert "tokens (-2)" in shown
+    assert "is not a version" in cli("diff", third.folder, "fffffff", code=2).err
+
+
+def test_rollback_goes_back_step_by_step_and_a_build_comes_forward(cli, three, any_store, data):
+    first, second, third = three
+    for earlier in (second, first):
+        assert (
+            cli("rollback", first.folder, "--json").json["version"]
+            == earlier.version
+            == current(first)
+        )
+    assert "No version was published before" in cli("rollback", first.folder, code=2).err
+    again = build(any_store, data, framing="bos+eos")
+    assert (again.result.status, again.ran, current(first)) == ("published", {}, third.version)
+
+
+def test_a_hold_stands_against_builds_until_it_is_released(cli, three, any_store, data):
+    first = three[0]
+    cli("rollback", first.folder, first.version[:8], "--hold")
+    held = build(any_store, write(data, {"c.jsonl": jsonl(["c"])}))
+    assert (held.result.status, held.version, current(first)) == (
+        "held",
+        first.version,
+        first.version,
+    )
+    assert "--release" in held.result.warnings[0]
+    cli("rollback", first.folder, "--release")
+    assert build(any_store, data).version == current(first) != first.version
+
+
+def test_rollback_refuses_a_damaged_version(cli, three):
+    first, _, third = three
+    flip(f"{first.folder}/{first.shards()[0]['path']}")
+    assert first.shards()[0]["path"] in cli("rollback", first.folder, first.version, code=1).err
+    assert current(first) == third.version
+
+
+@pytest.mark.parametrize("harm", ["behind", "damaged", "missing"])
+def test_any_later_run_repairs_manifest_json(three, any_store, data, harm):
+    first, _, third = three
+    url = f"{first.folder}/manifest.json"
+    storage.remove(url)
+    if harm != "missing":
+        storage.write(
+            url, b"{" if harm == "damaged" else first.read(f"versions/{first.version}.json")
+        )
+    assert build(any_store, data, framing="bos+eos").result.status == "unchanged"
+    assert current(first) == third.version
+
+
+def test_plan_says_what_and_why_and_writes_nothing(cli, store, data, tmp_path):
+    def plan(**settings):
+        write(
+            tmp_path,
+            {"recipe.json": json.dumps(recipe_of(data, store=store, shard_size="30kB") | settings)},
+        )
+        before = contents(store)
+        found = cli("plan", "recipe.json", "--json").json
+        assert "encode " in cli("plan", "recipe.json").out
+        assert contents(store) == before
+        return found
+
+    write(data, {f"{n}.jsonl": jsonl(texts(100, n)) for n in range(1, 7)})
+    assert (len(plan()["fetch"]), plan()["tokenizer"]["action"], plan()["encode"]["shards"]) == (
+        6,
+        "train",
+        None,
+    )
+    shards = len(build(store, data, shard_size="30kB").shards())
+    assert plan()["fetch"] == []
+    assert plan()["encode"] == {
+        "shards": 0,
+        "of": shards,
+        "exact": True,
+        "reason": "all are in the store",
+    }
+    assert plan(framing="none")["encode"] == {
+        "shards": shards,
+        "of": shards,
+        "exact": True,
+        "reason": '"framing" changed',
+    }
+    assert plan(tokenizer={"train": {"vocab_size": 300}})["tokenizer"] == {
+        "action": "train",
+        "reason": '"tokenizer.train.vocab_size" changed',
+    }
+    write(data, {"0.jsonl": jsonl(["new"])})
+    found = plan()
+    assert [(item["file"], item["reason"]) for item in found["fetch"]] == [("0.jsonl", "new")]
+    assert (found["tokenizer"]["action"], found["encode"]["reason"]) == (
+        "keep",
+        "1 new or changed file",
+    )
+    assert 1 <= found["encode"]["shards"] <= shards // 3

@@ -1,0 +1,367 @@
+"""Sources on disk, on S3, on the web and on the Hub."""
+
+import hashlib
+import os
+from email.utils import formatdate
+
+import fsspec
+import pytest
+from support.building import build, contents, extracted
+from support.corpora import jsonl, parquet, texts, write, zipped
+
+from tokenmill import InputError, StorageError
+from tokenmill.errors import TransientError
+
+
+def names(built):
+    return [file["path"] for file in built.source["files"]]
+
+
+def test_litter_is_passed_over(any_store):
+    litter = [
+        ".DS_Store",
+        "._a.jsonl",
+        "_SUCCESS",
+        "a.jsonl.sha256",
+        "MD5SUMS",
+        ".cache/x.jsonl",
+        "README.md",
+        "a.jsonl~",
+    ]
+    clean = build(any_store, write(f"{any_store}-clean", {"a.jsonl": jsonl(["a"])}))
+    littered = write(f"{any_store}-in", dict.fromkeys(litter, "litter") | {"a.jsonl": jsonl(["a"])})
+    assert build(any_store, littered).version == clean.version
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a b.txt",
+        "[1].txt",
+        "50%25.txt",
+        "what?.txt",
+        "#1 +{x}.txt",
+        "naïve 東京.txt",
+        "-rf",
+        "a*.txt",
+        "a::b.txt",
+    ],
+)
+def test_any_file_name_works(any_store, name):
+    folder = write(f"{any_store}-in [x]", {name: "it", "a1.txt": "other"})
+    assert names(build(any_store, folder)) == sorted([name, "a1.txt"])
+    assert extracted(any_store, f"{folder}/{name}") == ["it"]
+
+
+def test_a_file_name_that_is_not_utf8(store, data):
+    write(data, {os.fsdecode(b"caf\xe9\n.txt"): "it"})
+    built = build(store, data)
+    assert (built.texts(), built.open()["train"].origin(0).file) == (["it"], "caf\\xe9\n.txt")
+
+
+@pytest.mark.parametrize(
+    ("patterns", "found"),
+    [
+        (["*.txt"], ["a.txt"]),
+        (["**/*.txt"], ["a.txt", "d/b.txt", "d/e/c.txt"]),
+        (["d/*"], ["b.txt", "e/c.txt", "e/f.md"]),
+        (["*/?/[cx].txt"], ["d/e/c.txt"]),
+        (["d/e/f.md", "d/b.txt", "d/*.txt"], ["b.txt", "e/f.md"]),
+    ],
+)
+def test_globs_and_lists(any_store, patterns, found):
+    folder = write(
+        f"{any_store}-in",
+        {name: name for name in ["a.txt", "d/b.txt", "d/e/c.txt", "d/e/f.md", ".h/g.txt"]},
+    )
+    assert (
+        names(build(any_store, {"path": [f"{folder}/{pattern}" for pattern in patterns]})) == found
+    )
+
+
+@pytest.mark.parametrize("path", ["*.none", "missing.txt", "."])
+def test_a_path_that_matches_nothing_is_an_error(store, data, path):
+    with pytest.raises(InputError, match='no file found. Check the path of source "source-1"'):
+        build(store, data / path)
+
+
+def test_a_corpus_with_no_documents_is_an_error(store, data):
+    with pytest.raises(InputError, match="no documents: 2 records read, 2 empty"):
+        build(store, write(data, {"a.jsonl": jsonl(["", None])}))
+
+
+def test_a_store_inside_the_source_is_not_read(data):
+    first = build(data / "out", write(data, {"a.txt": "a"}))
+    assert build(data / "out", data).version == first.version
+
+
+def test_small_files_share_a_few_jobs(store, data):
+    built = build(
+        store, write(data, {f"{n:04}.txt": text for n, text in enumerate(texts(2500, words=3))})
+    )
+    assert built.texts() == texts(2500, words=3)
+    assert built.ran["fetch"] == 2
+    assert built.ran["extract"] < 10
+
+
+def test_any_fsspec_url(store, data):
+    fsspec.filesystem("memory").pipe(
+        {"/corpus/a.jsonl": jsonl(["a"]), "/corpus/d/b.jsonl": jsonl(["b"])}
+    )
+    assert extracted(store, "memory://corpus") == ["a", "b"]
+    write(data, {"z.zip": zipped({"in/c.jsonl": jsonl(["c"]), "in/d.txt": b"d"})})
+    assert extracted(store, f"zip://in/*.jsonl::file://{data}/z.zip") == ["c"]
+
+
+def test_a_list_of_urls_with_hashes(store, data, site):
+    site.files = {"/v1/a b.jsonl": jsonl(["a"]), "/v1/more/b.jsonl": jsonl(["b"])}
+    digest = hashlib.sha256(jsonl(["b"])).hexdigest()
+    write(
+        data,
+        {
+            "urls": f"\ufeff# Our files\r\n{site.url}/v1/more/b.jsonl  {digest}\r\n\r\n{site.url}/v1/a b.jsonl\r\n"
+        },
+    )
+    built = build(store, {"url_list": str(data / "urls")})
+    assert (names(built), built.texts()) == (["a b.jsonl", "more/b.jsonl"], ["a", "b"])
+    site.files["/v1/more/b.jsonl"] = jsonl(["changed"])
+    with pytest.raises(InputError, match=f"b.jsonl has the SHA-256 [0-9a-f]+, not {digest}"):
+        build(store, {"url_list": str(data / "urls")})
+
+
+def test_a_given_hash_is_checked_even_against_a_copy(store, data):
+    build(store, write(data, {"a.txt": "a"}))
+    with pytest.raises(InputError, match="has the SHA-256 ca978112"):
+        build(store, {"path": str(data), "sha256": "0" * 64})
+    with pytest.raises(InputError, match='gives a sha256 for "b.txt"'):
+        build(store, {"path": str(data), "sha256": {"b.txt": "0" * 64}})
+
+
+def test_a_download_is_reused_only_while_something_shows_it_unchanged(store, site):
+    site.files["/a.txt"] = b"a"
+    for _ in range(2):
+        build(store, f"{site.url}/a.txt")
+    assert len(site.downloads()) == 1
+    build(store, f"{site.url}/a.txt", refresh=True)
+    site.etags = False
+    for _ in range(2):
+        assert build(store, f"{site.url}/a.txt").ran == {"fetch": 1}
+    assert len(site.downloads()) == 4
+
+
+@pytest.mark.parametrize(("etags", "ranges"), [(True, True), (True, False), (False, True)])
+def test_a_download_retries_and_resumes(store, site, etags, ranges):
+    site.files["/a.jsonl"], site.etags, site.ranges = jsonl(texts(100)), etags, ranges
+    site.script = [(503, {}), 5000, (500, {}), 9000]
+    assert extracted(store, f"{site.url}/a.jsonl") == texts(100)
+    asked = [headers.get("Range") for method, _, headers in site.requests if method == "GET"]
+    assert asked[2] == ("bytes=5000-" if etags else None)
+
+
+@pytest.mark.parametrize("wait", ["90", formatdate(2**32, usegmt=True)], ids=["seconds", "date"])
+def test_retry_after_is_honoured(store, site, monkeypatch, wait):
+    class Clock:
+        now = 0.0
+
+        def monotonic(self):
+            return self.now
+
+        def sleep(self, seconds):
+            self.now += seconds
+
+        def time(self):
+            return 2**32 - 90
+
+    monkeypatch.setattr("tokenmill.storage.faults.time", clock := Clock())
+    site.files["/a.txt"], site.script = b"a", [(429, {"Retry-After": wait})]
+    assert extracted(store, f"{site.url}/a.txt") == ["a"]
+    assert clock.now == pytest.approx(90)
+
+
+def test_what_cannot_succeed_is_not_retried_and_what_may_is_not_retried_for_ever(
+    store, site, monkeypatch
+):
+    site.files["/a.txt"], site.script = b"a", [(403, {})] * 9
+    with pytest.raises(StorageError, match="a.txt: access denied"):
+        build(store, f"{site.url}/a.txt")
+    assert len(site.downloads()) == 1
+    monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "0.2")
+    site.script = [(503, {})] * 99
+    with pytest.raises(TransientError, match="503 Service Unavailable, after retrying"):
+        build(store, f"{site.url}/a.txt")
+
+
+@pytest.mark.parametrize("etags", [True, False])
+def test_a_file_that_changes_during_its_download_is_noticed(store, site, etags):
+    def replace_and_cut():
+        site.files["/a.txt"] = b"new " * 1000
+        return 100
+
+    site.files["/a.txt"], site.script, site.etags = b"old " * 1000, [replace_and_cut], etags
+    with pytest.raises(InputError, match="a.txt changed while it was read"):
+        build(store, f"{site.url}/a.txt")
+
+
+def test_a_signed_url_reaches_neither_the_store_nor_a_message(store, site):
+    site.files["/a.jsonl"] = jsonl(["a"])
+    url = site.url.replace("//", "//me:s3cret@") + "/a.jsonl?X-Amz-Signature=s3cret"
+    assert names(build(store, url)) == ["a.jsonl"]
+    assert not any(b"s3cret" in data for data in contents(store).values())
+    site.script = [(403, {})]
+    with pytest.raises(StorageError) as error:
+        build(store, url, refresh=True)
+    assert "s3cret" not in str(error.value)
+
+
+@pytest.mark.parametrize("limit", [999, 1000, 3500, 12_000, 14_999])
+def test_max_bytes_ends_at_a_document_and_fetches_no_more(store, site, limit):
+    documents = [f"{n:03}" + "x" * 497 for n in range(60)]
+    site.files = {f"/{n}.jsonl": jsonl(documents[10 * n : 10 * n + 10]) for n in range(6)}
+    built = build(store, {"path": [site.url + path for path in site.files], "max_bytes": limit})
+    assert built.texts() == documents[: limit // 500]
+    assert (
+        site.downloads()
+        == [f"/{name}" for name in names(built)]
+        == list(site.files)[: -(-limit // 5000)]
+    )
+
+
+def test_max_bytes_is_exact_when_one_wave_overruns(store, data, monkeypatch):
+    monkeypatch.setattr("tokenmill.stages.extract.corpus._JOB_BYTES", 1)
+    monkeypatch.setattr("tokenmill.stages.extract.corpus._FIRST_GUESS", 0.001)
+    write(
+        data, {f"{n}.parquet": parquet([f"{n}{row}" * 5000 for row in range(3)]) for n in range(5)}
+    )
+    assert [text[:2] for text in extracted(store, {"path": str(data), "max_bytes": 75_000})] == [
+        "00",
+        "01",
+        "02",
+        "10",
+        "11",
+        "12",
+        "20",
+    ]
+
+
+def test_a_source_can_have_its_own_endpoint_and_profile(
+    store, s3, s3_server, tmp_path, monkeypatch
+):
+    write(s3, {"a.txt": "a"})
+    write(
+        tmp_path, {"keys": "[other]\naws_access_key_id=dummy\naws_secret_access_key=dummy-secret\n"}
+    )
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    built = build(store, {"path": s3, "endpoint": s3_server.url, "profile": "other"})
+    assert built.texts() == ["a"]
+    assert "other" not in str(built.manifest["recipe"])
+
+
+CARD = {
+    "configs": [
+        {
+            "config_name": "en",
+            "default": True,
+            "data_files": [
+                {"split": s, "path": f"en/{s}-*"} for s in ("train", "validation", "test")
+            ],
+        },
+        {"config_name": "de", "data_dir": "de", "data_files": ["a.parquet", "b.parquet"]},
+    ]
+}
+CARD_FILES = [
+    "en/train-0.parquet",
+    "en/train-1.parquet",
+    "en/validation-0.parquet",
+    "en/test-0.parquet",
+    "de/a.parquet",
+    "de/b.parquet",
+]
+
+
+def commit(hub, paths, card=None, **options):
+    files = {path: (parquet if path.endswith(".parquet") else jsonl)([path]) for path in paths}
+    return hub.commit("org/set", files, card, **options)
+
+
+def splits(store, **settings):
+    built = build(store, {"hub": {"dataset": "org/set", **settings}}, holdout=None)
+    return {split: built.texts(split) for split in built.manifest["splits"]}
+
+
+def test_a_hub_dataset_follows_its_card_and_keeps_its_splits(store, hub):
+    commit(hub, CARD_FILES, CARD)
+    assert splits(store) == {
+        "train": CARD_FILES[:2],
+        "validation": [CARD_FILES[2]],
+        "test": [CARD_FILES[3]],
+    }
+    assert splits(store, config="de") == {"train": CARD_FILES[4:]}
+    assert splits(store, split="test") == {"train": [CARD_FILES[3]]}
+    assert splits(store, files="*/a.*") == {"train": ["de/a.parquet"]}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {
+            "train": ["data/train-00000-of-00002.parquet", "data/train-00001-of-00002.parquet"],
+            "extra": ["data/extra-00000-of-00001.parquet"],
+        },
+        {
+            "train": ["training/a.jsonl"],
+            "validation": ["dev/a.jsonl"],
+            "test": ["eval/train.jsonl"],
+        },
+        {"train": ["my_train1.jsonl"], "validation": ["my.valid.jsonl"], None: ["contest.jsonl"]},
+        {
+            "train": ["a.parquet", "latest/b.parquet"],
+            None: ["a.jsonl", "load.py", "dataset_infos.json"],
+        },
+    ],
+)
+def test_without_a_card_the_hubs_naming_rules_apply(store, hub, layout):
+    commit(hub, [path for paths in layout.values() for path in paths])
+    assert splits(store) == {split: paths for split, paths in layout.items() if split}
+
+
+def test_the_commit_is_pinned_and_unchanged_files_are_not_fetched_again(store, hub):
+    first = commit(hub, ["a.parquet"])
+    source = {"hub": {"dataset": "org/set"}}
+    assert build(store, source).source["revision"] == first
+    second = commit(hub, ["a.parquet", "b.parquet"])
+    assert build(store, source).source["revision"] == second
+    fetched = [path.partition("/resolve/")[2] for path in hub.downloads() if "/resolve/" in path]
+    assert fetched == [f"{first}/a.parquet", f"{second}/b.parquet"]
+    assert splits(store, revision=first) == {"train": ["a.parquet"]}
+
+
+def test_a_hub_file_is_checked_against_its_hash(store, hub):
+    commit(hub, ["a.parquet"])
+    hub.files = {path: data[::-1] for path, data in hub.files.items()}
+    with pytest.raises(InputError, match="a.parquet has the SHA-256"):
+        splits(store)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"config": "fr"}, 'no config "fr". Set hub.config to one of "en", "de"'),
+        ({"split": "dev"}, 'no split "dev". It has "train", "validation", "test"'),
+        ({"revision": "refs/convert/parquet"}, "partial, and holds only the first 5 GB"),
+        ({"revision": "nope"}, "hf://datasets/org/set@nope: it does not exist"),
+        ({"files": "*.csv"}, "no data files that match"),
+    ],
+)
+def test_hub_faults(store, hub, settings, message):
+    commit(hub, CARD_FILES, CARD)
+    commit(hub, ["default/partial-train/0000.parquet"], revision="refs/convert/parquet")
+    with pytest.raises((InputError, StorageError), match=message):
+        splits(store, **settings)
+
+
+def test_an_hf_url_reads_from_a_real_repository(store, pretrained):
+    pretrained("openai-community/gpt2")
+    source = {"path": "hf://openai-community/gpt2/merges.txt", "documents": "line"}
+    assert extracted(store, source)[1:3] == ["Ġ t", "Ġ a"]
