@@ -23,12 +23,13 @@ test-service: $(VENV)/service s3-server $(TOOLS)/service
 test-interop: $(VENV)/interop s3-server
 	$(PYTEST) -m interop
 
+# With CORPUS=folder/of/parquet, it also checks that corpus against tokenizers.
 soak: $(VENV)/dev s3-server
-	$(PYTEST) -m soak -s
+	$(PYTEST) -m soak -s --timeout 0
 
-# make bench CORPUS=folder/of/parquet [BENCH="train build loader"]
+# make bench CORPUS=folder/of/parquet [BENCH="train build options loader scale"]
 bench: $(VENV)/bench s3-server
-	$(BIN)/python benchmarks/run.py $(CORPUS) $(BENCH)
+	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(CORPUS) $(BENCH)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

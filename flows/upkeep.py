@@ -24,8 +24,7 @@ def verify_dataset(dataset: str, quick: bool = False) -> Verification:
     folder, url = locate(dataset)
     manifest = read_manifest(url)
     name_run(f"verify {manifest.name}")
-    found: Verification = verify_version(folder, manifest, quick)  # type: ignore[assignment]
-    return found
+    return verify_version(folder, manifest, quick, return_state=True).result()
 
 
 @flow(name="collect-garbage", persist_result=False)
@@ -44,5 +43,4 @@ def collect_garbage(
     place = urls.absolute(require_absolute("a store or a dataset", where))
     access.require("STORES", place)
     name_run(f"gc {urls.split(place)[1]}")
-    sweep: gc.Sweep = collect(place, keep, grace_days, delete)  # type: ignore[assignment]
-    return sweep
+    return collect(place, keep, grace_days, delete, return_state=True).result()

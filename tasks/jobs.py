@@ -22,11 +22,11 @@ class Stopped(TokenmillError):
     """Ends a task whose run has failed or was cancelled."""
 
 
-def failing_clearly(function: Callable[P, R]) -> Callable[P, R | State[Any]]:
-    """For a flow: its run's message is then the error's own, with no traceback in its log."""
+def failing_clearly(function: Callable[P, R]) -> Callable[P, R]:
+    """For a flow or a task: its run's message is then the error's own, with no traceback."""
 
     @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R | State[Any]:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
         try:
             return function(*args, **kwargs)
         except TokenmillError as error:

@@ -80,7 +80,7 @@ def test_manifest_json_never_moves_back_even_when_a_version_returns(any_store, d
     assert tokenmill.open_dataset(first.folder).version == first.version
 
 
-@pytest.mark.parametrize("answer", ["no conditions", "501"])
+@pytest.mark.parametrize("answer", ["200", "501"])
 def test_a_store_without_conditional_writes(s3, proxy, data, monkeypatch, answer):
     proxy.choose = lambda request: (
         answer if request.headers["If-Match"] or request.headers["If-None-Match"] else None

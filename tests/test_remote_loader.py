@@ -58,7 +58,7 @@ def test_a_damaged_download_or_cache_file_is_fetched_again(shared, remote, proxy
     assert np.array_equal(
         inputs(tokenmill.open_dataset(remote, cache_dir=tmp_path)["train"]), wanted
     )
-    assert proxy.faults["flip"] > 100
+    assert proxy.faults["flip"] == len(seen) > len(shared.shards())
 
 
 def rank_inputs(url, cache, rank):

@@ -154,14 +154,11 @@ class Proxy(Server):
         if fault in _ERRORS:
             status, code = _ERRORS[fault]
             return reply(request, status, f"<Error><Code>{code}</Code></Error>".encode())
+        if fault == "200":
+            return reply(request, 200, headers={"ETag": '"taken"'})
         if fault == "reset":
             return reset(request)
-        dropped = (
-            ("expect", "if-match", "if-none-match") if fault == "no conditions" else ("expect",)
-        )
-        headers = {
-            name: value for name, value in request.headers.items() if name.lower() not in dropped
-        }
+        headers = {name: value for name, value in request.headers.items() if name != "Expect"}
         upstream = http.client.HTTPConnection("127.0.0.1", self.port)
         upstream.request(request.command, request.path, body, headers)
         answer = upstream.getresponse()

@@ -65,25 +65,22 @@ def progress_bars() -> Iterator[Display]:
         rich.TextColumn("{task.description:<8}"),
         rich.BarColumn(),
         rich.DownloadColumn(),
-        rich.TransferSpeedColumn(),
+        rich.TextColumn("{task.fields[speed]:>10}"),
         rich.TimeRemainingColumn(elapsed_when_finished=True),
     )
     with rich.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
-        waiting = bars.add_task("starting", total=None)
+        waiting = bars.add_task("starting", total=None, speed="")
         tasks: dict[str, Any] = {}
         earlier: dict[str, int] = {}  # a stage may run in several rounds
 
         def display(stage: str, done: int, total: int, ended: bool) -> None:
             bars.update(waiting, visible=False)
             if stage not in tasks:
-                tasks[stage], earlier[stage] = bars.add_task(stage), 0
-            size = earlier[stage] + total
-            bars.update(
-                tasks[stage],
-                completed=earlier[stage] + done,
-                total=size if total or ended else None,
-            )
-            earlier[stage] += total if ended else 0
+                tasks[stage], earlier[stage] = bars.add_task(stage, speed=""), 0
+            task, done, size = tasks[stage], earlier[stage] + done, earlier[stage] + total
+            speed = f"{byte_size(done / (bars.tasks[task].elapsed or 1))}/s" if done else ""
+            bars.update(task, completed=done, total=size if total or ended else None, speed=speed)
+            earlier[stage] = size if ended else earlier[stage]
 
         yield display
         bars.update(waiting, visible=False)

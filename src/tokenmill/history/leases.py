@@ -67,6 +67,7 @@ class Lease:
 @contextmanager
 def lease(store: str, dataset: str | None) -> Iterator[Lease]:
     """A writer's lease on a dataset, or with None, gc's on the store."""
+    leases_in(store)  # fails on a missing bucket, which a write to some servers would create
     held = Lease(store, dataset)
     held.renew()
     released = threading.Event()

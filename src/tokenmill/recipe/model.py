@@ -13,6 +13,11 @@ from tokenmill.recipe.values import PERCENT, Name, Place, Positive, Section, Sha
 
 DEFAULT_HOLDOUT = {"validation": 0.01}
 MOST_SPLITS = 100
+# Prefect's form shows a source's fields only where a list holds nothing else.
+_SOURCES: Any = (
+    Annotated[list[Source], Field(title="Sources")]
+    | Annotated[list[Source | str], Field(title="Paths")]
+)
 
 
 def _named(sources: list[Source], prefix: str) -> list[Source]:
@@ -41,9 +46,7 @@ class Decontaminate(Section):
     action: Literal["drop", "count"] = "drop"
     """Whether to drop such documents or only to count them."""
 
-    _paths = field_validator("sources", mode="before", json_schema_input_type=list[Source | str])(
-        _from_paths
-    )
+    _paths = field_validator("sources", mode="before", json_schema_input_type=_SOURCES)(_from_paths)
 
     @field_validator("sources")
     @classmethod
@@ -78,9 +81,7 @@ class Recipe(Section):
     decontaminate: Decontaminate | None = None
     """Drop or count train documents that overlap evaluation data."""
 
-    _paths = field_validator("sources", mode="before", json_schema_input_type=list[Source | str])(
-        _from_paths
-    )
+    _paths = field_validator("sources", mode="before", json_schema_input_type=_SOURCES)(_from_paths)
 
     @field_validator("sources")
     @classmethod

@@ -26,9 +26,19 @@ _SIZE = r"\s*([0-9][0-9_]{0,20}(?:\.[0-9]{1,9})?)\s*([kKmMgGtT]i?)?[bB]?\s*"
 PERCENT = r"^\s*([0-9]{1,3}(?:\.[0-9]{1,12})?)\s*%\s*$"
 
 
+def _number_fields(schema: dict[str, Any]) -> None:
+    """Prefect's database sorts a schema's keys. Its form puts them back in this order."""
+    for position, field in enumerate(schema["properties"].values()):
+        field["position"] = position
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", hide_input_in_errors=True, use_attribute_docstrings=True
+        frozen=True,
+        extra="forbid",
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+        json_schema_extra=_number_fields,
     )
 
     @model_validator(mode="before")

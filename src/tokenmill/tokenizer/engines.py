@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-import json
 import threading
 import time
 import unicodedata
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -56,10 +56,8 @@ class Fast:
         import gigatoken
 
         self._traits = of
-        # Its NFC differs from the reference's, so it gets text that is already normal.
-        spec = of.spec | {"added_tokens": of.plain_added, "normalizer": None}
-        self._encoder = gigatoken.Tokenizer.from_json(json.dumps(spec | {"post_processor": None}))
-        self.may_yield_special = _can_spell_special(of)
+        file, self.may_yield_special = _for_gigatoken(of)
+        self._encoder = gigatoken.Tokenizer.from_json(file)
         self.seconds_used = 0.0
 
     def encode(self, texts: Texts, parallel: bool) -> Tokens:
@@ -136,6 +134,13 @@ def _entangled(token: dict[str, Any], of: Traits) -> bool:
     text = token["content"]
     tails = (special[at:] for special in of.special for at in range(len(special)))
     return token["single_word"] or any(t.startswith(text) or text.startswith(t) for t in tails)
+
+
+@functools.lru_cache(maxsize=4)
+def _for_gigatoken(of: Traits) -> tuple[str, bool]:
+    """Its NFC differs from the reference's, so it gets no normalizer, and text that is normal."""
+    spec = of.spec | {"added_tokens": of.plain_added, "normalizer": None, "post_processor": None}
+    return msgspec.json.encode(spec).decode(), _can_spell_special(of)
 
 
 def _can_spell_special(of: Traits) -> bool:

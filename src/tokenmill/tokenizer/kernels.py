@@ -5,6 +5,9 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,6 +29,25 @@ def kernel(function: F) -> F:
 def step(function: F) -> F:
     """A part of a kernel. It allocates nothing, so it need not count references to arrays."""
     return cast(F, numba.njit(forceinline=True, _nrt=False)(function))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_: Any, table: Any, row: Any) -> Any:
+    """In a kernel, `prefetch(table, row)` starts to load that row into the processor's cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array = context.make_array(table)(context, builder, arguments[0])
+        index = [
+            context.cast(builder, arguments[1], row, numba.intp),
+            context.get_constant(numba.intp, 0),
+        ]
+        address = cgutils.get_item_pointer(context, builder, table, array, index)
+        flags = [cgutils.int32_t(flag) for flag in (1, 3, 1)]  # to write, soon, data
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), *flags])
+
+    return numba.void(table, row), emit
 
 
 def frozen(array: NDArray[Any]) -> NDArray[Any]:

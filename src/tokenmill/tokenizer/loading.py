@@ -71,12 +71,12 @@ def _declared(files: Mapping[str, bytes], where: str) -> dict[Role, str]:
 
 def _mended(of: Traits, special: Iterable[str]) -> bytes | None:
     """The file with the changes that it needs; None if it needs none."""
-    spec = json.loads(json.dumps(of.spec)) | {"truncation": None, "padding": None}
+    spec = of.spec | {"truncation": None, "padding": None, "model": dict(of.model)}
     if spec["model"].get("dropout"):
         spec["model"]["dropout"] = None
     if of.byte_level and not spec["decoder"]:
         spec["decoder"] = json.loads(tokenizers.decoders.ByteLevel().__getstate__())
-    added = {token["content"]: token for token in spec["added_tokens"]}
+    added = {token["content"]: dict(token) for token in spec["added_tokens"]}
     free = of.vocab_size
     for token in special:
         if token not in added:
@@ -87,7 +87,7 @@ def _mended(of: Traits, special: Iterable[str]) -> bytes | None:
     spec["added_tokens"] = list(added.values())
     if free > of.vocab_size > len(of.vocabulary):
         # `tokenizers` numbers added tokens from the model's size, which a gap makes a taken id.
-        spec["model"]["vocab"] |= {token: entry["id"] for token, entry in added.items()}
+        spec["model"]["vocab"] = of.model["vocab"] | {t: entry["id"] for t, entry in added.items()}
     if spec == of.spec:
         return None
     return str(tokenizers.Tokenizer.from_str(json.dumps(spec)).to_str(pretty=True)).encode()

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+import pyarrow as pa
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
@@ -88,8 +89,10 @@ def train_on_counts(parts: Iterable["Words"], settings: TokenizerSettings) -> To
 
     training = settings.training
     tokens = [*_special(settings), *LETTERS.values()]
+    words = summed(parts)
+    pa.default_memory_pool().release_unused()  # what reading the sample left behind
     learned = learn_merges(
-        summed(parts),
+        words,
         [token_bytes(token) or b"" for token in _special(settings)],
         training.vocab_size,
         training.min_frequency,

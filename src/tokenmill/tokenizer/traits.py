@@ -1,10 +1,10 @@
 """What a tokenizer.json says of itself: its ids, what it loses, and how to encode with it."""
 
 import functools
-import json
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 import tokenizers
 
@@ -29,7 +29,7 @@ class Traits:
         self.reference = tokenizers.Tokenizer.from_buffer(file)
         self.reference.encode_special_tokens = True  # so their spellings are ordinary text
         # Written out again, since older files leave out fields such as the model's type.
-        self.spec: dict[str, Any] = json.loads(self.reference.to_str())
+        self.spec: dict[str, Any] = msgspec.json.decode(self.reference.to_str())
         self.model: dict[str, Any] = self.spec["model"]
         self.vocabulary: dict[str, int] = self.reference.get_vocab()
         self.vocab_size = max(self.vocabulary.values(), default=0) + 1

@@ -13,7 +13,7 @@ from tokenmill.tokenizer.kernels import Bytes, Ints, frozen, kernel, step, wide
 
 Bounds = NDArray[np.uint32]
 
-MAX_WORD_BYTES = 2**31 - 2  # of all distinct words together: merging numbers them in 32 bits
+MAX_WORD_BYTES = 10**9  # of all distinct words: merging numbers their pairs in 32 bits
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _LONG = np.uint64(1 << 63)
 _ONCE = frozen(np.empty(0, np.int64))
@@ -120,7 +120,7 @@ class Tally:
     def _grow(self, next_word: int) -> None:
         used = int(self._bounds[self._size])
         if used + next_word > MAX_WORD_BYTES:
-            raise InputError("The sample has over 2 GB of distinct words. Lower sample_bytes.")
+            raise InputError("The sample has over 1 GB of distinct words. Lower sample_bytes.")
         if used + next_word > len(self._data):
             larger = np.empty(min(2 * (used + next_word), MAX_WORD_BYTES), np.uint8)
             larger[:used] = self._data[:used]

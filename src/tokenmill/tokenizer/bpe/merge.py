@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 
 from tokenmill.tokenizer.bpe.count import Words
 from tokenmill.tokenizer.bytelevel import LETTERS
-from tokenmill.tokenizer.kernels import Bytes, Ints, frozen, kernel, step, wide
+from tokenmill.tokenizer.kernels import Bytes, Ints, frozen, kernel, prefetch, step, wide
 
 Table = NDArray[np.int32]
 
 # A cell: its token, the cell of the token before, the pair that starts here, and its word.
 _TOKEN, _BEFORE, _PAIR, _WORD = range(4)
-# A pair: its two ids in one number, its count, and where its places start and stop.
-_IDS, _COUNT, _START, _STOP = range(4)
+# A pair: its two ids in one number, its count, and where its places start. The next pair's
+# start is where they stop.
+_IDS, _COUNT, _START = range(3)
 _NONE = -1
+_AHEAD = 12  # places. Cells are far apart, so waiting for memory is most of the work.
 
 
 @step
@@ -41,7 +43,7 @@ def _join(
     pair = known[other]
     if pair == _NONE or pair >= size or pairs[pair, _IDS] != ids:
         pair = known[other] = size
-        pairs[pair, _IDS], pairs[pair, _COUNT], pairs[pair, _STOP] = ids, 0, 0
+        pairs[pair, _IDS], pairs[pair, _COUNT], pairs[pair, _START] = ids, 0, 0
         size += 1
     pairs[pair, _COUNT] += weight
     cells[at, _PAIR] = pair
@@ -60,18 +62,21 @@ def _file_places(
     cells: Table, touched: Table, pairs: Ints, first: int, size: int, places: Table, used: int
 ) -> int:
     """Sorts the touched cells by their new pair, in order, and returns the places now used."""
-    for at in touched:
-        if cells[at, _PAIR] >= first:
-            pairs[cells[at, _PAIR], _STOP] += 1
-    for pair in range(first, size):
-        count = pairs[pair, _STOP]
-        pairs[pair, _START] = pairs[pair, _STOP] = used
-        used += count
-    for at in touched:
-        pair = cells[at, _PAIR]
+    for number in range(len(touched)):
+        prefetch(cells, touched[min(number + _AHEAD, len(touched) - 1)])
+        pair = wide(cells[touched[number], _PAIR])
         if pair >= first:
-            places[pairs[pair, _STOP]] = at
-            pairs[pair, _STOP] += 1
+            pairs[pair, _START] += 1
+    for pair in range(first, size):
+        used += pairs[pair, _START]
+        pairs[pair, _START] = used
+    pairs[size, _START] = used
+    for number in range(len(touched) - 1, -1, -1):
+        prefetch(cells, touched[max(number - _AHEAD, 0)])
+        pair = wide(cells[touched[number], _PAIR])
+        if pair >= first:
+            pairs[pair, _START] -= 1
+            places[pairs[pair, _START]] = touched[number]
     return used
 
 
@@ -98,13 +103,12 @@ def _learn(
     vocab_size: int,
     min_frequency: int,
     max_length: int,
+    cells: Table,
+    pairs: Ints,
+    places: Table,
 ) -> list[tuple[int, int, int]]:
     total = len(data)
-    cells = np.empty((total + 1, 4), np.int32)
-    # Sized for the worst case. Pages that are never reached take no memory.
-    pairs = np.empty((min(2 * total, vocab_size**2) + 65536, 4), np.int64)
-    places = np.empty(3 * total, np.int32)
-    touched = np.empty(total, np.int32)
+    touched = places[total:]  # at first every cell, in room that is not needed yet
     lengths = np.ones(vocab_size, np.int64)
     as_left = np.full(max(vocab_size, 65536), _NONE, np.int64)
     as_right = np.full(vocab_size, _NONE, np.int64)
@@ -127,6 +131,7 @@ def _learn(
     heap = [(0, 0, 0)][:0]
     tokens = len(special_bounds) - 1 + 256
     first = used = 0
+    scratch = np.empty(total, np.int32)
     while tokens < vocab_size:
         used = _file_places(cells, touched[:count], pairs, first, size, places, used)
         for pair in range(first, size):
@@ -152,8 +157,10 @@ def _learn(
         lengths[merged] = length
         merges.append((left, right, merged))
 
-        first, count = size, 0
-        for place in range(pairs[best, _START], pairs[best, _STOP]):
+        first, count, touched = size, 0, scratch
+        stop = pairs[best + 1, _START]
+        for place in range(pairs[best, _START], stop):
+            prefetch(cells, places[min(place + _AHEAD, stop - 1)])
             at = wide(places[place])
             if cells[at, _PAIR] != best:
                 continue
@@ -192,6 +199,7 @@ def learn_merges(
     """Each merge as the ids of its two parts and of its result. Special tokens come first."""
     byte_ids = np.empty(256, np.int64)
     byte_ids[list(LETTERS)] = np.arange(256) + len(special)
+    total = len(words.data)
     return _learn(
         frozen(words.data),
         frozen(words.bounds),
@@ -201,5 +209,10 @@ def learn_merges(
         np.cumsum([0, *map(len, special)], dtype=np.int64),
         vocab_size,
         min_frequency,
-        max_length or len(words.data),
+        max_length or total,
+        # Sized for the worst case, though pages that are never reached take no memory.
+        # NumPy asks the system for huge pages, which Numba does not.
+        np.empty((total + 1, 4), np.int32),
+        np.empty((min(2 * total, vocab_size**2) + 65537, 3), np.int64),
+        np.empty(3 * total, np.int32),
     )

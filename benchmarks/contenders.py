@@ -1,0 +1,135 @@
+"""The peers, the bare loop and our trainer: `python contenders.py NAME CORPUS ...` prints JSON."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tokenmill.threads import cores
+from tokenmill.tokenizer.bytelevel import LETTERS, token_bytes
+
+VOCAB_SIZE = 32768
+SPECIAL = "<|endoftext|>"
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def files(corpus: str | Path) -> list[Path]:
+    return sorted(Path(corpus).glob("*.parquet"))
+
+
+def batches(paths: Iterable[Path]) -> Iterator[pa.Array]:
+    for path in paths:
+        for batch in pq.ParquetFile(path, pre_buffer=False).iter_batches(1000, columns=["text"]):
+            yield batch[0]
+
+
+def _trained(file: str) -> dict[str, Any]:
+    merges = json.loads(file)["model"]["merges"]
+    tokens = [(token_bytes(left + right) or b"").hex() for left, right in merges]
+    return {"tokens": tokens, "file": hashlib.sha256(file.encode()).hexdigest()}
+
+
+def train_tokenmill(corpus: str, pattern: str) -> dict[str, Any]:
+    """The train stage's two steps, on a thread for each core."""
+    from tokenmill.recipe import TokenizerSettings
+    from tokenmill.tokenizer.training import count_words, train_on_counts
+
+    wanted = {"vocab_size": VOCAB_SIZE, "max_token_length": None, "split_pattern": pattern}
+    settings = TokenizerSettings(train=wanted, special_tokens={"eos": SPECIAL})
+
+    def count(part: int) -> Any:
+        texts = batches(files(corpus)[part :: cores()])
+        return count_words((batch.cast(pa.large_binary()) for batch in texts), settings.training)
+
+    with ThreadPoolExecutor(cores()) as pool:
+        return _trained(train_on_counts(pool.map(count, range(cores())), settings).file.decode())
+
+
+def train_tokenizers(corpus: str, pattern: str) -> dict[str, Any]:
+    from tokenizers import Regex, Tokenizer, decoders, models, trainers
+    from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
+
+    from tokenmill.tokenizer.bytelevel import GPT4_PATTERN
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False, use_regex=pattern == "gpt2")
+    if pattern == "gpt4":
+        tokenizer.pre_tokenizer = Sequence(
+            [Split(Regex(GPT4_PATTERN), "isolated"), tokenizer.pre_tokenizer]
+        )
+    options = {"special_tokens": [SPECIAL], "initial_alphabet": list(LETTERS.values())}
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE, min_frequency=2, show_progress=False, **options
+    )
+    tokenizer.train_from_iterator((batch.to_pylist() for batch in batches(files(corpus))), trainer)
+    return _trained(tokenizer.to_str(pretty=True))
+
+
+def train_gigatoken(corpus: str, pattern: str) -> dict[str, Any]:
+    import gigatoken
+
+    _, merges = gigatoken.train_bpe(
+        gigatoken.ParquetFileSource(files(corpus)), VOCAB_SIZE, [SPECIAL]
+    )
+    return {"tokens": [(left + right).hex() for left, right in merges]}
+
+
+def train_rustbpe(corpus: str, pattern: str) -> dict[str, Any]:
+    import rustbpe
+
+    tokenizer = rustbpe.Tokenizer()
+    texts = (text for batch in batches(files(corpus)) for text in batch.to_pylist())
+    tokenizer.train_from_iterator(texts, VOCAB_SIZE - 1, pattern=GPT2_PATTERN)
+    return {"tokens": [bytes(token).hex() for token, _ in tokenizer.get_mergeable_ranks()[256:]]}
+
+
+def bare_loop(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:
+    """Parquet, gigatoken, SHA-256 and a write: a build with nothing kept, checked or resumable."""
+    import time
+
+    import awkward as ak
+    import gigatoken
+    import numpy as np
+
+    spec = json.loads(Path(tokenizer).read_text()) | {"added_tokens": []}
+    started = time.perf_counter()
+    encoders = [gigatoken.Tokenizer.from_json(json.dumps(spec)) for _ in range(cores())]
+
+    def encode(path: Path) -> None:
+        encoder, digest = encoders.pop(), hashlib.sha256()
+        with open(Path(output, f"{path.stem}.bin"), "wb") as file:
+            for texts in batches([path]):
+                ids = encoder.encode_batch(ak.from_arrow(texts), parallel=False).layout
+                framed = np.insert(ids.content.data.astype("<u2"), ids.offsets.data[1:], 50256)
+                digest.update(framed)
+                file.write(framed)
+        encoders.append(encoder)
+
+    with ThreadPoolExecutor(cores()) as pool:
+        list(pool.map(encode, files(corpus)))
+    return {"seconds": time.perf_counter() - started}
+
+
+def datatrove(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import ParquetReader
+    from datatrove.pipeline.tokens.tokenizer import DocumentTokenizer
+
+    # Its default batch of 10,000 documents does not fit in memory on source code.
+    writer = DocumentTokenizer(
+        output, tokenizer, eos_token=SPECIAL, shuffle_documents=False, batch_size=500
+    )
+    pipeline = [ParquetReader(corpus, glob_pattern="*.parquet"), writer]
+    LocalPipelineExecutor(pipeline, len(files(corpus)), cores(), f"{output}/logs").run()
+    return {}
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

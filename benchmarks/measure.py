@@ -1,0 +1,66 @@
+"""Times commands in processes of their own, and prints tables."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+
+class Run(NamedTuple):
+    seconds: float
+    peak: int  # resident bytes of the process and its children, sampled ten times a second
+    result: Any  # the JSON that it printed
+
+
+def run(command: Sequence[object], **options: Any) -> Run:
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        started, peak = time.perf_counter(), 0
+        process = psutil.Popen(list(map(str, command)), stdout=out, stderr=err, **options)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+                process.wait(0.1)
+        seconds = time.perf_counter() - started
+        out.seek(0)
+        err.seek(0)
+        if process.returncode:
+            sys.exit(f"{command} failed:\n{err.read().decode()[-3000:]}")
+        _, brace, rest = (b"\n" + out.read()).partition(b"\n{")  # some peers print more before it
+        return Run(seconds, peak, json.loads(brace + rest) if brace else None)
+
+
+def contender(name: str, *arguments: object) -> Run:
+    return run([sys.executable, Path(__file__).with_name("contenders.py"), name, *arguments])
+
+
+def median(measure: Callable[[], Run], repeats: int) -> Run:
+    """The run with the median time. One that takes over a minute is not repeated."""
+    runs = [measure()]
+    while len(runs) < repeats and runs[0].seconds < 60:
+        runs.append(measure())
+    middle = statistics.median_low(one.seconds for one in runs)
+    return next(one for one in runs if one.seconds == middle)
+
+
+def table(title: str, *header: str) -> None:
+    print(f"\n{title}\n")
+    row(*header)
+    row(*["---"] * len(header))
+
+
+def row(*cells: object) -> None:
+    shown = (f"{cell:,.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print("|", " | ".join(shown), "|", flush=True)
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB"

@@ -1,0 +1,81 @@
+"""A real corpus, CORPUS=folder/of/parquet, against `tokenizers`; and a plan of 10,000 shards."""
+
+import itertools
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support.building import build, recipe_of
+from support.corpora import jsonl, write
+
+from tokenmill.checks.verify import verify
+from tokenmill.flows.build import read_corpus
+from tokenmill.format.folder import read_manifest
+from tokenmill.recipe import TokenizerSettings, load_recipe
+from tokenmill.stages.build import Build
+from tokenmill.stages.select import select
+from tokenmill.stages.shard import shard
+from tokenmill.tokenizer import training
+
+pytestmark = pytest.mark.soak
+
+
+@pytest.fixture
+def files():
+    if not os.environ.get("CORPUS"):
+        pytest.skip("set CORPUS to a folder of Parquet files")
+    return sorted(Path(os.environ["CORPUS"]).glob("*.parquet"))
+
+
+def batches(files):
+    return (
+        batch[0]
+        for path in files
+        for batch in pq.ParquetFile(path).iter_batches(200, columns=["text"])
+    )
+
+
+@pytest.mark.parametrize("model", [None, "openai-community/gpt2"])
+def test_from_s3_to_s3_every_document_has_the_ids_of_tokenizers(s3, files, model):
+    source = write(f"{s3}/in", {path.name: path.read_bytes() for path in files})
+    built = build(f"{s3}/store", source, tokenizer={"load": model})
+    assert verify(built.folder, read_manifest(built.result.manifest)).damaged == []
+    train, reference, numbers = built.open()["train"], built.reference(), itertools.count()
+    tokens, eos = train.tokens(0, train.token_count), built.manifest["special_token_ids"]["eos"]
+    for batch in batches(files):
+        for encoding in reference.encode_batch_fast(
+            list(filter(str.strip, batch.to_pylist())), add_special_tokens=False
+        ):
+            assert tokens[slice(*train.document_span(next(numbers)))].tolist() == [
+                *encoding.ids,
+                eos,
+            ]
+    assert next(numbers) == train.document_count
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"split_pattern": "gpt4", "normalizer": "nfc", "min_frequency": 10, "max_token_length": 16},
+    ],
+    ids=["gpt2", "gpt4"],
+)
+def test_both_trainers_write_the_same_file(files, settings):
+    checked = TokenizerSettings(train=settings)
+    ours, theirs = (
+        train((batch.cast(pa.large_binary()) for batch in batches(files)), checked)
+        for train in (training.train, training.train_with_reference)
+    )
+    assert ours.sha256 == theirs.sha256
+
+
+def test_ten_thousand_shards_are_planned(store, data):
+    write(data, {"a.jsonl": jsonl(f"Document {number:07}" for number in range(10**6))})
+    run = Build(load_recipe(recipe_of(data, shard_size=3000)), store)
+    plans = [planned.plan for planned in shard(run, select(run, read_corpus(run)))]
+    print(f"{len(plans):,} shards in {run.stages['shard'].seconds:.1f} s")
+    assert len(plans) > 10_000
+    assert sum(plan.count for plan in plans) == 10**6
