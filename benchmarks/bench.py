@@ -12,10 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import tokenmill
 from measure import Run, run
 from support import processes
-
-import tokenmill
 from tokenmill import storage
 from tokenmill.service import NO_TELEMETRY
 

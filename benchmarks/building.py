@@ -7,7 +7,6 @@ from functools import partial
 from bench import Bench, digest, shard_urls, stage_seconds
 from contenders import batches, files
 from measure import Run, contender, median, megabytes, row, run, table
-
 from tokenmill import storage
 
 

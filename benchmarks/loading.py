@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+
+import tokenmill
 from bench import Bench, shard_urls
 from measure import row, table
 from support import web
-
-import tokenmill
 from tokenmill import storage
 from tokenmill.export import export
 
@@ -86,9 +86,7 @@ def loader(bench: Bench) -> None:
         {mixing.origins(n)[0].document * 200 // train.document_count for n in batch}
         for batch in batches
     ]
-    print(
-        f"A batch draws on {statistics.mean(map(len, places)):.0f} of 200 equal parts of the documents."
-    )
+    print(f"A batch draws on {statistics.mean(map(len, places)):.0f} of 200 parts of the corpus.")
 
     remote, size = bench.new_prefix(), 2 * train.token_count
     for name, file in storage.walk(os.path.dirname(manifest)).items():

@@ -9,11 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+import tokenmill
 from bench import Bench, stage_seconds
 from contenders import batches, files
 from measure import megabytes, row, table
-
-import tokenmill
 
 
 def _texts(bench: Bench) -> Iterator[str]:

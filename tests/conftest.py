@@ -1,4 +1,4 @@
-"""Keeps every test away from real credentials, servers and caches, and gives the shared fixtures."""
+"""Keeps tests away from real credentials, servers and caches, and gives the shared fixtures."""
 
 import atexit
 import json
@@ -37,9 +37,8 @@ os.environ.update(
 )
 
 pytest.register_assert_rewrite("support")
-from support import building, corpora, processes, web  # noqa: E402
-
 import tokenmill  # noqa: E402
+from support import building, corpora, processes, web  # noqa: E402
 from tokenmill import storage  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -53,7 +52,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_report_header():
-    return f"S3 server: {'SeaweedFS' if processes.S3Server.real else 'moto (SeaweedFS is not installed)'}"
+    return f"S3 server: {'SeaweedFS' if processes.S3Server.real else 'moto, for want of weed'}"
 
 
 @pytest.fixture(scope="session")
@@ -97,6 +96,22 @@ def data(tmp_path):
     """A folder for a corpus."""
     (tmp_path / "data").mkdir()
     return tmp_path / "data"
+
+
+@pytest.fixture
+def read(tmp_path_factory):
+    """Gives the documents of one file."""
+
+    def documents(name, content, max_bad_records=0, **source):
+        folder = tmp_path_factory.mktemp("read")
+        corpora.write(folder, {name: content})
+        return building.extracted(
+            folder / "store",
+            {"name": "web", "path": str(folder / name), **source},
+            max_bad_records=max_bad_records,
+        )
+
+    return documents
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import json
 
 import pytest
+
 from support.building import build, extracted, recipe_of
 from support.corpora import write, zipped
-
 from tokenmill import UsageError
 from tokenmill.recipe import load_recipe
 from tokenmill.stages.build import store_of

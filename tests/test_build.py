@@ -6,10 +6,10 @@ import os
 import shutil
 
 import pytest
-from support.building import build, contents, flip
-from support.corpora import jsonl, parquet, texts, write
 
 import tokenmill
+from support.building import build, contents, flip
+from support.corpora import jsonl, parquet, texts, write
 from tokenmill import DatasetError, InputError, storage
 from tokenmill.stages.build import one_by_one
 
@@ -156,7 +156,7 @@ def test_a_lost_tokenizer_is_never_replaced_by_another_in_silence(store, data):
     assert build(store, data).manifest["tokenizer_sha256"] == first.manifest["tokenizer_sha256"]
     shutil.rmtree(f"{first.folder}/tokenizers")
     shutil.rmtree(f"{store}/work")
-    with pytest.raises(DatasetError, match="gives other ids.*--retrain"):
+    with pytest.raises(DatasetError, match=r"gives other ids.*--retrain"):
         build(store, data)
 
 
@@ -233,7 +233,7 @@ def test_bad_input_leaves_the_last_version_untouched(store, data):
     first = build(store, write(data, {"a.jsonl": jsonl(texts(20))}))
     before = contents(first.folder)
     write(data, {"b.jsonl": b'{"text": "fine"}\n{"text": 7}\n'})
-    with pytest.raises(InputError, match='b.jsonl, line 2: "text" is a number, not text'):
+    with pytest.raises(InputError, match=r'b.jsonl, line 2: "text" is a number, not text'):
         build(store, data)
     assert contents(first.folder) == before
 
@@ -246,7 +246,7 @@ def test_bad_records_are_skipped_listed_and_counted_anew_on_every_run(store, dat
     assert "not valid JSON" in rejects[0]["cause"]
     assert (built.source["records_read"], built.source["dropped"]) == (100, {"bad": 2})
     for allowed in (1, "1.9%", 0):
-        with pytest.raises(InputError, match="a.jsonl, line 99"):
+        with pytest.raises(InputError, match=r"a.jsonl, line 99"):
             build(store, data, max_bad_records=allowed)
 
 
@@ -254,7 +254,7 @@ def test_a_source_that_lost_half_is_refused(store, data):
     build(store, write(data, {f"{n}.jsonl": jsonl(texts(20, n)) for n in range(3)}))
     (data / "0.jsonl").unlink()
     (data / "1.jsonl").unlink()
-    with pytest.raises(InputError, match="had 60 records.*now has 20.*--allow-shrink"):
+    with pytest.raises(InputError, match=r"had 60 records.*now has 20.*--allow-shrink"):
         build(store, data)
     assert build(store, data, allow_shrink=True).source["records_read"] == 20
 
@@ -272,7 +272,7 @@ def test_a_source_that_grows_during_the_build_is_not_published(store, data):
             write(data, {"late.jsonl": jsonl(["late"])})
         return one_by_one(stage, place, jobs)
 
-    with pytest.raises(InputError, match='changed during the build: "late.jsonl"'):
+    with pytest.raises(InputError, match=r'changed during the build: "late.jsonl"'):
         build(store, write(data, {"a.jsonl": jsonl(["early"])}), execute=uploading)
     assert not os.path.exists(f"{store}/datasets/test/manifest.json")
 

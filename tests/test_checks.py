@@ -6,10 +6,10 @@ import shutil
 import msgspec
 import numpy as np
 import pytest
-from support.building import build, contents, flip
-from support.corpora import jsonl, texts, write
 
 import tokenmill
+from support.building import build, contents, flip
+from support.corpora import jsonl, texts, write
 from tokenmill import DatasetError, storage
 from tokenmill.checks.verify import verify
 from tokenmill.format.folder import read_manifest

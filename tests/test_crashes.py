@@ -7,9 +7,9 @@ import sys
 import time
 
 import pytest
+
 from support.building import build_recipe, contents, recipe_of
 from support.corpora import jsonl, texts, write
-
 from tokenmill import storage
 from tokenmill.checks.verify import verify
 from tokenmill.format.folder import read_manifest

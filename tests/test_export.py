@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from support.building import flip
 
+from support.building import flip
 from tokenmill import DatasetError, UsageError
 from tokenmill.export import export
 

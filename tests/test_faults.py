@@ -8,10 +8,10 @@ import threading
 
 import numpy as np
 import pytest
+
 from support.building import build, contents
 from support.corpora import jsonl, texts, write
 from support.processes import S3Server
-
 from tokenmill import StorageError, storage
 from tokenmill.history import log
 from tokenmill.stages.build import one_by_one
@@ -127,14 +127,14 @@ def test_wrong_keys(s3, proxy, data, monkeypatch, variable, message):
 
 
 def test_a_missing_bucket(proxy, data):
-    with pytest.raises(StorageError, match="s3://no-such-bucket/.*the bucket does not exist"):
+    with pytest.raises(StorageError, match=r"s3://no-such-bucket/.*the bucket does not exist"):
         build("s3://no-such-bucket/store", write(data, {"a.txt": "a"}))
     assert len(proxy.requests) <= 2
 
 
 def test_a_read_only_bucket(s3, proxy, data):
     proxy.choose = lambda request: "403" if request.command == "PUT" else None
-    with pytest.raises(StorageError, match="Cannot write s3://.*access denied"):
+    with pytest.raises(StorageError, match=r"Cannot write s3://.*access denied"):
         build(s3, write(data, {"a.txt": "a"}))
     assert proxy.faults["403"] == 1
 

@@ -14,11 +14,11 @@ import pytest
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from prefect.client.schemas.sorting import FlowRunSort
+
+import tokenmill
 from support.building import build, recipe_of
 from support.corpora import jsonl, texts, write
 from support.processes import wait_for
-
-import tokenmill
 from tokenmill.stages.jobs import STAGES
 
 TOKENMILL = [sys.executable, "-m", "tokenmill"]

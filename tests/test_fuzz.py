@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import corpora
 
+from support import corpora
 from tokenmill import DatasetError, UsageError
 from tokenmill.format.index import decode_index, encode_index
 from tokenmill.format.manifest import decode_manifest

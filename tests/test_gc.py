@@ -7,10 +7,10 @@ import time
 
 import numpy as np
 import pytest
+
 from support.building import build, contents
 from support.corpora import jsonl, texts, write
 from support.processes import wait_for
-
 from tokenmill import DatasetError, UsageError, storage
 from tokenmill.checks.verify import verify
 from tokenmill.format.folder import read_manifest

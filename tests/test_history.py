@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from support.building import build, contents, flip, recipe_of
-from support.corpora import jsonl, texts, write
 
 import tokenmill
+from support.building import build, contents, flip, recipe_of
+from support.corpora import jsonl, texts, write
 from tokenmill import storage
 
 

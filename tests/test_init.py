@@ -3,6 +3,7 @@
 import gzip
 
 import pytest
+
 from support.building import build_recipe
 from support.corpora import delimited, jsonl, parquet, tar, texts, write
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.building import build
-from support.corpora import jsonl, texts, write
 
 import tokenmill
+from support.building import build
+from support.corpora import jsonl, texts, write
 from tokenmill import UsageError
 from tokenmill.reader.order import Layout, key_of, permute, windows_at
 from tokenmill.reader.packing import best_fit

@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
 from support.corpora import jsonl, texts, write
 
 ROOT = Path(__file__).parent.parent

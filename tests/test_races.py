@@ -4,10 +4,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.building import build
-from support.corpora import jsonl, texts, write
 
 import tokenmill
+from support.building import build
+from support.corpora import jsonl, texts, write
 from tokenmill import StorageError, storage
 from tokenmill.checks.verify import verify
 from tokenmill.history import log, versions
@@ -86,7 +86,7 @@ def test_a_store_without_conditional_writes(s3, proxy, data, monkeypatch, answer
         answer if request.headers["If-Match"] or request.headers["If-None-Match"] else None
     )
     with pytest.raises(
-        StorageError, match="does not honour conditional writes.*TOKENMILL_SINGLE_WRITER=1"
+        StorageError, match=r"does not honour conditional writes.*TOKENMILL_SINGLE_WRITER=1"
     ):
         build(s3, write(data, {"a.txt": "a"}))
     assert storage.walk(s3) == {}

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.building import build, contents, flip
-from support.corpora import jsonl, parquet, tar, texts, write
 
 import tokenmill
+from support.building import build, contents, flip
+from support.corpora import jsonl, parquet, tar, texts, write
 from tokenmill import DatasetError, Origin, StorageError, UsageError, storage
 
 
@@ -99,7 +99,7 @@ def test_no_dataset(tmp_path):
 
 def test_another_tokenizer_file_is_refused(shared, copy):
     flip(f"{copy}/{shared.manifest['tokenizer_path']}")
-    with pytest.raises(DatasetError, match="tokenizer.json has the SHA-256"):
+    with pytest.raises(DatasetError, match=r"tokenizer.json has the SHA-256"):
         tokenmill.open_dataset(copy)
 
 
@@ -155,7 +155,8 @@ def test_every_document_leads_back_to_its_record(store, data):
 
 def test_the_reader_imports_nothing_heavy(shared):
     script = (
-        "import sys, tokenmill; next(iter(tokenmill.open_dataset(sys.argv[1])['train'].loader(8, 2)));"
+        "import sys, tokenmill;"
+        "next(iter(tokenmill.open_dataset(sys.argv[1])['train'].loader(8, 2)));"
         "print(*{name.partition('.')[0] for name in sys.modules})"
     )
     loaded = subprocess.run(

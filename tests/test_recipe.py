@@ -7,9 +7,9 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+
 from support.building import build_recipe
 from support.corpora import jsonl, parquet, texts, write
-
 from tokenmill import Recipe, UsageError
 from tokenmill.recipe import load_recipe
 from tokenmill.recipe.loading import parse

@@ -6,10 +6,10 @@ import os
 
 import numpy as np
 import pytest
-from support.building import build, contents, flip
-from support.corpora import jsonl, texts, write
 
 import tokenmill
+from support.building import build, contents, flip
+from support.corpora import jsonl, texts, write
 from tokenmill.reader.order import Layout, key_of, windows_at
 
 

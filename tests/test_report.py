@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+
 from support.building import build
 from support.corpora import jsonl, texts, write
-
 from tokenmill import storage
 from tokenmill.format.folder import read_manifest
 from tokenmill.report import figures

@@ -5,9 +5,9 @@ import random
 
 import pyarrow as pa
 import pytest
+
 from support.building import build, extracted
 from support.corpora import delimited, jsonl, parquet, texts, write
-
 from tokenmill import InputError
 
 

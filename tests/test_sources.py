@@ -6,9 +6,9 @@ from email.utils import formatdate
 
 import fsspec
 import pytest
+
 from support.building import build, contents, extracted
 from support.corpora import jsonl, parquet, texts, write, zipped
-
 from tokenmill import InputError, StorageError
 from tokenmill.errors import TransientError
 
@@ -81,7 +81,7 @@ def test_globs_and_lists(any_store, patterns, found):
 
 @pytest.mark.parametrize("path", ["*.none", "missing.txt", "."])
 def test_a_path_that_matches_nothing_is_an_error(store, data, path):
-    with pytest.raises(InputError, match='no file found. Check the path of source "source-1"'):
+    with pytest.raises(InputError, match=r'no file found. Check the path of source "source-1"'):
         build(store, data / path)
 
 
@@ -119,7 +119,8 @@ def test_a_list_of_urls_with_hashes(store, data, site):
     write(
         data,
         {
-            "urls": f"\ufeff# Our files\r\n{site.url}/v1/more/b.jsonl  {digest}\r\n\r\n{site.url}/v1/a b.jsonl\r\n"
+            "urls": f"\ufeff# Our files\r\n{site.url}/v1/more/b.jsonl  {digest}\r\n"
+            f"\r\n{site.url}/v1/a b.jsonl\r\n"
         },
     )
     built = build(store, {"url_list": str(data / "urls")})
@@ -133,7 +134,7 @@ def test_a_given_hash_is_checked_even_against_a_copy(store, data):
     build(store, write(data, {"a.txt": "a"}))
     with pytest.raises(InputError, match="has the SHA-256 ca978112"):
         build(store, {"path": str(data), "sha256": "0" * 64})
-    with pytest.raises(InputError, match='gives a sha256 for "b.txt"'):
+    with pytest.raises(InputError, match=r'gives a sha256 for "b.txt"'):
         build(store, {"path": str(data), "sha256": {"b.txt": "0" * 64}})
 
 
@@ -182,7 +183,7 @@ def test_what_cannot_succeed_is_not_retried_and_what_may_is_not_retried_for_ever
     store, site, monkeypatch
 ):
     site.files["/a.txt"], site.script = b"a", [(403, {})] * 9
-    with pytest.raises(StorageError, match="a.txt: access denied"):
+    with pytest.raises(StorageError, match=r"a.txt: access denied"):
         build(store, f"{site.url}/a.txt")
     assert len(site.downloads()) == 1
     monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "0.2")
@@ -198,7 +199,7 @@ def test_a_file_that_changes_during_its_download_is_noticed(store, site, etags):
         return 100
 
     site.files["/a.txt"], site.script, site.etags = b"old " * 1000, [replace_and_cut], etags
-    with pytest.raises(InputError, match="a.txt changed while it was read"):
+    with pytest.raises(InputError, match=r"a.txt changed while it was read"):
         build(store, f"{site.url}/a.txt")
 
 
@@ -340,7 +341,7 @@ def test_the_commit_is_pinned_and_unchanged_files_are_not_fetched_again(store, h
 def test_a_hub_file_is_checked_against_its_hash(store, hub):
     commit(hub, ["a.parquet"])
     hub.files = {path: data[::-1] for path, data in hub.files.items()}
-    with pytest.raises(InputError, match="a.parquet has the SHA-256"):
+    with pytest.raises(InputError, match=r"a.parquet has the SHA-256"):
         splits(store)
 
 

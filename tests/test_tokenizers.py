@@ -1,16 +1,17 @@
 """Loading tokenizers, finding their roles, and encoding as `tokenizers` does."""
 
 import hashlib
+import itertools
 import json
 import pickle
 import shutil
 
 import pytest
 import tokenizers
-from support.building import build
-from support.corpora import jsonl, texts, write
 
 import tokenmill
+from support.building import build
+from support.corpora import jsonl, texts, write
 from tokenmill import InputError, StorageError, UsageError
 from tokenmill.tokenizer import engines
 from tokenmill.tokenizer.bytelevel import GPT4_PATTERN
@@ -135,7 +136,7 @@ def test_only_the_roles_of_the_framing_are_required(store, data, tmp_path):
     assert build(store, write(data, {"a.txt": "a"}), tokenizer=load).manifest[
         "special_token_ids"
     ] == {"eos": 0}
-    with pytest.raises(InputError, match='"bos.eos" needs the role bos.*tokenizer.special_tokens'):
+    with pytest.raises(InputError, match=r'"bos.eos" needs the role bos.*tokenizer.special_tokens'):
         build(store, data, tokenizer=load, framing="bos+eos")
 
 
@@ -219,7 +220,7 @@ def test_a_hub_model_that_moves_keeps_its_ids_but_a_changed_file_does_not(
 
 def test_what_is_not_a_tokenizer_is_named(tmp_path, hub):
     write(tmp_path, {"a.json": '{"model": 1}'})
-    with pytest.raises(InputError, match="a.json is not a tokenizer that `tokenizers` can read"):
+    with pytest.raises(InputError, match=r"a.json is not a tokenizer that `tokenizers` can read"):
         tokenmill.load_tokenizer(tmp_path / "a.json")
     with pytest.raises(StorageError, match="There is no tokenizer at"):
         tokenmill.load_tokenizer(tmp_path / "none")
@@ -235,7 +236,7 @@ def test_text_that_would_yield_a_reserved_id_is_a_bad_record(store, data, patter
     }
     write(data, {"a.jsonl": jsonl(["first", "EOS\n" * 99, "last"])})
     with pytest.raises(
-        InputError, match='a.jsonl, record 2: its text encodes to the special token "EOS"'
+        InputError, match=r'a.jsonl, record 2: its text encodes to the special token "EOS"'
     ):
         build(store, data, tokenizer=settings)
     built = build(store, data, tokenizer=settings, max_bad_records=1)
@@ -264,7 +265,7 @@ def test_the_fast_engine_gives_the_ids_of_tokenizers(pattern, normalizer):
     engine = engines.engine(tokenizer.file)
     ids, offsets = engine.encode(texts_of([text.encode() for text in documents]), parallel=True)
     assert isinstance(engine, engines.Fast)
-    assert [ids[a:b].tolist() for a, b in zip(offsets, offsets[1:], strict=False)] == list(
+    assert [ids[a:b].tolist() for a, b in itertools.pairwise(offsets)] == list(
         map(tokenizer.encode, documents)
     )
 

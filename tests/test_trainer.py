@@ -5,9 +5,9 @@ import pytest
 import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+
 from support.building import build
 from support.corpora import jsonl, texts, write
-
 from tokenmill.recipe import TokenizerSettings
 from tokenmill.tokenizer import training
 from tokenmill.tokenizer.bpe.count import Words, summed

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+import tokenmill
 from support.building import contents
 from support.corpora import write
 from support.processes import free_port
-
-import tokenmill
 
 pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 ROOT = Path(__file__).parent.parent.parent
@@ -145,7 +145,8 @@ def test_the_documented_install_for_a_training_image(remote, shared, tmp_path):
         ROOT / "constraints.txt",
     ]
     subprocess.run([*install, *packages.split()], check=True)
-    script = "import sys, tokenmill; print(next(iter(tokenmill.open_dataset(sys.argv[1])['train'].loader(8, 1))).inputs.tolist())"
+    script = "import sys, tokenmill; train = tokenmill.open_dataset(sys.argv[1])['train']"
+    script += "; print(next(iter(train.loader(8, 1))).inputs.tolist())"
     done = subprocess.run(
         [python, "-c", script, remote],
         env=os.environ | {"PYTHONPATH": str(ROOT / "src")},

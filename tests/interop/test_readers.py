@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 import pytest
-from support.building import build
-from support.corpora import jsonl, texts, write
 
 import tokenmill
+from support.building import build
+from support.corpora import jsonl, texts, write
 from tokenmill.export import export
 
 pytestmark = pytest.mark.interop

@@ -7,11 +7,11 @@ import sys
 
 import psutil
 import pytest
+
+import tokenmill
 from support import processes
 from support.building import recipe_of
 from support.corpora import jsonl, texts, write
-
-import tokenmill
 
 pytestmark = pytest.mark.service
 

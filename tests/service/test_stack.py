@@ -13,13 +13,13 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.schedules import RRuleSchedule
 from prefect.states import Cancelling
+
+import tokenmill
 from support import processes
 from support.building import build, recipe_of
 from support.corpora import jsonl, texts, write
 from support.processes import wait_for
 from support.stack import ROOT, SECRETS, Stack, compose_config
-
-import tokenmill
 from tokenmill import storage
 from tokenmill.history import log
 
@@ -85,7 +85,7 @@ def test_the_api_and_s3_want_their_secrets(stack):
         settings["PREFECT_API_URL"] + "/admin/settings",
         settings["AWS_ENDPOINT_URL"] + "/tokenmill/recipes/demo.yaml",
     ):
-        with pytest.raises(urllib.error.HTTPError, match="40[13]"):
+        with pytest.raises(urllib.error.HTTPError, match=r"40[13]"):
             urllib.request.urlopen(url)
 
 
@@ -172,6 +172,20 @@ def test_the_other_deployments(api, tmp_path):
     state = ended(api, submit(api, "verify-dataset/weekly-demo", dataset=built.folder))
     assert (state.name, state.message[:7]) == ("Failed", "Version")
     assert f"{built.shards()[0]['path']} is missing" in state.message
+
+
+def test_the_documented_automation_starts_a_run_from_the_event(stack, api, tmp_path):
+    follower = api.read_deployment_by_name("verify-dataset/weekly-demo").id
+    automation = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/operations.md").read_text(), re.S)[1]
+    automation = automation.replace("YOUR-DEPLOYMENT-ID", str(follower))
+    write(tmp_path, {"a.yaml": automation.replace("dataset.stories", "dataset.followed")})
+    done = stack.run(["prefect", "automation", "create", "--from-file", tmp_path / "a.yaml"])
+    assert done.returncode == 0, done.stdout
+    ended(api, submit(api, "build-dataset/adhoc", recipe=recipe_of(corpus("f"), name="followed")))
+    named = FlowRunFilter(name={"like_": "verify followed"})
+    (run,) = wait_for(lambda: api.read_flow_runs(flow_run_filter=named), "the automation's run")
+    assert run.parameters["dataset"] == tokenmill.open_dataset(f"{DATASETS}/followed").url
+    assert ended(api, run.id).name == "Completed"
 
 
 def test_wrong_runs_fail_before_any_work(api, tmp_path):

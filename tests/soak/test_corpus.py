@@ -7,9 +7,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+
 from support.building import build, recipe_of
 from support.corpora import jsonl, write
-
 from tokenmill.checks.verify import verify
 from tokenmill.flows.build import read_corpus
 from tokenmill.format.folder import read_manifest

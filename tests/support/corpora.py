@@ -107,6 +107,23 @@ def zipped(members):
     return sink.getvalue()
 
 
+TWO = ['Grüße, "friend"', "second; 東京\nline"]
+CONTAINERS = {
+    "a.jsonl": jsonl,
+    "a.json": json_array,
+    "pretty.json": lambda rows: json_array(rows, 2),
+    "a.parquet": parquet,
+    "a.arrow": arrow,
+    "a.feather": lambda rows: arrow(rows, pa.ipc.new_file),
+    "a.csv": delimited,
+    "a.tsv": lambda rows: delimited(rows, "\t"),
+    "a.tar": lambda rows: tar(
+        {"x/1.parquet": parquet(rows[:1]), "x/2.jsonl.gz": gzip.compress(jsonl(rows[1:]))}
+    ),
+    "a.zip": lambda rows: zipped({"2.jsonl": jsonl(rows[1:]), "1.parquet": parquet(rows[:1])}),
+}
+
+
 def write(folder, files):
     """To a folder or to S3. Returns the folder."""
     for name, data in files.items():

@@ -61,7 +61,8 @@ class Files(Server):
     def __init__(self):
         super().__init__()
         self.files, self.redirects = {}, {}
-        self.script = []  # for each GET in turn: a status with headers, a length to cut at, or a call
+        # For each GET in turn: a status with headers, a length to cut at, or a call.
+        self.script = []
         self.etags = self.ranges = True
 
     def respond(self, request):
