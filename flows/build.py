@@ -2,6 +2,7 @@
 
 from prefect import flow
 
+from tokenmill import storage
 from tokenmill.history.leases import Lease
 from tokenmill.recipe import Recipe
 from tokenmill.stages.accounts import require_few_bad
@@ -106,6 +107,7 @@ def train_tokenizer(
     """
     output = urls.absolute(require_absolute("an output folder", output))
     access.require("STORES", output)
+    storage.require_writable(output)
     with open_build(recipe, store, executor, workers, retrain=retrain, refresh=refresh) as build:
         result = saved(build, until_done(build, up_to_train), output)
     announce_tokenizer(build.recipe.name, result)

@@ -52,7 +52,7 @@ class Scene:
 
     def __init__(self, root, data, documents):
         self.root = root
-        self.recipe = recipe_of(data, shard_size=documents * 300, holdout={"validation": 0.2})
+        self.recipe = recipe_of(data, shard_size=documents * 300, holdout={"validation": 0.4})
         write(data, {"a.jsonl": jsonl(texts(documents))})
         self.old = build_recipe(f"{root}/old", self.recipe)
         self.before = contents(f"{root}/old")

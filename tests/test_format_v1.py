@@ -13,47 +13,42 @@ import pytest
 import tokenmill
 
 FOLDER = Path(__file__).parent / "data" / "format-v1"
+FIRST = "052e5ae6b97b41e1837a76d332641f035ddfa70cab452d4acc8d8a8d557a8269"
+CURRENT = "5ecbc45a205d7e9b2f1cb107a468faf9974666ebaa1a99e030cfa4e8ee8e4fb9"
 
 
 def digest(loader, steps):
-    arrays = (array for b in itertools.islice(loader, steps) for array in (b.inputs, b.targets))
-    return hashlib.sha256(b"".join(array.astype("<i8").tobytes() for array in arrays)).hexdigest()[
-        :16
-    ]
+    whole = hashlib.sha256()
+    for batch in itertools.islice(loader, steps):
+        whole.update(batch.inputs.astype("<i8").tobytes() + batch.targets.astype("<i8").tobytes())
+    return whole.hexdigest()[:16]
 
 
 def test_it_opens_whole(cli, tmp_path):
-    dataset = tokenmill.open_dataset(FOLDER)
-    assert dataset.version == "V1_VERSION"
+    dataset, tokenizer = tokenmill.open_dataset(FOLDER), tokenmill.load_tokenizer(FOLDER)
+    train = dataset["train"]
+    assert dataset.version == CURRENT
     assert cli("verify", FOLDER, "--json").json["damaged"] == []
-    assert (
-        tokenmill.load_tokenizer(FOLDER).decode(
-            dataset["train"].document(0), skip_special_tokens=True
-        )
-        == "Grüße, 東京!"
-    )
-    assert dataset["train"].origin(0) == ("notes", "a.tar", "first.txt", 1, 0)
-    assert (
-        "Records and drops"
-        in cli("report", FOLDER, "--output", "r.html").out + (tmp_path / "r.html").read_text()
-    )
+    assert tokenizer.decode(train.document(0), skip_special_tokens=True) == "Grüße, 東京!"
+    assert train.origin(0) == ("notes", "a.tar", "first.txt", 1, 0)
+    cli("report", FOLDER, "--output", "report.html")
+    assert "1 bad, 2 duplicate, 1 empty" in (tmp_path / "report.html").read_text()
 
 
 def test_its_history_still_works(cli, tmp_path):
     copy = shutil.copytree(FOLDER, tmp_path / "copy")
-    assert [entry["action"] for entry in cli("versions", copy, "--json").json["log"]] == [
-        "publish",
-        "publish",
-    ]
-    assert cli("rollback", copy, "--json").json["version"] == "V1_FIRST"
+    log = cli("versions", copy, "--json").json["log"]
+    assert [entry["version"] for entry in log] == [FIRST, CURRENT]
+    cli("rollback", copy)
+    assert tokenmill.open_dataset(copy).version == FIRST
 
 
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [
-        ({}, "V1_A"),
-        ({"seed": 7, "start": 10**12, "rank": 1, "world_size": 2}, "V1_B"),
-        ({"packing": True}, "V1_C"),
+        ({}, "bba25eefd111a11b"),
+        ({"seed": 7, "start": 10**12, "rank": 1, "world_size": 2}, "915f31003f6f6d2b"),
+        ({"packing": True}, "93d100e99a4d5216"),
     ],
 )
 def test_its_loader_order(options, wanted):
@@ -62,9 +57,5 @@ def test_its_loader_order(options, wanted):
 
 def test_its_mixture_order():
     train = tokenmill.open_dataset(FOLDER)["train"]
-    assert (
-        digest(
-            tokenmill.mix({train.source("notes"): 0.3, train.source("web"): 0.7}).loader(8, 16), 50
-        )
-        == "V1_D"
-    )
+    mixture = tokenmill.mix({train.source("notes"): 0.3, train.source("web"): 0.7})
+    assert digest(mixture.loader(8, 16), 50) == "1fbc350a842612f9"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from tokenmill import storage
 from tokenmill.recipe import Recipe
 from tokenmill.stages.jobs import STAGES, Job, blobs_in, perform, recall
 from tokenmill.storage import access, urls
@@ -28,6 +29,7 @@ def store_of(recipe: Recipe | None, given: urls.Location | None = None) -> str:
     named = given or (recipe.store if recipe else None) or os.environ.get("TOKENMILL_STORE")
     store = urls.absolute(named or DEFAULT_STORE)
     access.require("STORES", store)
+    storage.require_writable(store)
     return store
 
 

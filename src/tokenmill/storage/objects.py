@@ -35,6 +35,11 @@ def _writable(url: str) -> Disk | S3:
     return backend
 
 
+def require_writable(url: str) -> None:
+    """Refuses a kind of location that can only be read. It makes no request."""
+    _writable(url)
+
+
 def width(url: str) -> int:
     """How many small requests to `url`'s storage are worth overlapping."""
     return 1 if urls.is_local(url) else 16

@@ -71,7 +71,7 @@ def _declared(files: Mapping[str, bytes], where: str) -> dict[Role, str]:
 
 def _mended(of: Traits, special: Iterable[str]) -> bytes | None:
     """The file with the changes that it needs; None if it needs none."""
-    spec = of.spec | {"truncation": None, "padding": None, "model": dict(of.model)}
+    spec: dict[str, Any] = of.spec | {"truncation": None, "padding": None, "model": dict(of.model)}
     if spec["model"].get("dropout"):
         spec["model"]["dropout"] = None
     if of.byte_level and not spec["decoder"]:
