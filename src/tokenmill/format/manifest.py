@@ -25,7 +25,7 @@ Positive = Annotated[int, Meta(ge=1, le=2**60)]
 _INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
-class Shard(Struct, frozen=True):
+class Shard(Struct, frozen=True, cache_hash=True):
     source: str
     path: str
     sha256: Hash

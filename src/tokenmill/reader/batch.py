@@ -42,7 +42,7 @@ def padding_id(manifest: Manifest) -> int:
 def gather(rows: list[Row], seq_len: int, like: Tape, consumed: int, boundaries: bool) -> Batch:
     """`like` is any of the tapes: they share a tokenizer."""
     if all(len(row) == 1 and row[0][3] and row[0][2] - row[0][1] == seq_len for row in rows):
-        parts = [part for ((tape, start, stop, _),) in rows for part in tape.parts(start, stop + 1)]
+        parts = [tape.read(start, stop + 1) for ((tape, start, stop, _),) in rows]
         windows = np.frombuffer(b"".join(parts), like.token_type).reshape(len(rows), seq_len + 1)
         inputs, targets = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
         lengths = np.full(len(rows), seq_len)
@@ -59,7 +59,7 @@ def _padded(rows: list[Row], seq_len: int, like: Tape) -> tuple[Ints, Ints, Ints
     for number, row in enumerate(rows):
         at = 0
         for tape, start, stop, goes_on in row:
-            tokens = np.frombuffer(b"".join(tape.parts(start, stop + goes_on)), like.token_type)
+            tokens = np.frombuffer(tape.read(start, stop + goes_on), like.token_type)
             inputs[number, at : at + stop - start] = tokens[: stop - start]
             targets[number, at : at + len(tokens) - 1] = tokens[1:]
             at += stop - start

@@ -48,16 +48,23 @@ class Tape:
             yield self.shards[number], start - first, end - first
             start, number = end, number + 1
 
-    def parts(self, start: int, stop: int, cached: bool = True) -> list[bytes | memoryview]:
-        size, page = self.token_size, self.page if cached else 0
-        return [
-            self.files.shard(shard).read(first * size, last * size, page)
-            for shard, first, last in self.stretches(start, stop)
-        ]
+    def read(self, start: int, stop: int) -> bytes | memoryview:
+        """These tokens' bytes, through the cache. A loader calls this for every row."""
+        number, size = bisect_right(self.token_starts, start) - 1, self.token_size
+        if stop > self.token_starts[number + 1]:
+            return b"".join(self._parts(start, stop, self.page))
+        first, shard = self.token_starts[number], self.files.shard(self.shards[number])
+        return shard.read((start - first) * size, (stop - first) * size, self.page)
 
     def tokens(self, start: int, stop: int) -> NDArray[Any]:
         """A copy, which does not pass through the cache."""
-        return np.frombuffer(bytearray().join(self.parts(start, stop, False)), self.token_type)
+        return np.frombuffer(bytearray().join(self._parts(start, stop, 0)), self.token_type)
+
+    def _parts(self, start: int, stop: int, page: int) -> list[bytes | memoryview]:
+        return [
+            self.files.shard(shard).read(first * self.token_size, last * self.token_size, page)
+            for shard, first, last in self.stretches(start, stop)
+        ]
 
     def document_span(self, number: int) -> tuple[int, int]:
         shard = bisect_right(self.document_starts, number) - 1
