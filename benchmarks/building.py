@@ -102,7 +102,10 @@ def options(bench: Bench) -> None:
 
     row("plain", plain.seconds, stage_seconds(plain), 1.0, megabytes(plain.peak))
     compare("a repeat with nothing new", partial(build, again=True))
-    for arguments in (["--help"], ["inspect", plain.result["manifest"], "--document", "7", "--json"]):
+    for arguments in (
+        ["--help"],
+        ["inspect", plain.result["manifest"], "--document", "7", "--json"],
+    ):
         found = median(partial(run, [sys.executable, "-m", "tokenmill", *arguments]), 5)
         row(f"tokenmill {arguments[0]}", found.seconds, "", "", megabytes(found.peak))
     compare("JSON Lines", partial(build, sources=[str(lines)]))
