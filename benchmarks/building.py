@@ -3,66 +3,57 @@
 import json
 import sys
 from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
 
 from bench import Bench, digest, shard_urls, stage_seconds
 from contenders import batches, files
-from measure import Run, contender, median, megabytes, row, run, table
+from measure import Run, contender, medians, megabytes, row, run, table
 from tokenmill import storage
 
 
 def train(bench: Bench) -> None:
-    table(
-        "Training 32,768 tokens", "trainer", "seconds", "times ours", "peak memory", "same tokens"
-    )
-    ours = None
-    for name in ("tokenmill", "gigatoken", "rustbpe", "tokenizers"):
-        found = median(partial(contender, f"train_{name}", bench.corpus, "gpt2"), bench.repeats)
-        ours = ours or found
-        same = len({*found.result["tokens"]} & {*ours.result["tokens"]}) / len(
-            ours.result["tokens"]
-        )
-        assert found.result.get("file", ours.result["file"]) == ours.result["file"], (
-            "the files differ"
-        )
-        agreement = "the same file" if "file" in found.result else f"{same:.2%}"
+    names = ("tokenmill", "gigatoken", "rustbpe", "tokenizers")
+    trainers = {name: partial(contender, f"train_{name}", bench.corpus, "gpt2") for name in names}
+    runs = medians(trainers, bench.repeats)
+    ours = runs["tokenmill"]
+    assert runs["tokenizers"].result["file"] == ours.result["file"], "the files differ"
+    table("Training 32,768 tokens", "trainer", "seconds", "times ours", "peak memory", "agreement")
+    for name, found in runs.items():
+        tokens = ours.result["tokens"]
+        shared = len({*found.result["tokens"]} & {*tokens}) / len(tokens)
+        agreement = "the same file" if "file" in found.result else f"{shared:.2%} of tokens"
         row(name, found.seconds, found.seconds / ours.seconds, megabytes(found.peak), agreement)
 
 
-def _peer(bench: Bench, name: str, pattern: str, wanted: str) -> Run:
-    found = contender(name, bench.corpus, bench.gpt2, output := bench.empty("peer"))
-    assert digest(sorted(output.glob(pattern))) == wanted, f"{name} gives other tokens"
-    return found
-
-
 def build(bench: Bench) -> None:
-    table("Encoding with GPT-2", "tool", "process, s", "times ours", "work alone, s", "peak memory")
     first = bench.build()
-    ours = median(bench.build, bench.repeats)
-    wanted = digest(shard_urls(ours))
-    for name, found in (("tokenmill", ours), ("tokenmill, new Prefect database", first)):
-        row(
-            name,
-            found.seconds,
-            found.seconds / ours.seconds,
-            stage_seconds(found),
-            megabytes(found.peak),
-        )
-    for name, pattern in (("bare_loop", "*.bin"), ("datatrove", "*.ds")):
-        found = median(partial(_peer, bench, name, pattern, wanted), bench.repeats)
-        row(
-            name,
-            found.seconds,
-            found.seconds / ours.seconds,
-            found.result.get("seconds", ""),
-            megabytes(found.peak),
-        )
-    print(
-        "\nStages:",
-        ", ".join(f"{name} {s['seconds']:.1f}" for name, s in ours.result["stages"].items()),
-    )
+    wanted = digest(shard_urls(first))
+
+    def peer(name: str, pattern: str) -> Run:
+        found = contender(name, bench.corpus, bench.gpt2, output := bench.empty("peer"))
+        assert digest(sorted(output.glob(pattern))) == wanted, f"{name} gives other tokens"
+        return found
+
+    tools = {
+        "tokenmill": bench.build,
+        "the bare loop": partial(peer, "bare_loop", "*.bin"),
+        "datatrove": partial(peer, "datatrove", "*.ds"),
+    }
+    runs = medians(tools, bench.repeats) | {"tokenmill, new Prefect database": first}
+    ours = runs["tokenmill"]
+    table("Encoding with GPT-2", "tool", "process, s", "times ours", "work alone, s", "peak memory")
+    for name, found in runs.items():
+        work = stage_seconds(found) if "stages" in found.result else found.result.get("seconds", "")
+        row(name, found.seconds, found.seconds / ours.seconds, work, megabytes(found.peak))
+    stages = (f"{name} {stage['seconds']:.1f}" for name, stage in ours.result["stages"].items())
+    print("\nStages:", ", ".join(stages))
 
 
-def options(bench: Bench) -> None:
+def _as_json_lines(bench: Bench) -> tuple[Path, Path]:
+    """The corpus, and an evaluation file with a passage from every twentieth document."""
     lines, exam = bench.empty("jsonl"), bench.scratch / "exam.jsonl"
     with exam.open("w") as questions:
         for path in files(bench.corpus):
@@ -73,49 +64,57 @@ def options(bench: Bench) -> None:
             questions.writelines(
                 json.dumps({"text": t[len(t) // 2 :][:1000]}) + "\n" for t in texts[::20]
             )
+    return lines, exam
+
+
+def options(bench: Bench) -> None:
+    lines, exam = _as_json_lines(bench)
     build = partial(bench.build, server=bench.prefect_url)
+    wanted = digest(shard_urls(build()))
 
-    def on_s3() -> Run:
-        return build(sources=[source], store=bench.new_prefix())
+    def same(*flags: str, **settings: Any) -> Run:
+        found = build(*flags, **settings)
+        assert digest(shard_urls(found)) == wanted, f"{flags or settings} gives other tokens"
+        return found
 
-    table(
-        "Options, on a running server",
-        "build",
-        "process, s",
-        "stages, s",
-        "stages, times plain",
-        "peak memory",
-    )
-    plain = median(build, bench.repeats)
-    wanted = digest(shard_urls(plain))
+    def command(*arguments: object) -> Run:
+        return run([sys.executable, "-m", "tokenmill", *arguments])
 
-    def compare(name: str, measure: partial[Run], same_tokens: bool = True) -> None:
-        found = median(measure, bench.repeats)
-        assert not same_tokens or digest(shard_urls(found)) == wanted, f"{name} gives other tokens"
-        row(
-            name,
-            found.seconds,
-            stage_seconds(found),
-            stage_seconds(found) / stage_seconds(plain),
-            megabytes(found.peak),
-        )
+    dataset = bench.store / "datasets" / "bench"
+    cases = {
+        "plain": same,
+        "a repeat with nothing new": partial(build, again=True),
+        "tokenmill --help": partial(command, "--help"),
+        "tokenmill inspect": partial(command, "inspect", dataset, "--document", 7, "--json"),
+        "JSON Lines": partial(same, sources=[str(lines)]),
+        "--executor processes": partial(same, "--executor", "processes"),
+        "dedup": partial(build, dedup=True),
+        "decontaminate": partial(same, decontaminate={"sources": [str(exam)], "action": "count"}),
+        "a trained tokenizer": partial(build, tokenizer={}),
+    }
+    runs = medians(cases, bench.repeats)
 
-    row("plain", plain.seconds, stage_seconds(plain), 1.0, megabytes(plain.peak))
-    compare("a repeat with nothing new", partial(build, again=True))
-    for arguments in (
-        ["--help"],
-        ["inspect", plain.result["manifest"], "--document", "7", "--json"],
-    ):
-        found = median(partial(run, [sys.executable, "-m", "tokenmill", *arguments]), 5)
-        row(f"tokenmill {arguments[0]}", found.seconds, "", "", megabytes(found.peak))
-    compare("JSON Lines", partial(build, sources=[str(lines)]))
-    compare("--executor processes", partial(build, "--executor", "processes"))
-    compare("dedup", partial(build, dedup=True), False)
-    compare(
-        "decontaminate", partial(build, decontaminate={"sources": [str(exam)], "action": "count"})
-    )
-    compare("a trained tokenizer", partial(build, tokenizer={}), False)
-    source = bench.new_prefix()
+    source = bench.new_prefix()  # the S3 server starts only now: it is not always idle at rest
     for path in files(bench.corpus):
         storage.write(f"{source}/{path.name}", path.read_bytes())
-    compare("from S3 to S3", partial(on_s3))
+    server, costs = psutil.Process(bench.s3.process.pid), []
+
+    def on_s3() -> Run:
+        before = sum(server.cpu_times())
+        found = build(sources=[source], store=bench.new_prefix())
+        costs.append(f"{sum(server.cpu_times()) - before:.0f}")
+        assert digest(shard_urls(found)) == wanted, "S3 gives other tokens"
+        return found
+
+    runs |= medians({"from S3 to S3": on_s3}, bench.repeats)
+    header = "process, s", "times plain", "stages, s", "times plain", "peak memory"
+    table("Options, on a running server", "build", *header)
+    plain = runs["plain"]
+    for name, found in runs.items():
+        cells: list[object] = [""] * 4
+        if "stages" in (found.result or {}):
+            stages = stage_seconds(found)
+            ratios = found.seconds / plain.seconds, stages / stage_seconds(plain)
+            cells = [ratios[0], stages, ratios[1], megabytes(found.peak)]
+        row(name, found.seconds, *cells)
+    print(f"\nCPU seconds of the S3 server in each build: {', '.join(costs)}.")

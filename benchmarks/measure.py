@@ -1,11 +1,10 @@
 """Times commands in processes of their own, and prints tables."""
 
 import json
-import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,13 +40,18 @@ def contender(name: str, *arguments: object) -> Run:
     return run([sys.executable, Path(__file__).with_name("contenders.py"), name, *arguments])
 
 
-def median(measure: Callable[[], Run], repeats: int) -> Run:
-    """The run with the median time. One that takes over a minute is not repeated."""
-    runs = [measure()]
-    while len(runs) < repeats and runs[0].seconds < 60:
-        runs.append(measure())
-    middle = statistics.median_low(one.seconds for one in runs)
-    return next(one for one in runs if one.seconds == middle)
+def medians(measures: Mapping[str, Callable[[], Run]], repeats: int) -> dict[str, Run]:
+    """For each, the run with the median time. They take turns, so that they share the machine's
+    moods. One that takes over a minute is not repeated."""
+    runs: dict[str, list[Run]] = {name: [] for name in measures}
+    for _ in range(repeats):
+        for name, done in runs.items():
+            if not done or done[0].seconds < 60:
+                done.append(measures[name]())
+    return {
+        name: sorted(done, key=lambda one: one.seconds)[(len(done) - 1) // 2]
+        for name, done in runs.items()
+    }
 
 
 def table(title: str, *header: str) -> None:
