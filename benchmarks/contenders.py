@@ -106,7 +106,7 @@ def bare_loop(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:
         encoder, digest = encoders.pop(), hashlib.sha256()
         with open(Path(output, f"{path.stem}.bin"), "wb") as file:
             for texts in batches([path]):
-                strings = ak.drop_none(ak.from_arrow(texts))
+                strings = ak.from_arrow(texts.cast(pa.large_binary()))
                 ids = encoder.encode_batch(strings, parallel=False).layout
                 framed = np.insert(ids.content.data.astype("<u2"), ids.offsets.data[1:], 50256)
                 digest.update(framed)
