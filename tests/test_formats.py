@@ -297,10 +297,19 @@ def test_utf16_without_a_mark_is_not_read_as_nuls(read):
         'id, text\n1, "a, b"\n2, c\n',
         'id,text\n1,"a, b"\nid,text\n2,c\n',
         "text\na, b\nc\n",
+        'id,text\n1,"a, b"\n  \n2,c\n',
     ],
 )
 def test_the_delimiter_and_the_header_are_found(read, content):
     assert read("a.csv", content) == ["a, b", "c"]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n"], ids=repr)
+@pytest.mark.parametrize("inner", ["\n", "\r\n"], ids=repr)
+def test_a_cells_line_breaks_may_differ_from_the_rows(read, end, inner):
+    rows = ["A title", f'"row{inner}number",text', f'1,"a{inner}b"', "2,c", ""]
+    assert read("a.csv", end.join(rows)) == ["a\nb", "c"]
+    assert read("a.csv", end.join(rows), keep_crlf=True) == [f"a{inner}b", "c"]
 
 
 def test_csv_faults_name_their_line(read):

@@ -66,6 +66,8 @@ def test_a_wrong_recipe_says_what_is_wrong(settings, message):
     [
         ("name: a\nsources: [\n", "line 3: not valid YAML"),
         ("name: a\nname: b\n", 'line 2.*duplicate key "name"'),
+        ("name: a\nsources:\n\t- b\n", "Line 3 has a tab"),
+        ("name:\xa0a\nsources: [b]\n", "Line 1 has a no-break space"),
         ("- a", "is not a recipe"),
         (b"name: \xe9", "line 1: not UTF-8"),
     ],

@@ -70,9 +70,19 @@ def parse(data: bytes, where: str) -> Any:
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = re.sub(r" with value .*", "", error.problem or "", flags=re.DOTALL)
-        raise UsageError(f"{where}, line {line}: not valid YAML: {problem}.") from None
+        message = f"{where}, line {line}: not valid YAML: {problem}."
+        raise UsageError(message + _odd_spaces(text)) from None
     except (YAMLError, ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
         raise UsageError(f"{where}: not valid YAML or JSON: {error}.") from None
+
+
+def _odd_spaces(text: str) -> str:
+    """Names what looks like a space in an editor, and is none to YAML."""
+    odd = re.search(r"^ *(\t)|\xa0", text, re.MULTILINE)
+    if not odd:
+        return ""
+    line, kind = text.count("\n", 0, odd.start()) + 1, "tab" if odd[1] else "no-break space"
+    return f" Line {line} has a {kind}; use plain spaces."
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

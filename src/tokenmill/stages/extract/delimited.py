@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tokenmill.display import quoted
+from tokenmill.display import counted, quoted
 from tokenmill.stages.extract.records import (
     MAX_RECORD_BYTES,
     TOO_LARGE,
@@ -17,7 +17,7 @@ from tokenmill.stages.extract.records import (
     Record,
     Unreadable,
 )
-from tokenmill.stages.extract.stream import HEAD, Stream, line_end, pieces
+from tokenmill.stages.extract.stream import HEAD, Stream, pieces, without_crlf
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\ud800"  # for a single column; decoding never gives it
@@ -68,6 +68,8 @@ def find_header(head: bytes, reading: Reading) -> Header | None:
 
 
 def read_csv(stream: Stream, reading: Reading) -> Iterator[Record]:
+    if not reading.source.keep_crlf:
+        stream = Stream(filter(None, without_crlf(stream)))
     head = stream.peek(HEAD)
     if not head.strip():
         return
@@ -83,21 +85,23 @@ def read_csv(stream: Stream, reading: Reading) -> Iterator[Record]:
     )
     dialect = _dialect(header.delimiter, reading)
     dialect["skipinitialspace"] = header.spaced
-    lines = _lines(stream, line_end(head), reading.source.keep_crlf)
-    rows = csv.reader(itertools.islice(lines, header.line, None), strict=True, **dialect)
+    end, skipped = _line_end(head, header)
+    lines = _lines(stream, end, end.decode() if reading.source.keep_crlf else "\n")
+    rows = csv.reader(itertools.islice(lines, skipped, None), strict=True, **dialect)
     width = len(header.names)
     while True:
-        line = header.line + rows.line_num + 1
+        line = skipped + rows.line_num + 1
         try:
             row = next(rows, None)
         except csv.Error as error:
             raise _misquoted(str(error), line) from None
         if row is None:
             return
-        if not any(row) or (width > 1 and row == header.names):  # files joined by `cat`
+        blank = not any(row) or (len(row) == 1 < width and row[0].isspace())
+        if blank or (width > 1 and row == header.names):  # files joined by `cat`
             continue
         if len(row) < len(header.names) - _unnamed(header) or any(row[width:]):
-            cause = f"the row has {len(row)} columns, but the header has {width}."
+            cause = f"the row has {counted(len(row), 'column')}, but the header has {width}."
             yield line, Bad(f"{cause} Mend its quotes, or set `delimiter` on the source."), ()
         else:
             text = row[text_at].encode(errors="surrogateescape")
@@ -135,9 +139,17 @@ def _column(name: str, header: Header, reading: Reading) -> int:
     return places[0]
 
 
-def _lines(stream: Stream, end: bytes, keep_crlf: bool) -> Iterator[str]:
+def _line_end(head: bytes, header: Header) -> tuple[bytes, int]:
+    """What ends the header ends every row; cells may hold other line breaks. Also gives how many
+    such lines the title and the header take."""
+    above = b"".join(head.splitlines(keepends=True)[: header.line])
+    following = head[len(above) :].lstrip(b"\r")[:1]
+    end = b"\r" if above.endswith(b"\r") and following not in b"\n" else b"\n"
+    return end, above.count(end, 0, -1) + 1
+
+
+def _lines(stream: Stream, end: bytes, new_end: str) -> Iterator[str]:
     for number, line in enumerate(pieces(stream, end), 1):
         if line is None:
             raise Unreadable(TOO_LARGE.cause, number)
-        text = (line if keep_crlf else line.removesuffix(b"\r")).decode(errors="surrogateescape")
-        yield text + "\n"
+        yield line.decode(errors="surrogateescape") + new_end
