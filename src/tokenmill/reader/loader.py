@@ -88,11 +88,10 @@ class Loader:
             if not bases:
                 return
             samples = (np.array(bases)[:, None] + own).ravel()
-            rows = self._samples.rows(samples[samples < end])
-            rows += [()] * (len(samples) - len(rows))
-            for step, begin in enumerate(bases):
+            rows = itertools.chain(self._samples.rows(samples[samples < end]), itertools.repeat(()))
+            for begin in bases:
                 consumed = min(end, begin + self.global_batch_size)
-                yield consumed, rows[step * self._rows : (step + 1) * self._rows]
+                yield consumed, list(itertools.islice(rows, self._rows))
 
     def sample(self, number: int) -> Batch:
         """One sample, as a batch of one row. `start` does not move."""
@@ -109,7 +108,8 @@ class Loader:
 
     def _row(self, number: int) -> Row:
         most = 2**62 if self._end is None else self._end - 1
-        return self._samples.rows(np.array([whole("The sample's number", number, 0, most)]))[0]
+        [row] = self._samples.rows(np.array([whole("The sample's number", number, 0, most)]))
+        return row
 
     def get_batch(self, batch_size: int) -> tuple[Ints, Ints]:
         """Inputs and targets drawn at random, with replacement. `start` does not move."""
@@ -117,7 +117,7 @@ class Loader:
         self._draws += batch_size
         draws = derive(key_of(self._samples.identity["seed"], self._rank, "draws"), numbers)
         rows = self._samples.rows((draws >> np.uint64(16)).astype(np.int64))  # from any epoch
-        batch = gather(rows, self.seq_len, self._samples.tapes[0], self.start, False)
+        batch = gather(list(rows), self.seq_len, self._samples.tapes[0], self.start, False)
         return batch.inputs, batch.targets
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Which tokens each sample number stands for."""
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from tokenmill.display import quoted
@@ -26,7 +27,8 @@ class Samples(Protocol):
 
     def epoch_size(self) -> int: ...
 
-    def rows(self, samples: Ints) -> list[Row]: ...
+    def rows(self, samples: Ints) -> Iterable[Row]:
+        """Best made one by one: thousands held at once set off full garbage collections."""
 
 
 def identity_of(tape: Tape, order: str, seed: int | None) -> dict[str, Any]:
@@ -55,10 +57,10 @@ class Windows:
     def epoch_size(self) -> int:
         return self._layout.total
 
-    def rows(self, samples: Ints) -> list[Row]:
+    def rows(self, samples: Ints) -> Iterable[Row]:
         tape, length = self._tape, self._seq_len
         starts = windows_at(samples, self._layout, self._key) * length
-        return [((tape, start, start + length, True),) for start in starts.tolist()]
+        return (((tape, start, start + length, True),) for start in starts.tolist())
 
 
 class InOrder:
@@ -73,9 +75,9 @@ class InOrder:
     def epoch_size(self) -> int:
         return -(-(self._tape.token_count - 1) // self._seq_len)
 
-    def rows(self, samples: Ints) -> list[Row]:
+    def rows(self, samples: Ints) -> Iterable[Row]:
         tape, length = self._tape, self._seq_len
         starts = (samples % self.epoch_size() * length).tolist()
-        return [
+        return (
             ((tape, start, min(start + length, tape.token_count - 1), True),) for start in starts
-        ]
+        )
