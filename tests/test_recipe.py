@@ -28,6 +28,8 @@ SCHEMA = json.loads(files("tokenmill.recipe").joinpath("schema.json").read_text(
         ),
         ({"sources": []}, "sources: List should have at least 1"),
         ({"name": "../up"}, "cannot be a name"),
+        ({"name": "\ud800"}, r'"\\ud800" cannot be a name'),
+        ({"sources": ["\ud800"]}, "holds half of a character"),
         ({"shard_size": "big"}, '"big" is not a size'),
         ({"shard_size": 0}, "shard_size: it should be greater than 0"),
         ({"max_bad_records": "many"}, "a count such as 10"),

@@ -21,7 +21,8 @@ def printable(text: str) -> str:
 
 
 def quoted(text: str, limit: int = 80) -> str:
-    return json.dumps(text if len(text) <= limit else text[:limit] + "…", ensure_ascii=False)
+    shown = json.dumps(text if len(text) <= limit else text[:limit] + "…", ensure_ascii=False)
+    return printable(shown)
 
 
 def listed(names: Iterable[str], limit: int = 12) -> str:

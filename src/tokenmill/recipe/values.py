@@ -95,6 +95,8 @@ def _spelled(value: Any) -> Any:
 def _place(value: str, info: ValidationInfo) -> str:
     if not value or "\0" in value:
         raise ValueError("a path cannot be empty or hold a NUL")
+    if re.search(r"[\ud800-\udc7f\udd00-\udfff]", value):  # the rest stand for a name's raw bytes
+        raise ValueError(f"{quoted(value)} holds half of a character. Type the path again")
     return urls.absolute(value, info.context["folder"]) if info.context else value
 
 
