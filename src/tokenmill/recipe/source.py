@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StrictBool, StrictInt, field_validator, model_validator
 
 from tokenmill.display import quoted
-from tokenmill.recipe.values import Name, Place, Positive, Section, Sha256, Size, Text
+from tokenmill.recipe.values import Name, Place, Positive, Section, Sha256, Size, Text, TextOrEmpty
 
 Format = Literal["auto", "parquet", "arrow", "json", "csv", "text", "code"]
-Value = StrictBool | StrictInt | Annotated[float, Field(strict=True, allow_inf_nan=False)] | str
+Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Value = StrictBool | StrictInt | Finite | TextOrEmpty
 
 
 class Hub(Section):
@@ -41,7 +42,7 @@ class Separator(Section):
 class Join(Section):
     """Joins consecutive rows into one document. With no rule, each file is one document."""
 
-    separator: str = "\n"
+    separator: TextOrEmpty = "\n"
     """What to put between the rows."""
     start: Text | None = None
     """A regular expression (RE2) that finds the first row of each document."""

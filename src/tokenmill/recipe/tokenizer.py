@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tokenmill.display import quoted
 from tokenmill.format.roles import DEFAULT_SPELLINGS, Role
-from tokenmill.recipe.values import Positive, Section, Sha256, Size, Spelled, Text
+from tokenmill.recipe.values import Positive, Section, Sha256, Size, Spelled, Text, place
 from tokenmill.storage import urls
 
 HUB_MODEL = re.compile(r"(?!.*\.json$)(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)
@@ -97,9 +97,7 @@ class TokenizerSettings(Section):
     def _path_or_hub_model(cls, where: str | None, info: ValidationInfo) -> str | None:
         if where is None or not info.context:
             return where
-        if "\0" in where:
-            raise ValueError("a path cannot hold a NUL")
-        url = urls.absolute(where, info.context["folder"])
+        url = place(where, info)
         on_disk = urls.is_local(url) and os.path.exists(url)
         return where if HUB_MODEL.fullmatch(where) and not on_disk else url
 

@@ -92,11 +92,12 @@ def _spelled(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _place(value: str, info: ValidationInfo) -> str:
+def place(value: str, info: ValidationInfo) -> str:
+    """A checked location; absolute, once the recipe's folder is known."""
     if not value or "\0" in value:
         raise ValueError("a path cannot be empty or hold a NUL")
     if re.search(r"[\ud800-\udc7f\udd00-\udfff]", value):  # the rest stand for a name's raw bytes
-        raise ValueError(f"{quoted(value)} holds half of a character. Type the path again")
+        raise ValueError(f"{quoted(value)} holds a lone surrogate, which no path can")
     return urls.absolute(value, info.context["folder"]) if info.context else value
 
 
@@ -108,7 +109,8 @@ Positive = Annotated[int, Field(strict=True, gt=0, lt=2**62)]
 Size = Annotated[Positive, BeforeValidator(_size), _either("integer", f"^{_SIZE}$")]
 Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), _either("number", PERCENT)]
 Name = Annotated[str, AfterValidator(_name)]
+TextOrEmpty = Annotated[str, AfterValidator(_text)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_text)]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 Spelled = Annotated[str, BeforeValidator(_spelled)]
-Place = Annotated[Spelled, AfterValidator(_place)]
+Place = Annotated[Spelled, AfterValidator(place)]
