@@ -16,8 +16,8 @@ from tokenmill.errors import StorageError, UsageError
 from tokenmill.storage import access, urls
 from tokenmill.threads import cores
 
-# Parsing holds the GIL for about a tenth of a build's work, so threads fill about this many cores.
-_MOST_THREADS = 8
+# Tasks hold the GIL for about a sixth of their work, so threads fill about this many cores.
+_MOST_THREADS = 6
 _DASK_SECONDS = 60
 
 
