@@ -11,8 +11,7 @@ import psutil
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.schedules import RRuleSchedule
-from prefect.states import Cancelling
+from prefect.states import Cancelling, Scheduled
 
 import tokenmill
 from support import processes
@@ -55,6 +54,27 @@ def submit(api, deployment, job_variables=None, **parameters):
 
 def ended(api, run):
     return wait_for(lambda: (state := api.read_flow_run(run).state).is_final() and state, "the run")
+
+
+def bring_forward(api, deployment, count):
+    """Makes runs that Prefect planned from a deployment's schedule fall due at one moment.
+
+    A schedule for the next seconds would not do: Prefect may take a minute to notice it.
+    """
+    wanted = FlowRunFilter(
+        deployment_id={"any_": [api.read_deployment_by_name(deployment).id]},
+        state={"type": {"any_": ["SCHEDULED"]}},
+    )
+
+    def planned():
+        runs = api.read_flow_runs(flow_run_filter=wanted, limit=count)
+        return len(runs) == count and [run.id for run in runs]
+
+    runs = wait_for(planned, "the schedule's runs")
+    due = datetime.now(UTC) + timedelta(seconds=15)  # a worker takes a run up to 10 s early
+    for run in runs:
+        api.set_flow_run_state(run, Scheduled(scheduled_time=due))
+    return runs
 
 
 def corpus(name, files=1, documents=100):
@@ -124,32 +144,15 @@ def test_an_adhoc_run_then_scheduled_runs_that_queue_and_publish_nothing(stack, 
         dataset["train"].tokens(0, 50_000)
     )
 
-    nightly, soon = (
-        api.read_deployment_by_name("build-dataset/nightly-demo"),
-        datetime.now(UTC) + timedelta(seconds=15),
-    )
-    rule = RRuleSchedule(
-        rrule=f"DTSTART:{soon:%Y%m%dT%H%M%S}\nRRULE:FREQ=SECONDLY;COUNT=2", timezone="UTC"
-    )
-    api.create_deployment_schedules(nightly.id, [(rule, True)])
-
-    def finished():
-        wanted = FlowRunFilter(
-            deployment_id={"any_": [nightly.id]},
-            state={"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}},
-        )
-        return len(runs := api.read_flow_runs(flow_run_filter=wanted)) >= 2 and sorted(
-            runs, key=lambda run: run.start_time
-        )
-
-    first, second, *_ = wait_for(finished, "two scheduled runs")
-    assert [(run.state.name, run.auto_scheduled) for run in (first, second)] == [
-        ("Completed", True)
+    nights = bring_forward(api, "build-dataset/nightly-demo", 2)
+    assert [ended(api, run).name for run in nights] == ["Completed"] * 2
+    first, second = sorted(map(api.read_flow_run, nights), key=lambda run: run.start_time)
+    assert [(run.auto_scheduled, run.expected_start_time.hour) for run in (first, second)] == [
+        (True, 2)
     ] * 2
+    assert "AwaitingConcurrencySlot" in [s.name for s in api.read_flow_run_states(second.id)]
     assert first.end_time <= second.start_time
-    assert (
-        api.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [first.id, second.id]})) == []
-    )
+    assert api.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": nights})) == []
     assert len(log.entries(f"{DATASETS}/demo")) == 1
 
 
@@ -250,6 +253,7 @@ def test_cancelling_ends_its_processes_and_publishes_nothing(stack, api):
 def test_a_recipe_typed_into_the_ui(stack, api, page):
     address = stack.environment("worker")["PREFECT_API_URL"].removesuffix("/api")
     source = corpus("stories", documents=300)
+    page.clock.install()
     page.goto(address)
     page.locator("input[type=password]").fill(SECRETS["PREFECT_AUTH_STRING"])
     page.keyboard.press("Enter")
@@ -264,7 +268,7 @@ def test_a_recipe_typed_into_the_ui(stack, api, page):
     path = fields.filter(has_text="A file, folder or glob").last
     path.get_by_role("button", name="str", exact=True).click()
     path.get_by_role("textbox").fill(source)
-    page.wait_for_timeout(1000)  # the form takes in a value a moment after it is typed
+    page.clock.run_for(5000)  # the form takes in a value on a timer, after it is typed
     page.get_by_role("button", name="Submit").click()
 
     named = FlowRunFilter(name={"like_": "stories 2"})
