@@ -109,9 +109,9 @@ class _Mixed:
     def epoch_size(self) -> int:
         raise UsageError("A mixture has no epochs of its own. Mixture.epochs gives its parts'.")
 
-    def rows(self, samples: Ints) -> list[Row]:
-        rows: list[Row] = [()] * len(samples)
-        for part, (places, numbers) in zip(self._parts, _deal(samples, self._shares), strict=True):
-            for place, row in zip(places.tolist(), part.rows(numbers), strict=True):
-                rows[place] = row
-        return rows
+    def rows(self, samples: Ints) -> Iterable[Row]:
+        owners, rows = np.empty(len(samples), np.int64), []
+        for number, (places, own) in enumerate(_deal(samples, self._shares)):
+            owners[places] = number
+            rows.append(iter(self._parts[number].rows(own)))
+        return (next(rows[owner]) for owner in owners.tolist())

@@ -3,6 +3,7 @@
 import itertools
 from bisect import bisect_left, insort
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,11 @@ class _Plan(NamedTuple):
     stops: Ints
     goes_on: Ints  # whether the document continues after the piece
     bounds: Ints  # each row's first piece
+
+
+def _counting(counts: Ints) -> Ints:
+    """From 0 up to each count in turn: [2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
 def best_fit(lengths: Ints, capacity: int) -> Ints:
@@ -65,8 +71,8 @@ class Packed:
     def epoch_size(self) -> int:
         return sum(map(self._row_count, range(self._groups)))
 
-    def rows(self, samples: Ints) -> list[Row]:
-        rows: list[Row] = [()] * len(samples)
+    def rows(self, samples: Ints) -> Iterable[Row]:
+        found: list[list[Ints]] = []  # for each piece: its sample's place, and its own columns
         due = np.arange(len(samples))
         while len(due):
             epoch, group, first = self._locate(int(samples[due[0]]))
@@ -74,12 +80,16 @@ class Packed:
             inside = (samples[due] >= first) & (samples[due] < first + count)
             keys = derive(derive(self._key, epoch + 1), group + 1)
             numbers = permute(samples[due[inside]] - first, count, keys)
-            for place, number in zip(due[inside].tolist(), numbers.tolist(), strict=True):
-                pieces = slice(*plan.bounds[number : number + 2].tolist())
-                columns = (column[pieces].tolist() for column in plan[:3])
-                rows[place] = tuple(zip(itertools.repeat(self._tape), *columns))
+            sizes = plan.bounds[numbers + 1] - plan.bounds[numbers]
+            pieces = np.repeat(plan.bounds[numbers], sizes) + _counting(sizes)
+            found.append([np.repeat(due[inside], sizes), *(column[pieces] for column in plan[:3])])
             due = due[~inside]
-        return rows
+        if not found:
+            return ()
+        places, *columns = map(np.concatenate, zip(*found, strict=True))
+        order = np.argsort(places, kind="stable")
+        spans = zip(itertools.repeat(self._tape), *(column[order].tolist() for column in columns))
+        return (tuple(itertools.islice(spans, size)) for size in np.bincount(places).tolist())
 
     def _locate(self, sample: int) -> tuple[int, int, int]:
         """Its epoch, its group and that group's first sample. Only groups before it are planned."""
@@ -125,8 +135,8 @@ class Packed:
         end = tape.document_span(tape.document_at(stop - 1))[1]
         edges = np.append(tape.starts_in(begin, end), end)
         counts = -(-np.diff(edges) // length)
-        within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        starts, ends = np.repeat(edges[:-1], counts) + within * length, np.repeat(edges[1:], counts)
+        starts = np.repeat(edges[:-1], counts) + _counting(counts) * length
+        ends = np.repeat(edges[1:], counts)
         stops = np.minimum(starts + length, ends)
         ours = (starts >= start) & (starts < stop)
         return starts[ours], stops[ours], (stops < ends)[ours]
