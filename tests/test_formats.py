@@ -279,6 +279,17 @@ def test_other_encodings_need_the_setting(read, name, content, where):
     assert read(name, content, encoding="cp1252") == ["fine\ncafé"]
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "shift_jis", "iso2022_jp", "utf-16-le"])
+@pytest.mark.parametrize("before", [0, 65535, 200_000])
+def test_an_encoding_does_not_garble_the_files_in_utf8(store, data, encoding, before):
+    text = "a" * before + ("Café “naïve”" if encoding == "cp1252" else "東京の空")
+    saved = {"a.txt": text.encode(encoding)}
+    saved["b.txt"] = text.encode("utf-8-sig" if encoding == "utf-16-le" else "utf-8")
+    built = build(store, {"path": write(data, saved), "encoding": encoding})
+    assert built.texts() == [text, text]
+    assert ("1 file in UTF-8" in str(built.result.warnings)) == (encoding != "utf-16-le")
+
+
 def test_utf16_without_a_mark_is_not_read_as_nuls(read):
     content = "plain words".encode("utf-16-le")
     with pytest.raises(InputError, match="Set `encoding: utf-16-le`"):
@@ -298,10 +309,45 @@ def test_utf16_without_a_mark_is_not_read_as_nuls(read):
         'id,text\n1,"a, b"\nid,text\n2,c\n',
         "text\na, b\nc\n",
         'id,text\n1,"a, b"\n  \n2,c\n',
+        'Story,,\r\nid,author,text\r\n1,Ann,"a, b"\r\n2,Bob,c\r\n',
+        'Text,,\nA second line,,\n,,\nid,author,text\n1,Ann,"a, b"\n2,Bob,c\n',
+        'Type:,Story\nSaved,2024-01-01\nid,text\n1,"a, b"\n2,c\n',
+        ',text\nstory,"a, b"\nbody,c\n',
+        'id,kind,text\n1,story,"a, b"\n2,text,c\n',
+        "My notes\ntext\na, b\nc\n",
+        '\ufeff"id","text"\n1,"a, b"\n\ufeff"id","text"\n2,c\n',
+        "\ufefftext\na, b\n\ufefftext\nc\n",
     ],
 )
 def test_the_delimiter_and_the_header_are_found(read, content):
     assert read("a.csv", content) == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,type,title\n1,job,a\n2,story,b\n",
+        "type,title\nstory,a\nbody,b\n",
+        "Story,,\nid,type,title\n1,job,a\n2,job,b\n",
+        "Text\nid,type,title\n1,job,a\n2,job,b\n",
+        "title\na\nstory\nb\n",
+    ],
+)
+def test_a_value_or_a_title_is_not_taken_for_the_header(read, content):
+    with pytest.raises(InputError, match=r'no field "text" \(it has .*"title"\).*If line \d is'):
+        read("a.csv", content)
+    assert {"a", "b"} <= set(read("a.csv", content, text_field="title"))
+
+
+def test_a_single_column_keeps_its_commas_and_counts_its_empty_cells(store, data):
+    built = build(store, write(data, {"a.csv": 'text\na\npoem,story,song\n""\n\nb\nc\n'}))
+    assert built.texts() == ["a", "poem,story,song", "b", "c"]
+    assert built.source["dropped"] == {"empty": 1}
+
+
+def test_a_spreadsheet_saved_as_unicode_text(read):
+    content = "Doc ID\tText\tScore\r\n1\té\t3\r\n2\tb\t4\r\n"
+    assert read("a.txt", content.encode("utf-16")) == ["é", "b"]
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n"], ids=repr)

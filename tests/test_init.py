@@ -24,6 +24,20 @@ CASES = {
     "files": ({f"{n:02}.txt": f"{n}\nb" for n in range(12)}, [f"{n}\nb" for n in range(12)]),
     "latin-1": ({"a.txt": "café\nthé".encode("latin-1")}, ["café", "thé"]),
     "code": ({"a.tar": tar({"a.py": b"a", "b.py": b"b", "c.png": b"\0"})}, ["a", "b"]),
+    "a small repository": (
+        {"package.json": '{"name": "p", "main": "a.js"}', "a.js": "a", "README.md": "b"},
+        ['{"name": "p", "main": "a.js"}', "a", "b"],
+    ),
+    "a packed repository": (
+        {"a.tar": tar({"settings.json": b'{"a": 1}', "a.js": b"a", "README.md": b"b"})},
+        ['{"a": 1}', "a", "b"],
+    ),
+    "data with its scripts": ({"a.jsonl": jsonl(LINES), "get.sh": "a", "fix.py": "b"}, LINES),
+    "a stray mark": (
+        {f"{n:02}.md": "<s>1</s> <s>2</s>" if n == 3 else "a" for n in range(12)},
+        ["<s>1</s> <s>2</s>", *"a" * 11],
+    ),
+    "two encodings": ({"a.txt": "café".encode("cp1252"), "b.txt": "thé"}, ["café", "thé"]),
     "a bad record": ({"a.jsonl": jsonl(LINES) + b"{\n"}, LINES),
     "odd name": ({'a: "b" #\n🙂\x1b\u2028.jsonl': jsonl(LINES)}, LINES),
 }
@@ -47,3 +61,8 @@ def test_a_recipe_beside_the_data_is_not_read_as_data_or_overwritten(cli, store,
     cli("init", ".")
     assert "recipe.yaml exists" in cli("init", ".", code=2).err
     assert build_recipe(store, tmp_path / "recipe.yaml").source["records_read"] == 30
+
+
+def test_a_file_that_cannot_be_read_is_named(cli, data):
+    write(data, {"a.jsonl": jsonl(LINES), "b.jsonl.gz": gzip.compress(jsonl(LINES))[:-9]})
+    assert "Error: b.jsonl.gz: this gzip file is cut off" in cli("init", data, code=1).err

@@ -85,6 +85,9 @@ def test_archives_pass_over_litter_and_name_their_members(read, archive):
     }
     assert read("a", archive(litter | {"d/a.jsonl": jsonl(TWO)})) == TWO
     assert read("a", archive(litter | {"d/a.txt": b"text"})) == ["text", "About"]
+    states = {"state.json": jsonl(["b"]), "town.json": jsonl(["a"])}
+    assert read("a", archive(litter | states)) == ["a", "b"]
+    assert read("a", archive(states | {"dataset_info.json": b"{}"})) == ["a"]
     with pytest.raises(InputError, match=r"^a, member d/a.jsonl, line 3: not valid JSON"):
         read("a", archive({"d/a.jsonl": jsonl(TWO) + b"{"}))
 
@@ -107,6 +110,13 @@ def test_a_folder_of_code_is_read_file_by_file(store, data):
     )
     assert built.texts() == [text.replace("\r", "") for text in code.values()]
     assert built.source["dropped"] == {"binary": 2}
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1252"])
+def test_binary_files_in_code_are_dropped_whatever_the_encoding(store, data, encoding):
+    files = {"a.c": "a", "b.png": b"\x89PNG\r\n\x1a\n\0", "c.pdf": b"%PDF-1.4\n%\xe2\xe3"}
+    built = build(store, {"path": write(data, files), "format": "code", "encoding": encoding})
+    assert (built.texts(), built.source["dropped"]) == (["a"], {"binary": 2})
 
 
 def test_an_archive_of_code(read):

@@ -207,3 +207,11 @@ def test_fineweb_edu(shipped, pretrained, request):
     built = shipped("fineweb-edu")
     assert built.documents()[0] == [15496, 995, 50256]
     assert list(built.manifest["splits"]) == ["train", "validation"]
+
+
+def test_what_looks_like_a_date_stays_as_it_is_written(tmp_path):
+    where = "[{field: at, op: in, value: [2024-01-02, 2024-01-02 08:00:00]}]"
+    (tmp_path / "r.yaml").write_text(f"name: 2024-01-02\nsources: [{{path: a, where: {where}}}]")
+    recipe = load_recipe(tmp_path / "r.yaml")
+    assert recipe.name == "2024-01-02"
+    assert recipe.sources[0].where[0].value == ["2024-01-02", "2024-01-02 08:00:00"]

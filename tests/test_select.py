@@ -2,6 +2,7 @@
 
 import json
 import random
+from datetime import datetime
 
 import pyarrow as pa
 import pytest
@@ -196,6 +197,34 @@ def test_a_float32_equals_the_number_that_it_shows(store, data):
         "where": [{"field": "meta.p", "op": ">=", "value": 0.7}],
     }
     assert extracted(store, source) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "op", "value", "kept"),
+    [
+        (pa.timestamp("us"), ">=", "2024-01-01T12:00:00", "bc"),
+        (pa.timestamp("ns"), "<", "2024-01-01 12:00", "a"),
+        (pa.timestamp("s"), "!=", "2024-01-01T08:00:00", "bc"),
+        (pa.timestamp("ms", "Asia/Tokyo"), "<=", "2024-01-01T21:00:00+01:00", "ab"),
+        (pa.timestamp("us"), ">=", "2024-01-02", "c"),
+        (pa.date32(), "in", ["2024-01-01", "1999-01-01"], "ab"),
+    ],
+    ids=str,
+)
+def test_times_are_compared_as_times(store, data, kind, op, value, kept):
+    times = [datetime(2024, 1, 1, 8), datetime(2024, 1, 1, 20), datetime(2024, 1, 2, 8), None]
+    table = pa.table({"text": list("abcd"), "at": pa.array(times).cast(kind)})
+    source = {"path": write(data, {"a": parquet(table)})}
+    test = {"field": "at", "op": op, "value": value}
+    assert extracted(store, source | {"where": [test]}) == list(kept)
+    with pytest.raises(InputError, match="holds times, but the filter's value is 'May'"):
+        extracted(store, source | {"where": [{"field": "at", "value": "May"}]})
+
+
+def test_no_evaluation_record_is_skipped(store, data, tmp_path):
+    screening = {"sources": [write(tmp_path / "evals", {"a.jsonl": jsonl(["a"]) + b"{"})]}
+    with pytest.raises(InputError, match=r"a.jsonl, line 2: .*This is evaluation data"):
+        build(store, write(data, {"a.txt": "a"}), decontaminate=screening, max_bad_records=9)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Sources on disk, on S3, on the web and on the Hub."""
 
+import gzip
 import hashlib
 import os
 from email.utils import formatdate
@@ -27,10 +28,42 @@ def test_litter_is_passed_over(any_store):
         ".cache/x.jsonl",
         "README.md",
         "a.jsonl~",
+        "a.jsonl.bak",
+        "a.jsonl.orig",
+        "#a.jsonl#",
+        "dataset_info.json",
+        "state.json",
     ]
     clean = build(any_store, write(f"{any_store}-clean", {"a.jsonl": jsonl(["a"])}))
     littered = write(f"{any_store}-in", dict.fromkeys(litter, "litter") | {"a.jsonl": jsonl(["a"])})
     assert build(any_store, littered).version == clean.version
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"county.json": jsonl(["a"]), "state.json": jsonl(["b"])},
+        {"Notice.txt": "a", "Rules.txt": "b" * 99, "Zoo.txt.gz": gzip.compress(b"c")},
+        {"README.md": "a", "a.py": "b" * 99, "b.csv": "text\nc"},
+    ],
+    ids=["state", "articles", "repository"],
+)
+def test_data_with_the_name_of_paperwork_is_read(store, data, files):
+    assert names(build(store, write(data, files))) == list(files)
+
+
+@pytest.mark.parametrize("container", [jsonl, parquet])
+def test_scripts_beside_records_are_passed_over_with_a_warning(store, data, container):
+    write(data, {"train.pq": container(texts(9)), "get.sh": "curl", "prepare.py": "import json"})
+    built = build(store, data)
+    assert built.texts() == texts(9)
+    assert 'code is passed over: "get.sh", "prepare.py"' in built.result.warnings[0]
+
+
+def test_records_among_code_are_warned_of_unless_the_format_is_set(store, data):
+    write(data, {"test.jsonl": jsonl(["a"]), "a.py": "a" * 50, "b.py": "b" * 50})
+    assert 'no records are read out of "test.jsonl"' in build(store, data).result.warnings[0]
+    assert "test.jsonl" not in str(build(store, {"path": str(data), "format": "code"}).result)
 
 
 @pytest.mark.parametrize(

@@ -331,3 +331,20 @@ def test_unigram_text_that_spells_eos_and_text_with_no_tokens(store, data, pretr
     assert build(store, data, tokenizer={"load": str(bert)}, framing="none").source["dropped"] == {
         "no_tokens": 1
     }
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        tokenizers.models.BPE({"a": 0}, [], unk_token="[UNK]"),
+        tokenizers.models.WordPiece({"a": 0}),
+        tokenizers.models.Unigram([("a", 0.0)]),
+    ],
+    ids=["bpe", "wordpiece", "unigram"],
+)
+def test_a_tokenizer_that_lacks_its_unk_is_a_clear_error(store, data, tmp_path, model):
+    lacking = tokenizers.Tokenizer(model)
+    lacking.add_special_tokens(["</s>"])
+    lacking.save(file := str(tmp_path / "tokenizer.json"))
+    with pytest.raises(InputError, match=r"cannot encode this text: .*It needs an unk token"):
+        build(store, write(data, {"a.txt": "ab"}), tokenizer={"load": file})

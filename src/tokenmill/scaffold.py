@@ -4,8 +4,8 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,8 +22,8 @@ from tokenmill.stages.extract.job import leaves_of
 from tokenmill.stages.extract.plain import separator_in
 from tokenmill.stages.extract.records import Bad, NoTextField, Reading, Unreadable
 from tokenmill.stages.extract.stream import Stream
-from tokenmill.stages.fetch.listing import Listing, list_source
-from tokenmill.stages.filenames import mostly_code
+from tokenmill.stages.fetch.listing import Listing, doubt_about, list_source
+from tokenmill.stages.filenames import hint, holds_records, mostly_code
 from tokenmill.storage import urls
 
 _FILES = 20
@@ -43,6 +43,8 @@ class _Look:
     fields: set[str] = field(default_factory=set)
     size: int = 0
     whole: bool = False
+    failure: str | None = None
+    present: Sequence[str] = ()  # the fields of a file in which none is clearly the text
 
 
 @contextmanager
@@ -60,23 +62,40 @@ def _look(listing: Listing, settings: dict[str, Any]) -> _Look:
     look, reading = _Look(), Reading(orders.source)
     look.fields = reading.chosen
     for file in listing.files[:: -(-len(listing.files) // _FILES)]:
-        with _opened(file.entry) as whole:
-            for member, stream in leaves_of(whole, file.name, file.entry.size or 1, orders):
-                kind, unit, records = open_records(stream, member or file.name, reading)
-                look.formats[kind] += 1
-                look.names.append(member or file.name)
-                for record, outcome in documents(records, unit, reading):
-                    if isinstance(outcome, Bad):
-                        look.bad.append(
-                            f"{place(file.name, member, record, unit)}: {outcome.cause}"
-                        )
-                    elif isinstance(outcome, bytes):
-                        look.texts.append(outcome)
-                        look.size += len(outcome)
-                    if look.size > _BYTES or len(look.texts) + len(look.bad) > _RECORDS:
+        member = None
+        try:
+            with _opened(file.entry) as whole:
+                for member, stream in leaves_of(whole, file.name, file.entry.size or 1, orders):
+                    if not _read(look, stream, file.name, member, reading):
                         return look
+        except Unreadable as error:
+            look.failure = f"{place(file.name, member, error.line, 'line')}: {error}"
+            look.present = error.present if isinstance(error, NoTextField) else ()
+            return look
     look.whole = len(listing.files) <= _FILES
     return look
+
+
+def _read(look: _Look, stream: Stream, name: str, member: str | None, reading: Reading) -> bool:
+    """Returns whether there is room for more."""
+    look.names.append(member or name)
+    kind, unit, records = open_records(stream, member or name, reading)
+    look.formats[kind] += 1
+    for record, outcome in documents(records, unit, reading):
+        if isinstance(outcome, Bad):
+            look.bad.append(f"{place(name, member, record, unit)}: {outcome.cause}")
+        elif isinstance(outcome, bytes):
+            look.texts.append(outcome)
+            look.size += len(outcome)
+        if look.size > _BYTES or len(look.texts) + len(look.bad) > _RECORDS:
+            return False
+    return True
+
+
+def _is_repository(names: list[str]) -> bool:
+    """Its JSON and CSV files are part of the code."""
+    code = sum(hint(name) == "code" for name in names)
+    return mostly_code(names) or 0 < sum(map(holds_records, names)) <= code
 
 
 def _settle(listing: Listing) -> tuple[dict[str, tuple[Any, str]], _Look]:
@@ -86,20 +105,19 @@ def _settle(listing: Listing) -> tuple[dict[str, tuple[Any, str]], _Look]:
     def look(**more: Any) -> _Look:
         return _look(listing, {name: value for name, (value, _) in found.items()} | more)
 
-    try:
-        seen = look()
-    except NoTextField as error:
-        sizes = {}
-        for name in filter(None, error.present[:50]):
-            with suppress(Unreadable):
-                tried = look(text_field=name)
-                sizes[name] = tried.size / max(1, len(tried.texts) + len(tried.bad))
-        if not any(sizes.values()):
-            raise
-        found["text_field"] = max(sizes, key=sizes.__getitem__), "a guess: it holds the most text"
-        seen = look()
-    if mostly_code(seen.names):
+    seen = look()
+    names = [file.name for file in listing.files]
+    if all(hint(name) == "archive" for name in names):
+        names = (look(format="code") if seen.failure else seen).names
+    if _is_repository(names):
         found["format"] = "code", "each file is a document, and binary files are passed over"
+        seen = look()
+    sizes = {}
+    for name in filter(None, seen.present[:50]):
+        if (tried := look(text_field=name)).texts and not tried.failure:
+            sizes[name] = tried.size / (len(tried.texts) + len(tried.bad))
+    if sizes:
+        found["text_field"] = max(sizes, key=sizes.__getitem__), "a guess: it holds the most text"
         seen = look()
     if 10 * sum("`encoding`" in cause for cause in seen.bad) > len(seen.texts):
         found["encoding"] = "cp1252", "a guess: the text is not UTF-8, so check this"
@@ -114,8 +132,9 @@ def _settle(listing: Listing) -> tuple[dict[str, tuple[Any, str]], _Look]:
 
 def _documents(seen: _Look, files: int) -> tuple[Any, str]:
     options = "file, line, paragraph or {separator: ...}"
-    if marks := Counter(filter(None, map(separator_in, seen.texts))):
-        return {"separator": marks.most_common(1)[0][0].decode()}, "found in the text"
+    mark, count = Counter(map(separator_in, seen.texts)).most_common(1)[0]
+    if mark and 2 * count > len(seen.texts):
+        return {"separator": mark.decode()}, "a guess: it is found in the text"
     if max(files, len(seen.names)) >= _FEW_FILES:
         return "file", f"a guess: {options}"
     text = seen.texts[0].strip()
@@ -140,10 +159,9 @@ def recipe_for(paths: list[str], output: str | None) -> str:
     places = [urls.absolute(path) for path in paths]
     name, store = name_for(places[0]), urls.absolute(DEFAULT_STORE)
     listing = list_source(Source(name=name, path=places), store)
-    try:
-        settings, seen = _settle(listing)
-    except Unreadable as error:
-        raise InputError(f"{place(paths[0], None, error.line, 'line')}: {error}") from None
+    settings, seen = _settle(listing)
+    if seen.failure:
+        raise InputError(seen.failure)
     if not seen.texts:
         raise InputError(seen.bad[0] if seen.bad else f"{paths[0]} holds no documents. Check it.")
     if (
@@ -170,6 +188,7 @@ def recipe_for(paths: list[str], output: str | None) -> str:
         f"  - name: {_yaml(name)}",
         f"    path: {_yaml(places if places[1:] else places[0])}",
         *(f"    {key}: {_yaml(value)}  # {why}" for key, (value, why) in settings.items()),
+        *(f"    # {_comment(doubt)}" for doubt in filter(None, [doubt_about(listing)])),
         "tokenizer:",
         "  # To use an existing one, replace train with:  load: openai-community/gpt2",
         "  train:",

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from tokenmill import storage
@@ -20,6 +21,13 @@ from tokenmill.storage import access, urls
 M = TypeVar("M", bound=BaseModel)
 
 MAX_RECIPE_BYTES = 16 * 10**6
+
+
+class _DatesAsText(SafeConstructor):
+    """A name or a filter's value may look like a date."""
+
+
+_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def load_recipe(recipe: Recipe | Mapping[str, Any] | urls.Location) -> Recipe:
@@ -66,7 +74,9 @@ def parse(data: bytes, where: str) -> Any:
         try:  # YAML forbids the tabs that JSON may be indented with
             return json.loads(text, object_pairs_hook=_unique)
         except json.JSONDecodeError:
-            return YAML(typ="safe", pure=True).load(text)
+            yaml = YAML(typ="safe", pure=True)
+            yaml.Constructor = _DatesAsText
+            return yaml.load(text)
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = re.sub(r" with value .*", "", error.problem or "", flags=re.DOTALL)

@@ -7,6 +7,7 @@ from tokenmill.format.manifest import Manifest
 
 # For each figure in a source's `counted`: what it counts, and what to say of it.
 _CONCERNS = {
+    "already_utf8": ("file", "in UTF-8, to which its `encoding` does not apply."),
     "also_in_train": ("held-out document", "with a copy in train. Set dedup: true."),
     "contaminated": ("train document", "that overlap evaluation data and were kept."),
     "may_need_separator": (

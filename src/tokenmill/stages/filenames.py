@@ -1,6 +1,7 @@
 """What a file's name says: that it is litter, or what it probably holds."""
 
 import re
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 Hint = Literal["json", "csv", "table", "code", "packed", "archive", ""]
@@ -15,13 +16,14 @@ _SUFFIXES: dict[Hint, str] = {
     "js jsx kt lua m mjs ml php pl pm proto py pyi pyx r rb rs s scala sh sql swift ts tsx vue zig",
 }
 _HINTS = {suffix: hint for hint, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_PROJECT_FILES = {"package", "package-lock", "tsconfig", "jsconfig", "composer"}
 _LITTER_FOLDER = re.compile(
     r"\.[^.].*|__MACOSX|__pycache__|_temporary|_delta_log|tokenmill-store", re.S
 )
 _LITTER_FILE = re.compile(
     r"\..*|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini|~\$.*|.*~"
     r"|.*\.(crc|(md5|sha\d+)(sums?)?)|((md5|sha\d+)sums?|checksums?)(\.txt)?|.*_\$folder\$"
-    r"|recipe\.ya?ml",
+    r"|.*\.(bak|orig)|#.*#|recipe\.ya?ml",
     re.I | re.S,
 )
 _PAPERWORK = re.compile(
@@ -34,6 +36,8 @@ _PAPERWORK = re.compile(
 def hint(name: str) -> Hint:
     plain = _COMPRESSED.sub("", name.lower())
     stem, dot, suffix = plain.rpartition("/")[2].rpartition(".")
+    if suffix == "json" and stem in _PROJECT_FILES:
+        return "code"
     return _HINTS.get(suffix if dot and stem else "", "" if plain == name.lower() else "packed")
 
 
@@ -51,16 +55,32 @@ def is_litter(name: str) -> bool:
     return is_litter_folder(folder) or bool(_LITTER_FILE.fullmatch(last))
 
 
-def is_paperwork(name: str) -> bool:
-    """A README and its like, which is litter beside files of records."""
+def may_be_paperwork(name: str) -> bool:
     return bool(_PAPERWORK.fullmatch(name.rpartition("/")[2]))
 
 
+def paperwork(names: Collection[str]) -> set[str]:
+    """READMEs and their like. A state.json is one only where `datasets` has saved it."""
+    found = set(filter(may_be_paperwork, names))
+    return {
+        name
+        for name in found
+        if not name.lower().endswith("state.json")
+        or name.removesuffix("state.json") + "dataset_info.json" in found
+    }
+
+
 def holds_records(name: str) -> bool:
-    return hint(name) not in ("", "code") and not is_paperwork(name)
+    return hint(name) not in ("", "code")
 
 
-def mostly_code(names: list[str]) -> bool:
+def mostly_records(sizes: Mapping[str, int | None]) -> bool:
+    """Whether files of records hold over three quarters of the bytes, paperwork aside."""
+    rest = {name: sizes[name] or 1 for name in sizes.keys() - paperwork(sizes)}
+    return 4 * sum(rest[name] for name in rest if holds_records(name)) > 3 * sum(rest.values())
+
+
+def mostly_code(names: Collection[str]) -> bool:
     return 2 * sum(hint(name) == "code" for name in names) > len(names)
 
 

@@ -40,7 +40,7 @@ class Reference:
 
     def encode(self, texts: Texts, parallel: bool) -> Tokens:
         strings = [text.decode() for text in texts.to_pylist()]
-        encoded = self._traits.reference.encode_batch_fast(strings, add_special_tokens=False)
+        encoded = self._traits.encode(strings)
         offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
         ids = itertools.chain.from_iterable(encoding.ids for encoding in encoded)
         return Tokens(np.fromiter(ids, np.uint32, offsets[-1]), offsets)

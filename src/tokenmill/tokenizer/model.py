@@ -43,7 +43,7 @@ class Tokenizer:
         if framing not in get_args(Framing):
             raise UsageError(f"The framing must be one of {listed(get_args(Framing))}.")
         before, after = self.special_tokens.frame(framing)
-        ids = traits(self.file).reference.encode(text, add_special_tokens=False).ids
+        ids = traits(self.file).encode([text])[0].ids
         if found := reserved(self).keys() & ids:
             raise InputError(f"Cannot encode {quoted(text)}: {yields_reserved(self, min(found))}")
         return [*before, *ids, *after]

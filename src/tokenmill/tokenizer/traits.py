@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import tokenizers
 
+from tokenmill.errors import InputError
 from tokenmill.format.roles import Role, SpecialTokens
 from tokenmill.tokenizer.bytelevel import LETTERS
 
@@ -80,6 +81,17 @@ class Traits:
     def roles(self, spellings: Mapping[Role, str]) -> SpecialTokens:
         ids: dict[str, int] = {role: self.special[token] for role, token in spellings.items()}
         return SpecialTokens(ids, dict(zip(ids, spellings.values(), strict=True)))
+
+    def encode(self, texts: list[str]) -> list[tokenizers.Encoding]:
+        try:
+            return list(self.reference.encode_batch_fast(texts, add_special_tokens=False))
+        except Exception as error:
+            if type(error) is not Exception:  # its own errors have no class
+                raise
+            raise InputError(
+                f"The tokenizer cannot encode this text: {error}. It needs an unk token that is "
+                "in its vocabulary. Add one to its file, or use another tokenizer."
+            ) from None
 
     def normalize(self, text: str) -> str:
         normalizer = self.reference.normalizer

@@ -142,12 +142,13 @@ def _without_paperwork(
     held: list[tuple[str, Iterable[bytes]]] = []
     room, records = 16 * CHUNK, False
     for name, chunks in members:
-        records = records or filenames.holds_records(name)
         stream = Stream(chunks)
-        if filenames.is_paperwork(name) and (size := len(stream.peek(room))) < room:
+        if filenames.may_be_paperwork(name) and (size := len(stream.peek(room))) < room:
             held.append((name, list(stream)))
             room -= size
         else:
+            records = records or filenames.holds_records(name)
             yield name, stream
-    if not records:
-        yield from held
+    papers = filenames.paperwork([name for name, _ in held])
+    rest = [(name, chunks) for name, chunks in held if name not in papers]
+    yield from rest if records or rest else held

@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.display import quoted
-from tokenmill.stages.extract.records import Reading, Record, Unreadable, cut_off
+from tokenmill.stages.extract.records import Moment, Reading, Record, Unreadable, cut_off
 from tokenmill.stages.extract.stream import CHUNK, Stream
 
 ARROW_MARKS = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 8192
+_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _FAULTS = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 
@@ -133,6 +134,11 @@ def _transcoded(text: bytes, encoding: str, declared_utf8: bool) -> bytes:
 def _values(column: pa.Array) -> list[Any]:
     if _is_text(column.type):
         return [None if t is None else t.decode(errors="replace") for t in _texts(column, None)]
+    if pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("ms"))
+    if pa.types.is_timestamp(column.type):
+        scale, ticks = _NANOSECONDS[column.type.unit], column.view(pa.int64()).to_pylist()
+        return [None if count is None else Moment(count * scale) for count in ticks]
     if pa.types.is_float32(column.type) or pa.types.is_decimal(column.type):
         column = column.cast(pa.string()).cast(pa.float64())  # so that its 0.7 is not below 0.7
     elif pa.types.is_temporal(column.type):

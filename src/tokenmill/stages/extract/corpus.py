@@ -20,6 +20,7 @@ from tokenmill.stages.extract.job import Extracted, Orders, extract_files
 from tokenmill.stages.extract.records import USUAL_FIELDS
 from tokenmill.stages.fetch import Listed, Listing, Raw
 from tokenmill.stages.fetch.copying import files_label
+from tokenmill.stages.fetch.listing import seems_to_be_code
 from tokenmill.stages.jobs import Job, by_content, receipt_path
 
 _JOB_BYTES = 8 << 20
@@ -123,14 +124,13 @@ class Corpus:
 
 def orders_for(listing: Listing, budget: int | None, tolerance: int | None) -> Orders:
     source = listing.source
-    code = filenames.mostly_code([file.name for file in listing.files])
-    by_file = source.documents in (None, "file") and not source.text_field
-    if code and by_file and source.format == "auto":
+    if seems_to_be_code(listing):
         source = source.model_copy(update={"format": "code"})
     # Where it lies stays behind, since a URL may be signed.
     source = source.model_copy(update=dict.fromkeys([*source.whereabouts(), "sha256"]))
-    unpack = not (code and source.format == "code")
-    return Orders(source, unpack, budget, 0 if listing.evaluation else tolerance)
+    names = [file.name for file in listing.files]
+    unpack = not (source.format == "code" and filenames.mostly_code(names))
+    return Orders(source, unpack, listing.evaluation, budget, tolerance)
 
 
 @timed("extract")
@@ -141,12 +141,7 @@ def extract(build: Build, corpus: Corpus, fetched: list[list[Raw]]) -> None:
     planned = []
     for lane, files in zip(lanes, fetched, strict=True):
         orders = orders_for(lane.listing, lane.room, allowed if isinstance(allowed, int) else None)
-        planned.append(
-            [
-                (group, _job(build.store, group, orders, lane.listing.evaluation))
-                for group in _groups(files)
-            ]
-        )
+        planned.append([(group, _job(build.store, group, orders)) for group in _groups(files)])
     results = iter(build.run("extract", [job for jobs in planned for _, job in jobs]))
     for lane, jobs in zip(lanes, planned, strict=True):
         lane.take([Done(job.receipt or "", group, next(results)) for group, job in jobs])
@@ -157,7 +152,7 @@ def _groups(files: list[Raw]) -> Iterator[list[Raw]]:
     return by_content(files, lambda raw: raw.blob, _JOB_BYTES)
 
 
-def _job(store: str, files: list[Raw], orders: Orders, evaluation: bool) -> Job[Extracted]:
+def _job(store: str, files: list[Raw], orders: Orders) -> Job[Extracted]:
     settings = orders.source.model_dump(mode="json", include=_READING)
     content = [
         (raw.blob.sha256, filenames.hint(raw.name), filenames.promises_binary(raw.name))
@@ -167,7 +162,7 @@ def _job(store: str, files: list[Raw], orders: Orders, evaluation: bool) -> Job[
         files_label([raw.name for raw in files]),
         partial(extract_files, store, [(raw.name, raw.blob) for raw in files], orders),
         Extracted,
-        receipt_path("extract", content, settings, orders.unpack, orders.budget, evaluation),
+        receipt_path("extract", content, settings, orders.unpack, orders.budget, orders.evaluation),
         sum(raw.blob.size for raw in files),
         list({raw.receipt for raw in files}),
     )

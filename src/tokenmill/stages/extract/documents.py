@@ -1,15 +1,12 @@
 """Turns records into documents, or into reasons: filtered, joined, empty or bad."""
 
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from tokenmill.display import quoted
-from tokenmill.recipe import Condition, Join
-from tokenmill.stages.extract.delimited import Cell
+from tokenmill.recipe import Join
+from tokenmill.stages.extract.filters import filtered
 from tokenmill.stages.extract.plain import BLANK
 from tokenmill.stages.extract.records import (
     MAX_RECORD_BYTES,
@@ -23,24 +20,14 @@ from tokenmill.tokenizer.texts import texts_of
 
 Outcome = tuple[int, bytes | Bad | Dropped]
 
-_EMPTY, _FILTERED, _JOINED = Dropped("empty"), Dropped("filtered"), Dropped("joined")
-_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "in": lambda value, values: value in values,
-    "not in": lambda value, values: value not in values,
-}
+_EMPTY, _JOINED = Dropped("empty"), Dropped("joined")
 
 
 def documents(records: Iterable[Record], unit: str, reading: Reading) -> Iterator[Outcome]:
     """One outcome for each record."""
     source = reading.source
     if source.where:
-        records = _filtered(records, source.where)
+        records = filtered(records, source.where)
     records = _checked(records, unit, reading)
     if source.join:
         records = _joined(records, source.join)
@@ -66,45 +53,6 @@ def _checked(records: Iterable[Record], unit: str, reading: Reading) -> Iterator
                     line = text.count(b"\n", 0, error.start) + 1
                     record = number if unit else line, reading.undecodable, ()
         yield record
-
-
-def _filtered(records: Iterable[Record], conditions: list[Condition]) -> Iterator[Record]:
-    for number, text, values in records:
-        for condition, value in zip(conditions, () if isinstance(text, Bad) else values):  # noqa: B905
-            if (passed := _test(condition, value)) is not True:
-                text = passed or _FILTERED
-                break
-        yield number, text, values
-
-
-def _kind(value: object) -> type:
-    return float if type(value) is int else type(value)
-
-
-def _test(condition: Condition, value: Any) -> bool | Bad:
-    """A null or NaN passes no test."""
-    examples = condition.value if isinstance(condition.value, list) else [condition.value]
-    if isinstance(value, Cell):
-        value = _typed(value, _kind(examples[0]))
-    if value is None or value != value:
-        return False
-    if _kind(value) not in map(_kind, examples):
-        return Bad(
-            f"{quoted(condition.field)} is {quoted(str(value), 40)}, which has another type than "
-            f"the filter's value, {condition.value!r}. Correct `where`, or mend the record."
-        )
-    return _OPERATORS[condition.op](value, condition.value)
-
-
-def _typed(cell: str, kind: type) -> Any:
-    if kind is str or not cell.strip():
-        return str(cell) if kind is str else None
-    if kind is bool:
-        return {"true": True, "false": False}.get(cell.strip().lower(), str(cell))
-    try:
-        return int(cell) if cell.strip().isdigit() else float(cell)
-    except ValueError:
-        return str(cell)
 
 
 def _starts(records: Iterable[Record], pattern: str | None) -> Iterator[tuple[Record, bool]]:

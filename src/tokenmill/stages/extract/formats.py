@@ -6,11 +6,12 @@ from typing import NamedTuple
 from tokenmill.display import quoted
 from tokenmill.stages import filenames
 from tokenmill.stages.extract.columnar import ARROW_MARKS, read_arrow, read_parquet
-from tokenmill.stages.extract.delimited import find_header, read_csv
+from tokenmill.stages.extract.delimited import read_csv
+from tokenmill.stages.extract.header import find_header, starts_with_header
 from tokenmill.stages.extract.jsontext import is_lines, looks_like_json, read_json
 from tokenmill.stages.extract.plain import read_text
 from tokenmill.stages.extract.records import Dropped, Reading, Record, Unreadable
-from tokenmill.stages.extract.stream import HEAD, Stream, as_utf8, byte_order_mark
+from tokenmill.stages.extract.stream import HEAD, Stream, as_utf8, has_nuls_in_text
 
 _POINTERS = (b"version https://git-lfs.github.com/spec/", b"/annex/objects/")
 _TEXT_SETTINGS = ("text", "code")
@@ -25,9 +26,9 @@ class Opened(NamedTuple):
 def open_records(stream: Stream, name: str, reading: Reading) -> Opened:
     source, head = reading.source, stream.peek(8192)
     if source.format == "code":
-        if b"\0" in head and not (byte_order_mark(head) or source.encoding):
+        if _is_binary(head, source.encoding):
             return Opened("code", "", iter([(1, Dropped("binary"), ())]))
-        return _text("code", as_utf8(stream, source.encoding or "utf-8"), reading)
+        return _text("code", as_utf8(stream, reading), reading)
     if head.startswith(b"PAR1") and (b"\0" in head or b"\x15" in head):
         return Opened("parquet", "row", read_parquet(stream, reading))
     if head.startswith(ARROW_MARKS):
@@ -35,7 +36,7 @@ def open_records(stream: Stream, name: str, reading: Reading) -> Opened:
     if head.startswith(_POINTERS) and len(head) < 1024:
         raise Unreadable("this is a pointer to a file, not the file. Run `git lfs pull`.")
 
-    stream = as_utf8(stream, source.encoding)
+    stream = as_utf8(stream, reading)
     head = stream.peek(HEAD)
     kind = source.format if source.format != "auto" else _guess(head, name, reading)
     if kind == "json":
@@ -48,19 +49,24 @@ def open_records(stream: Stream, name: str, reading: Reading) -> Opened:
     raise Unreadable(f"this is not Parquet or Arrow: it starts with {start}. Get it again.")
 
 
+def _is_binary(head: bytes, encoding: str | None) -> bool:
+    return head.startswith(b"%PDF-") or (b"\0" in head and not has_nuls_in_text(head, encoding))
+
+
 def _guess(head: bytes, name: str, reading: Reading) -> str:
     hint = filenames.hint(name)
     if reading.source.documents:
         return "text"
     if looks_like_json(head) and hint != "code":
         return "json"
-    if hint == "json" and not head.lstrip().startswith((b"{", b"[")) and _has_header(head, reading):
+    has_header = starts_with_header(head, reading)
+    if hint == "json" and has_header and not head.lstrip().startswith((b"{", b"[")):
         return "csv"
     if hint in ("json", "csv", "table"):
         return hint
     if hint == "archive":
         raise Unreadable("this is not a tar or a zip file, or it is damaged. Get it again.")
-    if _has_header(head, reading) or (reading.source.text_field and find_header(head, reading)):
+    if has_header or (reading.source.text_field and find_header(head, reading)):
         return "csv"
     if reading.source.text_field and head.strip():
         raise Unreadable(
@@ -68,14 +74,6 @@ def _guess(head: bytes, name: str, reading: Reading) -> str:
             "Leave the file out of the source's path, or set its format."
         )
     return "code" if hint == "code" else "text"
-
-
-def _has_header(head: bytes, reading: Reading) -> bool:
-    """Whether the first line is beyond doubt a header: a text column among one-word names."""
-    header = find_header(head.partition(b"\n")[0][:1024], reading)
-    if header is None or len(header.names) < 2 or header.spaced:
-        return False
-    return all(name.replace(".", "_").isidentifier() or not name for name in header.names)
 
 
 def _text(kind: str, stream: Stream, reading: Reading) -> Opened:

@@ -58,6 +58,7 @@ class Extracted(Struct, frozen=True):
 class Orders(Struct, frozen=True):
     source: Source
     unpack: bool  # not in a folder of code, whose archives are fixtures
+    evaluation: bool  # none of its records may be bad
     budget: int | None  # what is left of max_bytes
     tolerance: int | None  # more bad records than this cannot be published, so the job stops
 
@@ -140,9 +141,13 @@ class _Extraction:
         if count <= EXAMPLES_OF_A_REASON and reason != "joined":
             self._examples.append(note)
         if cause:
-            tolerance = self._orders.tolerance
+            where, tolerance = place(name, at.member, at.record, note.unit), self._orders.tolerance
+            if self._orders.evaluation:
+                raise InputError(
+                    f"{where}: {cause} This is evaluation data, of which no record may be "
+                    "skipped, since its copies in train would go unnoticed."
+                )
             if tolerance is not None and count > tolerance:
-                where = place(name, note.member, note.record, note.unit)
                 raise too_many_bad(where, cause, count, tolerance)
             self._rejects.append(note)
             if len(self._rejects) == _REJECTS_IN_A_BLOB:

@@ -25,6 +25,14 @@ class Dropped(NamedTuple):
     reason: str
 
 
+class Cell(str):
+    """A CSV value. It has no type, so a filter reads it as whatever it compares it with."""
+
+
+class Moment(int):
+    """A date or a time in a typed column, as nanoseconds since 1970."""
+
+
 class Unreadable(Exception):
     """A file that cannot be read on, whatever max_bad_records allows."""
 
@@ -69,9 +77,12 @@ class Reading:
 
     @property
     def undecodable(self) -> Bad:
+        source = self.source
+        mixed = ", or its file mixes encodings" if source.encoding else ""
+        binary = "" if source.format == "code" else ", or `format: code` to pass over binary files"
         return Bad(
-            f"the text is not valid {self.source.encoding or 'UTF-8'}. Set `encoding` on source "
-            f"{quoted(self.source.label)}, or `format: code` to pass over binary files."
+            f"the text is not valid {source.encoding or 'UTF-8'}{mixed}. "
+            f"Set `encoding` on source {quoted(source.label)}{binary}."
         )
 
     def no_field(self, name: str, present: Sequence[str]) -> str:

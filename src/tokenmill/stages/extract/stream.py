@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 from tokenmill import progress
-from tokenmill.stages.extract.records import MAX_RECORD_BYTES, Unreadable
+from tokenmill.stages.extract.records import MAX_RECORD_BYTES, Reading, Unreadable
 
 CHUNK = 1 << 20
 HEAD = 64 << 10
@@ -69,21 +69,25 @@ def chunks_of(file: BinaryIO) -> Iterator[bytes]:
         yield chunk
 
 
-def byte_order_mark(head: bytes) -> bytes:
+def _byte_order_mark(head: bytes) -> bytes:
     return next((mark for mark in _MARKS if head.startswith(mark)), b"")
 
 
-def as_utf8(stream: Stream, encoding: str | None) -> Stream:
+def has_nuls_in_text(head: bytes, encoding: str | None) -> bool:
+    return (_MARKS.get(_byte_order_mark(head)) or encoding or "").startswith(("utf-16", "utf-32"))
+
+
+def as_utf8(stream: Stream, reading: Reading) -> Stream:
     """A byte-order mark decides, then the source's setting. UTF-8 is checked later, by record."""
-    mark = stream.read(len(byte_order_mark(stream.peek(4))))
-    if not mark and not encoding:
+    mark = stream.read(len(_byte_order_mark(stream.peek(4))))
+    if not (mark or reading.source.encoding or reading.source.format == "code"):
         _refuse_unmarked_utf16(stream.peek(512))
-    encoding = _MARKS.get(mark) or encoding or "utf-8"
+    encoding = _MARKS.get(mark) or reading.source.encoding or "utf-8"
     if encoding in ("utf-8", "utf-8-sig"):
         return Stream(stream)
     if encoding in ("utf-16", "utf-32"):  # with no mark to give the order
         encoding += "-be" if stream.peek(1) == b"\0" else "-le"
-    return Stream(filter(None, _transcoded(stream, encoding)))
+    return Stream(filter(None, _transcoded(stream, encoding, reading)))
 
 
 def _refuse_unmarked_utf16(head: bytes) -> None:
@@ -96,11 +100,30 @@ def _refuse_unmarked_utf16(head: bytes) -> None:
             )
 
 
-def _transcoded(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+def _transcoded(stream: Stream, encoding: str, reading: Reading) -> Iterator[bytes]:
+    """A source may hold files in UTF-8 beside the others. They show where their ASCII ends."""
     decoder = codecs.getincrementaldecoder(encoding)("tokenmill-mark")
-    for chunk in chunks:
-        yield decoder.decode(chunk).encode(errors="surrogatepass")
-    yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+
+    def decoded(chunk: bytes, final: bool = False) -> bytes:
+        return decoder.decode(chunk, final).encode(errors="surrogatepass")
+
+    if not has_nuls_in_text(b"", encoding):
+        while (head := stream.peek(HEAD)) and head.isascii():
+            yield decoded(stream.read(HEAD))
+        if head and _starts_as_utf8(stream, 2 * HEAD):
+            reading.counted["already_utf8"] += 1
+            yield from stream
+            return
+    yield from map(decoded, stream)
+    yield decoded(b"", final=True)
+
+
+def _starts_as_utf8(stream: Stream, size: int) -> bool:
+    try:
+        codecs.utf_8_decode(head := stream.peek(size), "strict", len(head) < size)
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def without_crlf(chunks: Iterable[bytes]) -> Iterator[bytes]:

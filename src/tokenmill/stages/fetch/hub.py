@@ -23,9 +23,8 @@ _CONVERTED = "refs/convert/parquet"
 
 def splits_of_files(hub: Hub, repository: Repository) -> dict[str, str]:
     """The split that each chosen file goes to."""
-    names = [
-        n for n in repository.files if not (filenames.is_litter(n) or filenames.is_paperwork(n))
-    ]
+    papers = filenames.paperwork(repository.files)
+    names = [n for n in repository.files if not (filenames.is_litter(n) or n in papers)]
     configs = repository.card.get("configs")
     if hub.files:
         chosen = _by_name([name for name in names if matches(hub.files, name)])

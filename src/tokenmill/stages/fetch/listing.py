@@ -30,6 +30,7 @@ class Listing(NamedTuple):
     root: str  # a key under which the receipts of its files are kept
     revision: str | None
     files: list[Listed]
+    scripts: list[str]  # which lie beside its files of records, and are passed over
 
 
 def login_of(source: Source) -> Login:
@@ -39,30 +40,59 @@ def login_of(source: Source) -> Login:
 @timed("fetch")
 def list_sources(build: Build) -> list[Listing]:
     screening = build.recipe.decontaminate
-    return [
+    listings = [
         *(list_source(source, build.store) for source in build.recipe.sources),
         *(list_source(s, build.store, True) for s in (screening.sources if screening else ())),
     ]
+    for doubt in filter(None, map(doubt_about, listings)):
+        build.warn(doubt)
+    return listings
+
+
+def seems_to_be_code(listing: Listing) -> bool:
+    """Whether a source that leaves it open is read file by file, with nothing parsed."""
+    source, sizes = listing.source, {file.name: file.entry.size for file in listing.files}
+    if source.format != "auto" or source.documents not in (None, "file") or source.text_field:
+        return False
+    return filenames.mostly_code(sizes) and not filenames.mostly_records(sizes)
+
+
+def doubt_about(listing: Listing) -> str | None:
+    """Code and records in one source can be meant either way, so the choice is made known."""
+    source = f"Source {quoted(listing.source.label)}"
+    if listing.scripts:
+        return (
+            f"{source} is mostly records, so its code is passed over: {listed(listing.scripts)}. "
+            "Narrow its path to the data, or set `format: code`."
+        )
+    if seems_to_be_code(listing) and (
+        records := [file.name for file in listing.files if filenames.holds_records(file.name)]
+    ):
+        return (
+            f"{source} is mostly code, so no records are read out of {listed(records)}. "
+            "Set `format: code`, or narrow its path to the data."
+        )
+    return None
 
 
 def list_source(source: Source, store: str, evaluation: bool = False) -> Listing:
     if source.endpoint:
         access.require("SOURCES", source.endpoint)
-    root, revision, files = _on_hub(source, source.hub) if source.hub else _at_paths(source, store)
-    return Listing(source, evaluation, root, revision, _with_hashes(source, files))
+    found = _on_hub(source, source.hub) if source.hub else _at_paths(source, store)
+    return found._replace(evaluation=evaluation, files=_with_hashes(source, found.files))
 
 
-def _on_hub(source: Source, dataset: Hub) -> tuple[str, str | None, list[Listed]]:
+def _on_hub(source: Source, dataset: Hub) -> Listing:
     repository = hub.repository("dataset", dataset.dataset, dataset.revision)
     files = []
     for name, upstream in sorted(splits_of_files(dataset, repository).items()):
         entry, sha256 = repository.files[name]
         split = source.split or (None if upstream == "train" else upstream)
         files.append(Listed(name, entry, key(name, entry.stamp), sha256, split))
-    return key(dataset.dataset), repository.commit, files
+    return Listing(source, False, key(dataset.dataset), repository.commit, files, [])
 
 
-def _at_paths(source: Source, store: str) -> tuple[str, str | None, list[Listed]]:
+def _at_paths(source: Source, store: str) -> Listing:
     login = login_of(source)
     if source.url_list:
         hashes = read_url_list(source.url_list, login)
@@ -71,22 +101,17 @@ def _at_paths(source: Source, store: str) -> tuple[str, str | None, list[Listed]
     if not hashes:
         raise InputError(f"{source.url_list} lists no URLs. Add one on each line.")
 
-    def files_at(path: str) -> Found:
+    def files_at(path: str) -> tuple[Found, list[str]]:
         found = find(path, login, store)
         if not found.files:
             raise InputError(
                 f"{path}: no file found. Check the path of source {quoted(source.label)}."
             )
-        names = list(found.files)
-        if source.format == "code" or filenames.mostly_code(names):
-            return found
-        if any(map(filenames.holds_records, names)):
-            kept = [name for name in names if not filenames.is_paperwork(name)]
-            return Found(found.root, {name: found.files[name] for name in kept})
-        return found
+        return (found, []) if source.format == "code" else _data_among(found)
 
     width = 1 if all(map(urls.is_local, hashes)) else 8
-    places = list(ahead(files_at, hashes, width))
+    places, passed_over = zip(*ahead(files_at, hashes, width), strict=True)
+    scripts = sorted(name for names in passed_over for name in names)
     roots = _common_roots([found.root for found in places])
     named = {
         entry.url: (filenames.as_text(_below(roots[_server(found.root)], found.root) + name), entry)
@@ -101,7 +126,16 @@ def _at_paths(source: Source, store: str) -> tuple[str, str | None, list[Listed]
             unique, copy = f"{copy + 1}/{name}", copy + 1
         identity = key(entry.url, entry.stamp, login)
         files[unique] = Listed(unique, entry, identity, hashes.get(entry.url), source.split)
-    return key(sorted(roots.values())), None, list(files.values())
+    return Listing(source, False, key(sorted(roots.values())), None, list(files.values()), scripts)
+
+
+def _data_among(found: Found) -> tuple[Found, list[str]]:
+    """Leaves out the paperwork and the scripts that lie beside records, and names the scripts."""
+    if not filenames.mostly_records({name: entry.size for name, entry in found.files.items()}):
+        return found, []
+    scripts = [name for name in found.files if filenames.hint(name) == "code"]
+    others = {*scripts, *filenames.paperwork(found.files)}
+    return Found(found.root, {n: e for n, e in found.files.items() if n not in others}), scripts
 
 
 def _server(url: str) -> str:

@@ -1,0 +1,134 @@
+"""Finds a CSV file's delimiter and its header, which may stand below a title."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tokenmill.stages.extract.records import USUAL_FIELDS, NoTextField, Reading
+
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\ud800"  # for a single column; decoding never gives it
+_TITLE_ROWS = 30
+_LETTER = re.compile(r"[^\W\d]")
+
+
+class Header(NamedTuple):
+    """A row near the top, as one delimiter cuts it."""
+
+    line: int  # on which it ends
+    delimiter: str
+    names: list[str]
+    spaced: bool  # a space follows each delimiter
+
+    @property
+    def width(self) -> int:
+        """Up to its last cell that is not empty."""
+        return max((at for at, name in enumerate(self.names, 1) if name), default=0)
+
+    @property
+    def wordy(self) -> int:
+        """How many of its cells could be a column's name. pandas gives its index an empty one."""
+        words = sum(bool(_LETTER.search(name)) and not name.endswith(":") for name in self.names)
+        return words + (not self.names[0] and self.width == len(self.names))
+
+
+class _Place(NamedTuple):
+    above: list[Header]
+    row: Header
+    below: list[Header]
+
+
+def dialect(delimiter: str, reading: Reading) -> dict[str, Any]:
+    quoting = csv.QUOTE_MINIMAL if reading.source.quoting else csv.QUOTE_NONE
+    return {"delimiter": delimiter, "quoting": quoting}
+
+
+def _rows(text: str, delimiter: str, reading: Reading) -> Iterator[Header]:
+    rows = csv.reader(io.StringIO(text, newline=""), **dialect(delimiter, reading))
+    for row in filter(any, rows):
+        spaced = len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
+        names = [cell.strip().strip('"') if spaced else cell.strip() for cell in row]
+        yield Header(rows.line_num, delimiter, names, spaced)
+
+
+def _places(head: bytes, reading: Reading) -> list[_Place]:
+    """The first rows under each delimiter, from the top, and the widest reading of each first."""
+    text, places = head.decode(errors="replace"), []
+    for delimiter in reading.source.delimiter or _DELIMITERS:
+        rows = list(itertools.islice(_rows(text, delimiter, reading), _TITLE_ROWS))
+        places += [_Place(rows[:at], row, rows[at + 1 :]) for at, row in enumerate(rows)]
+    return sorted(places, key=lambda place: (place.row.line, -len(place.row.names)))
+
+
+def _naming_text(places: list[_Place], reading: Reading) -> list[_Place]:
+    given = reading.source.text_field
+    wanted = {given.lower()} if given else set(USUAL_FIELDS)
+    return [place for place in places if wanted & {name.lower() for name in place.row.names}]
+
+
+def _is_title(place: _Place) -> bool:
+    """One cell, or a row padded with empty ones, above a table that is wider."""
+    _, row, below = place
+    if not below or below[0].spaced or len(row.names) == row.width > 1:
+        return False
+    wider = sum(other.width > row.width for other in below)
+    return below[0].wordy > row.wordy and 2 * wider > len(below)
+
+
+def _is_data(place: _Place) -> bool:
+    """A row above it is as fit to be the header, and is not just one line of prose."""
+    above, row, _ = place
+    rivals = [other for other in above if other.wordy >= max(1, row.wordy)]
+    if len(rivals) != 1:
+        return bool(rivals)
+    (rival,) = rivals
+    return not (" " in rival.names[0] if len(rival.names) == 1 else rival.spaced > row.spaced)
+
+
+def _fitness(place: _Place) -> int:
+    """Its names, unless the rows below it lack those columns."""
+    _, row, below = place
+    filled = sum(len(other.names) >= row.width for other in below)
+    return row.wordy if 2 * filled > len(below) or not place.above else 1
+
+
+def find_header(head: bytes, reading: Reading) -> Header | None:
+    """The row that names the text's column. A title or a value can be such a word too."""
+    found = _naming_text(_places(head, reading), reading)
+    titles = {place.row.line for place in found if _is_title(place)}
+    fit = [place for place in found if place.row.line not in titles and not _is_data(place)]
+    if not fit:
+        return None
+    header = max(fit, key=_fitness).row
+    if len(header.names) > 1:
+        return header
+    return header._replace(delimiter=reading.source.delimiter or _NO_DELIMITER)
+
+
+def no_header(head: bytes, reading: Reading) -> NoTextField:
+    """Lists the names in the likeliest row."""
+    places = _places(head, reading)
+    wide = [place for place in places if len(place.row.names) > 1 and not _is_title(place)]
+    names = next((place.row.names for place in wide or places), [])
+    cause = reading.no_field(reading.source.text_field or "text", names)
+    if doubtful := _naming_text(places, reading):
+        cause += (
+            f" If line {doubtful[0].row.line} is the header, remove what stands above it, "
+            "and set `delimiter`."
+        )
+    return NoTextField(cause, names)
+
+
+def starts_with_header(head: bytes, reading: Reading) -> bool:
+    """Whether the first line is beyond doubt a header: a text column among short names."""
+    first, second, *_ = *head[:4096].split(b"\n", 2), b""
+    header = find_header(first[:1024], reading)
+    if header is None or len(header.names) < 2 or header.spaced:
+        return False
+    if all(name.replace(".", "_").isidentifier() or not name for name in header.names):
+        return True
+    short = all(len(name.split()) <= 3 for name in header.names)
+    return short and header.delimiter.encode() in second
