@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from support.building import flip
+from support.building import build, flip
+from support.corpora import jsonl, texts, write
 from tokenmill import DatasetError, UsageError
 from tokenmill.export import export
 
@@ -128,3 +129,17 @@ def test_an_export_appears_whole_or_not_at_all(shared, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["dataset"]
     with pytest.raises(UsageError, match="is not an empty folder"):
         export(shared.folder, "flat", folder)
+
+
+def test_an_export_does_not_replace_the_working_folder(cli, shared):
+    ran = cli("export", shared.folder, "--format", "flat", "--output", ".", code=2)
+    assert "Name a new one" in ran.err
+
+
+def test_splits_whose_names_do_not_suit_a_format(store, data, tmp_path):
+    holdout = dict.fromkeys(["dev-a", "tokenizer", "val", "validation"], 0.1)
+    folder = build(store, write(data, {"a.jsonl": jsonl(texts(100))}), holdout=holdout).folder
+    for format in ("nanogpt", "llmc", "datatrove", "olmo"):
+        with pytest.raises(UsageError, match=r'called "(val|tokenizer)" in this format'):
+            export(folder, format, tmp_path / format)
+    assert "dev_a-00000-of-00001.parquet" in [f.name for f in export(folder, "hf", tmp_path / "hf")]

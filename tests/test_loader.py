@@ -1,10 +1,15 @@
 """Loaders: their order, resuming, masks, packing and mixing."""
 
+import gc
 import itertools
 import json
+import os
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -134,6 +139,33 @@ def test_evaluation_predicts_every_token_once_in_order(train, flat):
     ).ravel()
     assert np.array_equal(targets[: len(flat) - 1], flat[1:])
     assert set(targets[len(flat) - 1 :].tolist()) == {-100}
+
+
+def test_each_evaluation_sees_the_same_batches(train):
+    loader = train.evaluation(1000, 16)
+    first = [batch.consumed for batch in loader]
+    assert next(iter(loader)).consumed == first[0] == 16
+    assert [batch.consumed for batch in loader] == first
+
+
+def test_a_loader_that_has_run_out_says_so(train):
+    loader = train.loader(1000, 16, epochs=1)
+    assert list(loader)
+    with pytest.warns(UserWarning, match="has given all of its epochs"):
+        assert not list(loader)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="needs /proc")
+def test_mapped_shards_hold_no_descriptors_and_go_with_their_dataset(shared, tmp_path):
+    folder = shutil.copytree(shared.folder, tmp_path / "copy")
+    train = tokenmill.open_dataset(folder)["train"]
+    tokens = train.tokens(0, train.token_count)
+    assert not [file for file in psutil.Process().open_files() if str(folder) in file.path]
+    assert Path("/proc/self/maps").read_text().count(str(folder)) == len(shared.shards())
+    del train
+    gc.collect()
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+    assert np.array_equal(tokens, np.concatenate(shared.documents()))
 
 
 @pytest.mark.parametrize("packing", [False, True])

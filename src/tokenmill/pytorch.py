@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils import data
 
+from tokenmill.errors import UsageError
 from tokenmill.reader import Batch, Loader, Split
+from tokenmill.reader.loader import Evaluation
 
 Device: TypeAlias = str | int | torch.device | None
 
@@ -44,9 +46,16 @@ class Batches(data.IterableDataset):  # type: ignore[misc]
 
     def __init__(self, loader: Loader, *, hf: bool = False, device: Device = None) -> None:
         self._loader, self._hf, self._device = loader, hf, device
+        self._served = False  # only ever set in a worker's copy
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         worker = data.get_worker_info()
+        if self._served and not isinstance(self._loader, Evaluation):
+            raise UsageError(
+                "A persistent worker cannot see how far the loader has come, and would repeat its "
+                "batches. Make the DataLoader without persistent_workers."
+            )
+        self._served = worker is not None
         for batch in self._loader.share(*((worker.id, worker.num_workers) if worker else (0, 1))):
             yield _tensors(batch, self._hf, self._device) | {"consumed": batch.consumed}
 

@@ -58,6 +58,44 @@ def test_workers_give_the_loaders_batches_in_order(shared, remote, tmp_path, met
     )
 
 
+def test_persistent_workers_repeat_an_evaluation_and_never_a_training_batch(shared):
+    from torch.utils.data import DataLoader
+
+    from tokenmill.pytorch import Batches
+
+    train = shared.open()["train"]
+    options = {"batch_size": None, "num_workers": 2, "persistent_workers": True}
+    evaluation = DataLoader(Batches(train.evaluation(1000, 16)), **options)
+    first, second = ([batch["consumed"] for batch in evaluation] for _ in range(2))
+    assert first == second == [batch.consumed for batch in train.evaluation(1000, 16)]
+    training = DataLoader(Batches(train.loader(32, 4)), **options)
+    assert next(iter(training))["consumed"] == 4
+    with pytest.raises(tokenmill.UsageError, match="without persistent_workers"):
+        next(iter(training))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_model_sees_packed_documents_as_if_each_were_alone(shared, attention):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=400, num_hidden_layers=1, initializer_range=0.5, **sizes)
+    model = LlamaForCausalLM(config).eval()
+    model.set_attn_implementation(attention)
+    batch = next(iter(shared.open()["train"].loader(1024, 8, packing=True, boundaries=True)))
+    block = {name: torch.from_numpy(array) for name, array in batch.as_hf().items()}
+    parts = block["input_ids"].flatten().split(np.diff(batch.cu_seqlens).tolist())
+    documents = [part[None] for part in parts if len(part) > 1 and part.any()]  # pad is 0
+    assert len(documents) > 8
+    counts = [document.numel() - 1 for document in documents]
+    with torch.no_grad():
+        alone = [model(document, labels=document).loss for document in documents]
+        together = model(**block, use_cache=False).loss.item()
+    assert together == pytest.approx(np.average(alone, weights=counts), rel=1e-5)
+
+
 def test_devices_and_blocks(shared):
     from tokenmill.pytorch import Batches, Windows
 

@@ -47,6 +47,8 @@ def export(
         raise UsageError(
             f"{target} exists and is not an empty folder. Remove it, or choose another."
         )
+    if target == os.path.realpath(os.curdir):
+        raise UsageError("An export replaces its folder, so it cannot be this one. Name a new one.")
     folder, url = locate(dataset)
     manifest = read_manifest(url)
     config = Stored(manifest.tokenizer_config_path, manifest.tokenizer_config_sha256)

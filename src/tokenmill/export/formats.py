@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tokenmill.checks.verify import verify
+from tokenmill.display import quoted
 from tokenmill.errors import UsageError
 from tokenmill.export.source import Export, Run, Tokens, recut
 from tokenmill.format.manifest import Manifest
@@ -49,14 +51,27 @@ def _short(split: str) -> str:
     return "val" if split == "validation" else split
 
 
+def _names(job: Export, name_of: Callable[[str], str], taken: Iterable[str] = ()) -> dict[str, str]:
+    """What each split is called in the export."""
+    names: dict[str, str] = {}
+    for split in job.files.manifest.splits:
+        if (name := name_of(split)) in (*taken, *names.values()):
+            raise UsageError(
+                f"Split {quoted(split)} would be called {quoted(name)} in this format, and that "
+                "name is taken. Rename the split in the recipe, or use --format flat."
+            )
+        names[split] = name
+    return names
+
+
 def nanogpt(job: Export, folder: Path) -> None:
     manifest = job.files.manifest
     if manifest.dtype != "uint16":
         raise UsageError(
             "nanoGPT reads only uint16, and this dataset is uint32. Use --format flat."
         )
-    for split in manifest.splits:
-        _write(folder / f"{_short(split)}.bin", job.tokens(split))
+    for split, name in _names(job, _short).items():
+        _write(folder / f"{name}.bin", job.tokens(split))
     counts = {_short(name): split.token_count for name, split in manifest.splits.items()}
     _write_json(folder / "meta.json", _facts(job) | {"token_counts": counts})
 
@@ -90,13 +105,14 @@ def _sources(manifest: Manifest, split: str) -> list[dict[str, Any]]:
 def llmc(job: Export, folder: Path) -> None:
     """The files are of even size, since llm.c refuses one that is shorter than a batch."""
     manifest = job.files.manifest
-    for name, split in manifest.splits.items():
+    for name, short in _names(job, _short).items():
+        split = manifest.splits[name]
         count = -(-split.token_count // FILE_TOKENS)
         sizes = [(split.token_count + number) // count for number in range(count)]
         for number, pieces in itertools.groupby(recut(job.tokens(name), sizes), itemgetter(0)):
             header = np.zeros(256, "<i4")
             header[:3] = *_LLMC_HEADERS[manifest.token_type.itemsize], sizes[number]
-            path = folder / f"{manifest.name}_{_short(name)}_{number:06}.bin"
+            path = folder / f"{manifest.name}_{short}_{number:06}.bin"
             _write(path, itertools.chain([header], map(itemgetter(1), pieces)))
 
 
@@ -115,7 +131,7 @@ def _files(runs: Iterator[Run]) -> Iterator[Iterator[Run]]:
 
 def datatrove(job: Export, folder: Path) -> None:
     manifest = job.files.manifest
-    for split in manifest.splits:
+    for split in _names(job, str, ["tokenizer"]):
         (folder / split).mkdir()
         for number, runs in enumerate(_files(job.runs(split))):
             path, count = folder / split / f"{number:05}.ds", 0
@@ -132,7 +148,7 @@ def datatrove(job: Export, folder: Path) -> None:
 
 def olmo(job: Export, folder: Path) -> None:
     """OLMo maps these files as they are: despite their name, they have no NumPy header."""
-    for split in job.files.manifest.splits:
+    for split in _names(job, str, ["tokenizer", "meta.json"]):
         for number, runs in enumerate(_files(job.runs(split))):
             _write(folder / split / f"part-{number:05}.npy", (run.tokens for run in runs))
     _write_json(folder / "meta.json", _facts(job))
@@ -162,11 +178,11 @@ def hf(job: Export, folder: Path) -> None:
         )
 
     (folder / "data").mkdir()
-    for name, split in manifest.splits.items():
-        count = -(-split.token_count // (group * groups_in_file))
+    for name, plain in _names(job, lambda name: re.sub(r"\W", "_", name)).items():
+        count = -(-manifest.splits[name].token_count // (group * groups_in_file))
         groups = itertools.groupby(recut(job.tokens(name), itertools.repeat(group)), itemgetter(0))
         for number in range(count):
-            path = folder / "data" / f"{name}-{number:05}-of-{count:05}.parquet"
+            path = folder / "data" / f"{plain}-{number:05}-of-{count:05}.parquet"
             with pq.ParquetWriter(path, schema, compression="zstd") as writer:
                 for _, pieces in itertools.islice(groups, groups_in_file):
                     writer.write_table(table(pieces))

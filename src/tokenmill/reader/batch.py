@@ -24,14 +24,17 @@ class Batch:
     cu_seqlens: NDArray[np.int32] | None = None  # where those start in the flat batch, and its end
 
     def as_hf(self) -> dict[str, Ints]:
-        """Keyword arguments for a Hugging Face model, which shifts `labels` itself."""
+        """Keyword arguments for a Hugging Face model, which shifts `labels` itself.
+
+        A model parts documents by their `position_ids` only if it gets no `attention_mask`.
+        """
         real = np.arange(self.inputs.shape[1]) < self.lengths[:, None]
-        block = {
-            "input_ids": self.inputs,
-            "attention_mask": real.astype(np.int64),
-            "labels": np.where(real, self.inputs, IGNORED),
-        }
-        return block if self.position_ids is None else block | {"position_ids": self.position_ids}
+        labels = np.where(real, self.inputs, IGNORED)
+        labels[:, 1:][self.targets[:, :-1] == IGNORED] = IGNORED
+        block = {"input_ids": self.inputs, "labels": labels}
+        if self.position_ids is None:
+            return block | {"attention_mask": real.astype(np.int64)}
+        return block | {"position_ids": self.position_ids}
 
 
 def padding_id(manifest: Manifest) -> int:

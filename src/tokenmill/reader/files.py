@@ -1,7 +1,6 @@
 """Reads a version's files, checked: shards are mapped if local, else fetched by the page."""
 
 import functools
-import mmap
 import os
 from typing import Any
 
@@ -17,6 +16,7 @@ from tokenmill.format.hashing import sha256
 from tokenmill.format.index import decode_index, index_size
 from tokenmill.format.manifest import Manifest, Shard, Stored, detail
 from tokenmill.reader.cache import Cache
+from tokenmill.reader.mapping import mapped
 from tokenmill.storage import urls
 from tokenmill.storage.faults import retrying
 
@@ -70,7 +70,7 @@ class MappedShard(_Chunked):
         with open(self.url, "rb") as file:
             if (found := os.fstat(file.fileno()).st_size) != self.size:
                 raise self.damaged(f"has {found:,} bytes, not {self.size:,}")
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return mapped(file.fileno(), self.size)
 
     def read(self, start: int, stop: int, page: int = 0) -> bytes | memoryview:
         first, last = start // self.chunk, (stop - 1) // self.chunk + 1

@@ -1,6 +1,7 @@
 """Batches for one rank. All of its state is one number: the samples that all ranks have taken."""
 
 import itertools
+import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
@@ -47,7 +48,7 @@ class Loader:
             )
         self._samples, self._boundaries = samples, boundaries
         self._end = None if epochs is None else whole("epochs", epochs, 1) * samples.epoch_size()
-        self._draws = 0
+        self._draws, self._ran_out = 0, False
         self.start = whole("start", start, 0)
 
     @property
@@ -56,6 +57,12 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Starts anew from `start` if someone else has moved it."""
+        if self._ran_out and self.start == self._end:
+            warnings.warn(
+                "This loader has given all of its epochs, and gives no more batches. "
+                "Raise `epochs`, or set its `start` to 0.",
+                stacklevel=2,
+            )
         while True:
             expected = self.start
             with closing(self.share(0, 1)) as batches:
@@ -65,6 +72,7 @@ class Loader:
                     if self.start != expected:
                         break
                 else:
+                    self._ran_out = True
                     return
 
     def share(self, worker: int, workers: int) -> Generator[Batch, None, None]:
@@ -136,6 +144,13 @@ class Loader:
                 )
         self.start = whole("The saved start", state.get("start"), 0)
         self._draws = whole("The saved draws", state.get("draws"), 0)
+
+
+class Evaluation(Loader):
+    """Iterating leaves `start` alone, so that each evaluation sees the same batches."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.share(0, 1)
 
 
 def _prefetched(steps: Iterator[_Step], depth: int) -> Generator[_Step, None, None]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from tokenmill.display import listed, quoted
 from tokenmill.errors import UsageError
 from tokenmill.reader.arguments import whole
-from tokenmill.reader.loader import Loader
+from tokenmill.reader.loader import Evaluation, Loader
 from tokenmill.reader.packing import Packed
 from tokenmill.reader.samples import InOrder, Samples, Windows
 from tokenmill.reader.tape import Origin, Tape
@@ -97,7 +97,9 @@ class Split:
     ) -> Loader:
         """One pass in order, in which every token but the first is a target once."""
         samples = InOrder(self._tape, whole("seq_len", seq_len, 1))
-        return Loader(samples, int(seq_len), global_batch_size, rank, world_size, 0, 1, boundaries)
+        return Evaluation(
+            samples, int(seq_len), global_batch_size, rank, world_size, 0, 1, boundaries
+        )
 
 
 def tape_of(split: Split) -> Tape:
