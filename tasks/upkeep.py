@@ -3,10 +3,10 @@
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
-from tokenmill.checks.verify import Verification, verify
+from tokenmill.checks.verify import Verification
 from tokenmill.display import byte_size, counted
 from tokenmill.format.manifest import Manifest
-from tokenmill.history import gc
+from tokenmill.history import gc, versions
 from tokenmill.tasks.artifacts import announce_verification
 from tokenmill.tasks.jobs import failing_clearly
 
@@ -14,7 +14,7 @@ from tokenmill.tasks.jobs import failing_clearly
 @task(name="verify", cache_policy=NO_CACHE, persist_result=False)
 @failing_clearly
 def verify_version(folder: str, manifest: Manifest, quick: bool) -> Verification:
-    found = verify(folder, manifest, quick)
+    found = versions.audit(folder, manifest, quick)
     announce_verification(manifest.name, found)
     found.require_whole(folder)
     return found

@@ -170,6 +170,14 @@ def test_verify_names_every_damaged_object_and_repair_mends_them(any_store, data
     assert contents(built.folder) == before
 
 
+def test_a_quick_check_finds_an_empty_file_of_unknown_size(shared, tmp_path):
+    folder = str(shutil.copytree(shared.folder, tmp_path / "copy"))
+    manifest = read_manifest(f"{folder}/manifest.json")
+    storage.write(f"{folder}/{manifest.tokenizer_config_path}", b"")
+    (damage,) = verify(folder, manifest, quick=True).damaged
+    assert (damage.path, damage.problem) == (manifest.tokenizer_config_path, "is empty")
+
+
 def test_verify_checks_the_roles_against_the_tokenizer(shared, tmp_path):
     folder = str(shutil.copytree(shared.folder, tmp_path / "copy"))
     manifest = read_manifest(f"{folder}/manifest.json")

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import threading
 import time
 
@@ -38,6 +39,11 @@ def is_whole(built):
     return bool(storage.stat(url)) and not verify(built.folder, read_manifest(url)).damaged
 
 
+def age(folder, days):
+    for file in storage.walk(folder).values():
+        os.utime(file.url, (file.modified - days * 86400,) * 2)
+
+
 def test_gc_shows_first_then_keeps_the_last_and_the_pinned(cli, any_store, publish):
     built = [publish(number) for number in range(5)]
     cli("pin", built[0].folder, built[1].version[:8])
@@ -65,22 +71,52 @@ def test_gc_shows_first_then_keeps_the_last_and_the_pinned(cli, any_store, publi
 
 
 def test_the_grace_period_runs_from_when_a_version_was_replaced(store, data):
-    def age_everything(days):
-        for file in storage.walk(store).values():
-            os.utime(file.url, (file.modified - days * 86400,) * 2)
-
     first = build(store, write(data, {"a.txt": "first"}))
-    age_everything(30)
+    age(store, 30)
     build(store, write(data, {"a.txt": "second"}))
-    age_everything(6)
+    age(store, 6)
     assert (
         collect(store, keep=1, act=True).kept["test"][first.version]
         == "replaced within the grace period"
     )
     assert is_whole(first)
-    age_everything(2)
+    age(store, 2)
     collect(store, keep=1, act=True)
     assert not is_whole(first)
+
+
+def test_a_version_from_before_the_log_has_its_grace_too(store, data):
+    first = build(store, write(data, {"a.txt": "first"}))
+    shutil.rmtree(f"{first.folder}/log")
+    age(store, 30)
+    build(store, write(data, {"a.txt": "second"}))
+    collect(store, act=True)
+    assert is_whole(first)
+    age(store, 8)
+    collect(store, act=True)
+    assert not is_whole(first)
+
+
+def test_the_folder_around_a_copied_dataset_is_not_swept(shared, tmp_path):
+    copy = shutil.copytree(shared.folder, tmp_path / "datasets" / "test")
+    write(tmp_path, {f"raw/{'0' * 64}": "mine"})
+    assert collect(copy, 1, 0, act=True).garbage == []
+
+
+@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize("where", ["current", "store/datasets/latest", "store"])
+def test_gc_sees_a_build_through_links(store, data, tmp_path, where, moved):
+    old = build(store, write(data, {"a.txt": "old"}))
+    build(store, write(data, {"a.txt": "new"}))
+    if moved:
+        os.symlink(shutil.move(old.folder, tmp_path / "disk" / "datasets" / "test"), old.folder)
+    (tmp_path / "store/datasets/latest").symlink_to("test")
+    (tmp_path / "current").symlink_to("store/datasets/latest")
+    with leases.lease(store, "test"):
+        sweep = collect(tmp_path / where, 1, 0, act=True)
+    assert (sweep.busy, sweep.garbage) == (["test"], [])
+    collect(tmp_path / where, 1, 0, act=True)
+    assert not is_whole(old)
 
 
 def test_gc_spares_other_peoples_files_and_other_datasets(any_store, publish):

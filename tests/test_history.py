@@ -8,6 +8,7 @@ import tokenmill
 from support.building import build, contents, flip, recipe_of
 from support.corpora import jsonl, texts, write
 from tokenmill import storage
+from tokenmill.format.hashing import canonical, sha256
 
 
 @pytest.fixture
@@ -134,3 +135,61 @@ def test_plan_says_what_and_why_and_writes_nothing(cli, store, data, tmp_path):
         "1 new or changed file",
     )
     assert 1 <= found["encode"]["shards"] <= shards // 3
+
+
+def test_rollback_does_not_return_to_a_version_that_was_rolled_back_from(
+    cli, three, any_store, data
+):
+    _, second, _ = three
+    cli("rollback", second.folder)
+    build(any_store, write(data, {"c.jsonl": jsonl(["c"])}))
+    assert second.version[:12] in cli("diff", second.folder).out
+    assert cli("rollback", second.folder, "--json").json["version"] == second.version
+
+
+def test_a_damaged_old_entry_is_named_and_stops_no_build(cli, three, any_store, data):
+    folder = three[0].folder
+    storage.write(f"{folder}/log/1.json", b"")
+    latest = build(any_store, write(data, {"c.jsonl": jsonl(["c"])}))
+    assert current(latest) == latest.version
+    (damage,) = cli("verify", folder, "--json", code=1).json["damaged"]
+    assert damage["path"] == "log/1.json"
+    assert "log/1.json is damaged. Restore it, or delete it" in cli("rollback", folder, code=1).err
+    storage.remove(f"{folder}/log/1.json")
+    assert cli("rollback", folder, "--json").json["version"] == three[2].version
+
+
+def test_a_manifest_keeps_the_fields_of_a_later_release(cli, store, data):
+    built = build(store, write(data, {"a.txt": "a"}))
+    fields = {name: value for name, value in built.manifest.items() if name != "version"}
+    version = sha256(canonical(fields | {"licence": "MIT"}))
+    later = json.dumps(fields | {"licence": "MIT", "version": version})
+    entry = json.loads(built.read("log/1.json")) | {"number": 2, "version": version}
+    write(built.folder, {f"versions/{version}.json": later, "log/2.json": json.dumps(entry)})
+    cli("pin", built.folder, version)
+    assert (current(built), built.read("manifest.json").decode()) == (version, f"{later}\n")
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_a_repair_mends_the_earlier_version_that_it_builds(cli, any_store, data, held):
+    first = build(any_store, write(data, {"a.jsonl": jsonl(texts(20))}))
+    second = build(any_store, data, framing="bos+eos")
+    if held:
+        cli("rollback", second.folder, second.version, "--hold")
+    for path in (first.shards()[0]["path"], f"versions/{first.version}.json"):
+        flip(f"{first.folder}/{path}")
+    repaired = build(any_store, data, repair=True)
+    assert "1 damaged object to make again" in repaired.result.warnings[0]
+    assert current(first) == (second if held else first).version
+    assert "is whole" in cli("verify", f"{first.folder}/versions/{first.version}.json").out
+
+
+def test_a_repair_says_what_it_could_not_mend(cli, store, data):
+    first = build(store, write(data, {"a.txt": "a"}))
+    cli("rollback", first.folder, first.version, "--hold")
+    flip(f"{first.folder}/{first.shards()[0]['path']}", 0)
+    left = f"Version {first.version[:12]} still has 1 damaged object"
+    with pytest.raises(tokenmill.DatasetError, match=f"{left}.*It is the current version"):
+        build(store, write(data, {"a.txt": "b"}), repair=True)
+    cli("rollback", first.folder, "--release")
+    assert left in str(build(store, data, repair=True).result.warnings)

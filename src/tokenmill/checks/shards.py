@@ -50,6 +50,8 @@ class Scan(NamedTuple):
 def size_problem(found: int | None, size: int | None) -> str | None:
     if found is None:
         return "is missing"
+    if not found and size is None:
+        return "is empty"
     return None if size in (None, found) else f"has {found:,} bytes, not {size:,}"
 
 

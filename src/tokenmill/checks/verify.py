@@ -34,15 +34,16 @@ class Verification(Struct, frozen=True):
     def require_whole(self, folder: str, named: int = 20) -> None:
         if self.damaged:
             names = "; ".join(f"{item.path} {item.problem}" for item in self.damaged[:named])
+            in_log = all(item.path.startswith("log/") for item in self.damaged)
             raise DatasetError(
                 f"Version {self.version[:12]} of {folder} has "
-                f"{counted(len(self.damaged), 'damaged object')}{names and ': '}{names}. "
-                "Mend it with `tokenmill build RECIPE --repair`."
+                f"{counted(len(self.damaged), 'damaged object')}{names and ': '}{names}."
+                + ("" if in_log else " Mend it with `tokenmill build RECIPE --repair`.")
             )
 
 
 def verify(folder: str, manifest: Manifest, quick: bool = False) -> Verification:
-    """A quick check reads only the tokenizer, and looks at the size of all else."""
+    """A quick check reads only the tokenizer, and looks at the sizes of the rest."""
     objects = {stored.path: stored for stored in manifest.objects()}
     sizes = storage.sizes(urls.join(folder, path) for path in objects)
     found = [(p, size_problem(sizes[urls.join(folder, p)], s.size)) for p, s in objects.items()]

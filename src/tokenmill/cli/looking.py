@@ -27,15 +27,15 @@ def _open(dataset: str) -> tuple[str, "Manifest"]:
 
 def verify(dataset: Dataset, quick: Quick = False, json: Json = False) -> None:
     """Check a published version, and name every damaged object."""
-    from tokenmill.checks.verify import verify
+    from tokenmill.history.versions import audit
 
     folder, manifest = _open(dataset)
-    found = verify(folder, manifest, quick)
+    found = audit(folder, manifest, quick)
     if json:
         say_json(found)
     elif not found.damaged:
-        how = "have their sizes" if quick else "passed every check"
-        say(f"Version {found.version[:12]} is whole: its {found.objects:,} objects {how}.")
+        verdict, how = ("seems", "are there") if quick else ("is", "passed every check")
+        say(f"Version {found.version[:12]} {verdict} whole: its {found.objects:,} objects {how}.")
     for item in () if json else found.damaged:
         say(f"{item.path} {item.problem}")
     found.require_whole(folder, named=0)

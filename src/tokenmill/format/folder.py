@@ -31,6 +31,11 @@ def report_url(folder: str, version: str) -> str:
 
 
 def read_manifest(url: str) -> Manifest:
+    return read_manifest_file(url)[0]
+
+
+def read_manifest_file(url: str) -> tuple[Manifest, bytes]:
+    """A copy must be made of the bytes, which may hold fields from a later release."""
     data = storage.read_if_present(url)
     if data is None:
         raise MissingError(
@@ -41,7 +46,7 @@ def read_manifest(url: str) -> Manifest:
     named = re.search(r"/versions/([0-9a-f]{64})\.json$", url)
     if named and named[1] != manifest.version:
         raise DatasetError(f"{url} holds another version, {manifest.version}. {REPAIR}")
-    return manifest
+    return manifest, data
 
 
 def read_object(folder: str, stored: Stored) -> bytes:

@@ -95,6 +95,7 @@ def collect(
 def _datasets(place: str) -> tuple[str, dict[str, str], set[str]]:
     """The store, the folders of all its datasets, and the ones that were asked for."""
     is_dataset = bool(log.entry_files(place) or storage.stat(urls.join(place, "manifest.json")))
+    place = leases.as_builds_know(place) if is_dataset else place
     store = leases.store_around(place) if is_dataset else place
     if is_dataset and store == place:
         return store, {urls.split(place)[1]: place}, {urls.split(place)[1]}
@@ -103,7 +104,8 @@ def _datasets(place: str) -> tuple[str, dict[str, str], set[str]]:
     if not (names or storage.walk(urls.join(store, "work", "fetch"))):
         raise UsageError(f"{place} is neither a tokenmill store nor a dataset. Check the path.")
     folders = {name: urls.join(store, "datasets", name) for name in names}
-    return store, folders, {urls.split(place)[1]} if is_dataset else set(names)
+    folders = {name: url for name, url in folders.items() if leases.as_builds_know(url) == url}
+    return store, folders, {urls.split(place)[1]} if is_dataset else set(folders)
 
 
 def _find(
@@ -116,7 +118,7 @@ def _find(
     for name, versions in kept.items():
         files += _unneeded(folders[name], "", _IN_DATASET, _needs(folders[name], versions), policy)
         uploads += _open_uploads(folders[name], "", _IN_DATASET)
-    if not busy and store not in folders.values():
+    if not busy and _was_built_in(store):
         needed: set[str] = set()
         for name, folder in folders.items():
             for version in kept[name] if name in kept else stored_versions(folder):
@@ -129,6 +131,15 @@ def _find(
     garbage = [Garbage(file.url.removeprefix(f"{store}/"), file.size or 0) for file in files]
     paths = [url.removeprefix(f"{store}/") for url, _ in uploads]
     return Sweep(store, False, kept, busy, sorted(garbage, key=lambda g: g.path), paths), uploads
+
+
+def _was_built_in(store: str) -> bool:
+    """A dataset may have been copied into someone's own datasets/, beside their own raw/."""
+    return any(
+        _IN_STORE.fullmatch(f"work/{part}/{name}")
+        for part in ("uses", "fetch")
+        for name in storage.walk(urls.join(store, "work", part))
+    )
 
 
 def _kept(folder: str, policy: _Policy) -> dict[str, str]:
@@ -144,13 +155,18 @@ def _kept(folder: str, policy: _Policy) -> dict[str, str]:
         last = moves[-1][0].version
         replaced[last] = max(replaced[last], copy.modified)
     latest = [v for v in dict.fromkeys(e.version for e in reversed(entries)) if v in stored]
+    # A version that the log lacks, as in a copy without it, was replaced by the next entry.
+    unlogged = sorted(stored - set(latest))
+    for version in unlogged:
+        written = file.modified if (file := storage.stat(version_url(folder, version))) else 0
+        replaced[version] = min((at for at in times.values() if at >= written), default=0)
     reasons = [
         ("current", [entries[-1].version, *([read_manifest(copy.url).version] if copy else [])]),
         ("pinned", entries[-1].pinned),
         (f"among the last {policy.keep}", latest[: policy.keep]),
         (
             "replaced within the grace period",
-            [v for v in latest[1:] if not policy.is_old(replaced.get(v, 0))],
+            [v for v in latest[1:] + unlogged if not policy.is_old(replaced.get(v, 0))],
         ),
     ]
     kept: dict[str, str] = {}

@@ -4,6 +4,7 @@ So at least one of the two sees the other. A writer then waits; gc leaves that d
 Ages are read off the store's clock, and a lease that is not renewed expires.
 """
 
+import os
 import re
 import threading
 import time
@@ -23,6 +24,23 @@ def store_around(folder: str) -> str:
     """A dataset's store. A dataset that was copied out of one keeps its leases itself."""
     parent = urls.split(folder)[0]
     return urls.split(parent)[0] if urls.split(parent)[1] == "datasets" else folder
+
+
+def as_builds_know(folder: str) -> str:
+    """A dataset's path in its store, given a link to it. The folder there may be a link too."""
+    if not urls.is_local(folder):
+        return folder
+    real, path = os.path.realpath(folder), folder
+    while os.path.exists(path) and os.path.realpath(path) == real:
+        parent = os.path.dirname(path)
+        target = urls.absolute(os.readlink(path), parent) if os.path.islink(path) else None
+        is_alias = target and os.path.dirname(target) == parent
+        if store_around(path) != path and not is_alias:
+            return path
+        if target is None:
+            break
+        path = target
+    return real
 
 
 def leases_in(store: str) -> list[tuple[str | None, storage.Entry]]:

@@ -11,12 +11,16 @@ from msgspec import Struct
 from tokenmill import storage
 from tokenmill.errors import DatasetError, MissingError
 from tokenmill.format import details
-from tokenmill.format.folder import read_manifest, version_url
-from tokenmill.format.manifest import Hash, Manifest, encode_manifest
+from tokenmill.format.folder import read_manifest, read_manifest_file, version_url
+from tokenmill.format.manifest import Hash, Manifest
 from tokenmill.storage import urls
 from tokenmill.threads import ahead
 
 Action = Literal["publish", "rollback", "hold", "release", "pin", "unpin"]
+UNREADABLE = (
+    "is damaged. Restore it, or delete it: the history then lacks that entry, and if it is the "
+    "last, what it did is undone"
+)
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -40,28 +44,58 @@ def entry_files(folder: str) -> dict[int, storage.Entry]:
     return dict(sorted(named.items()))
 
 
-def _read(file: storage.Entry) -> Entry:
-    return details.decode(storage.read(file.url), Entry, file.url)
+def _read(file: storage.Entry) -> Entry | None:
+    """None if it is damaged."""
+    try:
+        return details.decode(storage.read(file.url), Entry, file.url)
+    except DatasetError:
+        return None
+
+
+def _all(folder: str) -> dict[int, Entry | None]:
+    files = entry_files(folder)
+    return dict(zip(files, ahead(_read, files.values(), storage.width(folder)), strict=True))
+
+
+def _damaged(folder: str, number: int) -> DatasetError:
+    return DatasetError(f"{urls.join(folder, 'log', f'{number}.json')} {UNREADABLE}.")
+
+
+def damaged_entries(folder: str) -> list[str]:
+    return [f"log/{number}.json" for number, entry in _all(folder).items() if entry is None]
 
 
 def entries(folder: str) -> list[Entry]:
-    return list(ahead(_read, entry_files(folder).values(), storage.width(folder)))
+    found = []
+    for number, entry in _all(folder).items():
+        if entry is None:
+            raise _damaged(folder, number)
+        found.append(entry)
+    return found
 
 
 def head(folder: str) -> Entry | None:
-    files = entry_files(folder)
-    return _read(files[max(files)]) if files else None
+    if not (files := entry_files(folder)):
+        return None
+    if (last := _read(files[max(files)])) is None:
+        raise _damaged(folder, max(files))
+    return last
 
 
 def current_manifest(folder: str, last: Entry | None) -> Manifest | None:
-    """Either of its two copies will do."""
+    if last:
+        return _manifest_file(folder, last)[0]
     copy = urls.join(folder, "manifest.json")
-    if last is None:
-        return read_manifest(copy) if storage.stat(copy) else None
-    for url in (version_url(folder, last.version), copy):
+    return read_manifest(copy) if storage.stat(copy) else None
+
+
+def _manifest_file(folder: str, last: Entry) -> tuple[Manifest, bytes]:
+    """Either of its two copies will do."""
+    for url in (version_url(folder, last.version), urls.join(folder, "manifest.json")):
         with suppress(DatasetError, MissingError):
-            if (manifest := read_manifest(url)).version == last.version:
-                return manifest
+            manifest, data = read_manifest_file(url)
+            if manifest.version == last.version:
+                return manifest, data
     raise DatasetError(
         f"The current version of {folder}, {last.version[:12]}, has no readable manifest. "
         f"Restore {version_url(folder, last.version)}, or use `tokenmill rollback`."
@@ -81,7 +115,7 @@ def moved(
     held: bool = False,
 ) -> Entry:
     """The entry that makes another version current."""
-    earlier = [entry.returns for entry in entries(folder) if entry.version == to.version]
+    earlier = [e.returns for e in _all(folder).values() if e and e.version == to.version]
     return Entry(
         number=last.number + 1 if last else 1,
         action=action,
@@ -120,10 +154,10 @@ def follow(folder: str, touch: bool = False) -> None:
     url = urls.join(folder, "manifest.json")
     for _ in range(100):
         found, last = storage.stat(url), head(folder)
-        manifest = last and current_manifest(folder, last)
-        if not (last and manifest):
+        if last is None:
             return
-        data = encode_manifest(manifest) + b"\n" * (0 if urls.is_local(url) else last.returns)
+        newlines = 1 if urls.is_local(url) else 1 + last.returns
+        data = _manifest_file(folder, last)[1].rstrip(b"\n") + b"\n" * newlines
         if not touch and storage.read_if_present(url) == data:
             return
         if storage.swap(url, data, found.stamp if found else None):

@@ -1,16 +1,19 @@
-"""Lists a dataset's versions, and moves, holds or pins them."""
+"""Lists a dataset's versions, and checks, moves, holds or pins them."""
 
 import getpass
+import itertools
 from collections.abc import Callable
 
+import msgspec
+
 from tokenmill import storage
-from tokenmill.checks.verify import verify
+from tokenmill.checks.verify import Damage, Verification, verify
 from tokenmill.display import quoted
 from tokenmill.errors import DatasetError, MissingError, UsageError
 from tokenmill.format.folder import read_manifest, version_url
 from tokenmill.format.manifest import Manifest
 from tokenmill.history import log
-from tokenmill.history.leases import lease, store_around
+from tokenmill.history.leases import as_builds_know, lease, store_around
 from tokenmill.storage import urls
 
 _LEAST_PREFIX = 4
@@ -29,16 +32,17 @@ def stored_versions(folder: str) -> set[str]:
 
 
 def find(entries: list[log.Entry], name: str | None) -> str:
-    """The version with this prefix. With none, the one that was published before the current."""
-    published = [entry.version for entry in entries if entry.action == "publish"]
+    """The version with this prefix. With none, the one that publishing the current replaced."""
     if name is None:
-        current = entries[-1].version
-        last = len(published) - published[::-1].index(current)
-        earlier = [version for version in published[:last] if version != current]
-        if not earlier:
+        replaced = [
+            old.version
+            for old, new in itertools.pairwise(entries)
+            if new.action == "publish" and old.version != new.version == entries[-1].version
+        ]
+        if not replaced:
             raise UsageError("No version was published before the current one.")
-        return earlier[-1]
-    found = {version for version in published if version.startswith(name)}
+        return replaced[-1]
+    found = {entry.version for entry in entries if entry.version.startswith(name)}
     if len(name) < _LEAST_PREFIX or len(found) != 1:
         problem = "is not a version of this dataset" if not found else "is too short"
         raise UsageError(f"{quoted(name)} {problem}. `tokenmill versions` lists them.")
@@ -54,10 +58,19 @@ def manifest_of(folder: str, version: str) -> Manifest:
         ) from None
 
 
+def audit(folder: str, manifest: Manifest, quick: bool) -> Verification:
+    """Verifies a version, and with it the log, where the folder can be listed."""
+    found = verify(folder, manifest, quick)
+    entries = [] if urls.is_web(folder) else log.damaged_entries(folder)
+    damaged = [*found.damaged, *(Damage(path, log.UNREADABLE) for path in entries)]
+    return msgspec.structs.replace(found, damaged=damaged)
+
+
 def _change(folder: str, decide: Callable[[list[log.Entry]], log.Entry | None]) -> log.Entry:
     """Commits the entry that `decide` gives, if any. It does not retry over another's commit."""
     history(folder)
-    with lease(store_around(folder), urls.split(folder)[1]) as held:
+    known = as_builds_know(folder)
+    with lease(store_around(known), urls.split(known)[1]) as held:
         entries = history(folder)
         entry = decide(entries)
         held.check()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tokenmill import storage
+from tokenmill.format.manifest import Manifest
 from tokenmill.recipe import Recipe
 from tokenmill.stages.jobs import STAGES, Job, blobs_in, perform, recall
 from tokenmill.storage import access, urls
@@ -52,7 +53,9 @@ class Build:
     allow_shrink: bool = False
     repair: bool = False
 
-    damaged: set[str] = field(default_factory=set)  # what a repair must write again
+    verified: set[str] = field(default_factory=set)  # the versions that a repair has read,
+    mending: list[Manifest] = field(default_factory=list)  # those in which it found damage,
+    damaged: set[str] = field(default_factory=set)  # and what it must write again
     stages: dict[str, StageLog] = field(default_factory=lambda: {s: StageLog() for s in STAGES})
     used: set[str] = field(default_factory=set)  # the receipts and blobs of this pass
     warnings: list[str] = field(default_factory=list)

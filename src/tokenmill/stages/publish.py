@@ -15,6 +15,7 @@ from tokenmill.history import log, uses
 from tokenmill.history.leases import Lease
 from tokenmill.recipe import Source
 from tokenmill.report.page import render
+from tokenmill.stages import repair
 from tokenmill.stages.assemble import Version
 from tokenmill.stages.build import Build, timed
 from tokenmill.stages.extract import Corpus
@@ -52,6 +53,8 @@ def publish(build: Build, version: Version, corpus: Corpus, began: Start, lease:
     _require_same_head(build, head)
     for listing in corpus.listings:
         require_unchanged(listing, build.store)
+    if build.repair:
+        _mend(build, version)
     if head and head.held and began.manifest and head.version != manifest.version:
         build.warn(
             f"The dataset is held at version {head.version[:12]}, so this build was not published. "
@@ -82,6 +85,15 @@ def _require_same_head(build: Build, head: log.Entry | None) -> None:
             f"During this build, {now.run or 'another run'} made version {now.version[:12]} "
             f"current ({now.action}). The sources were listed again after that."
         )
+
+
+def _mend(build: Build, version: Version) -> None:
+    """The version that a repair builds may be an earlier one, or share objects with one."""
+    name = version.manifest.version
+    unwritten = {*version.files, f"versions/{name}.json"}
+    if found := repair.mark_damage(build, version.manifest, unwritten):
+        raise StartOver(found)
+    _write(build, version)  # also under a hold
 
 
 def _write(build: Build, version: Version) -> None:
