@@ -311,7 +311,9 @@ def test_utf16_without_a_mark_is_not_read_as_nuls(read):
         'id,text\n1,"a, b"\n  \n2,c\n',
         'Story,,\r\nid,author,text\r\n1,Ann,"a, b"\r\n2,Bob,c\r\n',
         'Text,,\nA second line,,\n,,\nid,author,text\n1,Ann,"a, b"\n2,Bob,c\n',
-        'Type:,Story\nSaved,2024-01-01\nid,text\n1,"a, b"\n2,c\n',
+        'Type:,Story\nid,text\n1,"a, b"\n2,c\n',
+        'Type:,Story,\nSaved,2024-01-01,\nid,author,text\n1,Ann,"a, b"\n2,Bob,c\n',
+        '2020,text\nstory,"a, b"\nbody,c\n',
         ',text\nstory,"a, b"\nbody,c\n',
         'id,kind,text\n1,story,"a, b"\n2,text,c\n',
         "My notes\ntext\na, b\nc\n",
@@ -328,6 +330,7 @@ def test_the_delimiter_and_the_header_are_found(read, content):
     [
         "id,type,title\n1,job,a\n2,story,b\n",
         "type,title\nstory,a\nbody,b\n",
+        "2020,title\nstory,a\nbody,b\n",
         "Story,,\nid,type,title\n1,job,a\n2,job,b\n",
         "Text\nid,type,title\n1,job,a\n2,job,b\n",
         "title\na\nstory\nb\n",

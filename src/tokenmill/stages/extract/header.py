@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +11,6 @@ from tokenmill.stages.extract.records import USUAL_FIELDS, NoTextField, Reading
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\ud800"  # for a single column; decoding never gives it
 _TITLE_ROWS = 30
-_LETTER = re.compile(r"[^\W\d]")
 
 
 class Header(NamedTuple):
@@ -29,10 +27,13 @@ class Header(NamedTuple):
         return max((at for at, name in enumerate(self.names, 1) if name), default=0)
 
     @property
-    def wordy(self) -> int:
-        """How many of its cells could be a column's name. pandas gives its index an empty one."""
-        words = sum(bool(_LETTER.search(name)) and not name.endswith(":") for name in self.names)
-        return words + (not self.names[0] and self.width == len(self.names))
+    def filled(self) -> int:
+        return sum(map(bool, self.names))
+
+    @property
+    def is_labelled(self) -> bool:
+        """Such as `Type:,Story`, above a table."""
+        return self.filled == 2 and self.names[0].endswith(":")
 
 
 class _Place(NamedTuple):
@@ -70,29 +71,23 @@ def _naming_text(places: list[_Place], reading: Reading) -> list[_Place]:
 
 
 def _is_title(place: _Place) -> bool:
-    """One cell, or a row padded with empty ones, above a table that is wider."""
+    """A label and its value, or one cell above a wider table."""
     _, row, below = place
-    if not below or below[0].spaced or len(row.names) == row.width > 1:
-        return False
-    wider = sum(other.width > row.width for other in below)
-    return below[0].wordy > row.wordy and 2 * wider > len(below)
+    wider = [other for other in below if other.width > row.width]
+    if row.filled > 1 or 2 * len(wider) <= len(below):
+        return row.is_labelled
+    return not wider[0].spaced
 
 
 def _is_data(place: _Place) -> bool:
-    """A row above it is as fit to be the header, and is not just one line of prose."""
+    """A row above it is as wide, so the table may have begun there."""
     above, row, _ = place
-    rivals = [other for other in above if other.wordy >= max(1, row.wordy)]
-    if len(rivals) != 1:
-        return bool(rivals)
-    (rival,) = rivals
-    return not (" " in rival.names[0] if len(rival.names) == 1 else rival.spaced > row.spaced)
-
-
-def _fitness(place: _Place) -> int:
-    """Its names, unless the rows below it lack those columns."""
-    _, row, below = place
-    filled = sum(len(other.names) >= row.width for other in below)
-    return row.wordy if 2 * filled > len(below) or not place.above else 1
+    if row.width == 1:  # in a single column, only a space tells a title from a name
+        return len(above) > 1 or any(" " not in other.names[0] for other in above)
+    return any(
+        other.width >= row.width and not (other.is_labelled or other.spaced > row.spaced)
+        for other in above
+    )
 
 
 def find_header(head: bytes, reading: Reading) -> Header | None:
@@ -102,7 +97,7 @@ def find_header(head: bytes, reading: Reading) -> Header | None:
     fit = [place for place in found if place.row.line not in titles and not _is_data(place)]
     if not fit:
         return None
-    header = max(fit, key=_fitness).row
+    header = fit[0].row
     if len(header.names) > 1:
         return header
     return header._replace(delimiter=reading.source.delimiter or _NO_DELIMITER)
