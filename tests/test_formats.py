@@ -224,6 +224,15 @@ def test_odd_values_in_other_fields_do_no_harm(read):
     )
 
 
+def test_records_may_follow_one_another_on_one_line(read):
+    assert read("a.json", '{"text": "a}{"}{"text": "b"} {"text": "c"}') == ["a}{", "b", "c"]
+
+
+def test_a_nested_field_that_is_guessed_is_warned_of(store, data):
+    write(data, {"a.jsonl": jsonl([{"abstract": "a", "licence": {"text": "CC-BY"}}])})
+    assert '"licence.text" is taken for its text' in build(store, data).result.warnings[0]
+
+
 def test_records_may_follow_one_another_over_several_lines(read):
     assert (
         read("a.json", "".join(json.dumps({"text": text}, indent=2) + "\n" for text in TWO)) == TWO
@@ -313,6 +322,12 @@ def test_utf16_without_a_mark_is_not_read_as_nuls(read):
         'Text,,\nA second line,,\n,,\nid,author,text\n1,Ann,"a, b"\n2,Bob,c\n',
         'Type:,Story\nid,text\n1,"a, b"\n2,c\n',
         'Type:,Story,\nSaved,2024-01-01,\nid,author,text\n1,Ann,"a, b"\n2,Bob,c\n',
+        'Meta,,Content,\nid,age,title,text\n1,20,x,"a, b"\n2,30,y,c\n',
+        'Type,Story,\nid,label,text\n1,x,"a, b"\n2,y,c\n',
+        'Survey export,,2024-01-01\nid,text,label\n1,"a, b",x\n2,c,y\n',
+        'text,\n"a, b",good\nc,bad\n',
+        'Note:,text\nx,"a, b"\ny,c\n',
+        ',,text\n0,story,"a, b"\n1,body,c\n',
         '2020,text\nstory,"a, b"\nbody,c\n',
         ',text\nstory,"a, b"\nbody,c\n',
         'id,kind,text\n1,story,"a, b"\n2,text,c\n',
@@ -346,6 +361,12 @@ def test_a_single_column_keeps_its_commas_and_counts_its_empty_cells(store, data
     built = build(store, write(data, {"a.csv": 'text\na\npoem,story,song\n""\n\nb\nc\n'}))
     assert built.texts() == ["a", "poem,story,song", "b", "c"]
     assert built.source["dropped"] == {"empty": 1}
+
+
+def test_a_header_that_looks_like_a_title_can_be_named(read):
+    assert read("a.csv", "Name:,Story\nAl,a\nBo,b\n", text_field="Story") == ["a", "b"]
+    assert read("a.csv", "Story\na=1;b\nc;d\n", text_field="Story") == ["a=1;b", "c;d"]
+    assert read("a.tsv", "text\n1,000\n2,000\n") == ["1,000", "2,000"]
 
 
 def test_a_spreadsheet_saved_as_unicode_text(read):

@@ -29,10 +29,14 @@ CASES = {
         ['{"name": "p", "main": "a.js"}', "a", "b"],
     ),
     "a packed repository": (
-        {"a.tar": tar({"settings.json": b'{"a": 1}', "a.js": b"a", "README.md": b"b"})},
-        ['{"a": 1}', "a", "b"],
+        {"a.tar": tar({"settings.json": b'{"a": 1}', "a.js": b"a = 1", "README.md": b"b"})},
+        ['{"a": 1}', "a = 1", "b"],
     ),
     "data with its scripts": ({"a.jsonl": jsonl(LINES), "get.sh": "a", "fix.py": "b"}, LINES),
+    "packed data with a script": (
+        {"a.tar": tar({"a.jsonl": jsonl(LINES), "load.py": b"a"})},
+        [*LINES, "a"],
+    ),
     "a stray mark": (
         {f"{n:02}.md": "<s>1</s> <s>2</s>" if n == 3 else "a" for n in range(12)},
         ["<s>1</s> <s>2</s>", *"a" * 11],

@@ -353,11 +353,48 @@ def test_a_hub_dataset_follows_its_card_and_keeps_its_splits(store, hub):
             "train": ["a.parquet", "latest/b.parquet"],
             None: ["a.jsonl", "load.py", "dataset_infos.json"],
         },
+        {"train": ["train.jsonl"], None: ["meta/a.parquet", "meta/b.parquet"]},
+        {"train": ["train-00000-of-00001.jsonl"], "test": ["test.parquet"]},
+        {"train": ["part-00000-of-00002.jsonl", "part-00001-of-00002.jsonl"]},
     ],
 )
 def test_without_a_card_the_hubs_naming_rules_apply(store, hub, layout):
     commit(hub, [path for paths in layout.values() for path in paths])
     assert splits(store) == {split: paths for split, paths in layout.items() if split}
+
+
+def test_the_name_of_a_configs_folder_is_no_split(store, hub):
+    files = ["self-training/train.jsonl", "self-training/test.jsonl"]
+    wanted = {"train": files[:1], "test": files[1:]}
+    commit(hub, files)
+    assert splits(store, config="self-training") == splits(store, files="self-*/*") == wanted
+    commit(hub, files, {"configs": [{"config_name": "a", "data_dir": "self-training"}]})
+    assert splits(store) == wanted
+
+
+def test_hub_files_reads_all_that_it_matches(store, hub):
+    files = ["data/books.jsonl", "data/train-00000-of-00001.jsonl", "data/test.jsonl"]
+    commit(hub, files)
+    assert splits(store, files="data/*.jsonl") == {"train": files[:2], "test": files[2:]}
+
+
+def test_a_cards_glob_matches_only_data_files(store, hub):
+    card = {"configs": [{"config_name": "default", "data_files": "partial/*"}]}
+    commit(hub, ["partial/a.jsonl", "partial/old/a.jsonl", "partial/make.py"], card)
+    assert splits(store) == {"train": ["partial/a.jsonl"]}
+
+
+def test_the_hubs_conversion_keeps_every_split(store, hub):
+    wanted = {name: [f"all/{name}/0000.parquet"] for name in ("train", "train_sft", "unsupervised")}
+    commit(hub, [path for (path,) in wanted.values()], revision="refs/convert/parquet")
+    assert splits(store, revision="refs/convert/parquet") == wanted
+
+
+def test_a_comment_in_a_list_of_urls_hides_no_hash(store, site, tmp_path):
+    site.files["/a.txt"] = b"a"
+    write(tmp_path, {"urls": f"{site.url}/a.txt?x=1 {'0' * 64}  # the first part"})
+    with pytest.raises(InputError, match="has the SHA-256"):
+        build(store, {"url_list": str(tmp_path / "urls")})
 
 
 def test_the_commit_is_pinned_and_unchanged_files_are_not_fetched_again(store, hub):

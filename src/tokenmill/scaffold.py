@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,10 +20,10 @@ from tokenmill.stages.extract.documents import documents
 from tokenmill.stages.extract.formats import open_records
 from tokenmill.stages.extract.job import leaves_of
 from tokenmill.stages.extract.plain import separator_in
-from tokenmill.stages.extract.records import Bad, NoTextField, Reading, Unreadable
+from tokenmill.stages.extract.records import USUAL_FIELDS, Bad, NoTextField, Reading, Unreadable
 from tokenmill.stages.extract.stream import Stream
 from tokenmill.stages.fetch.listing import Listing, doubt_about, list_source
-from tokenmill.stages.filenames import hint, holds_records, mostly_code
+from tokenmill.stages.filenames import hint, holds_records, mostly_code, mostly_records
 from tokenmill.storage import urls
 
 _FILES = 20
@@ -37,7 +37,7 @@ class _Look:
     """What the start of the data gives under some settings."""
 
     formats: Counter[str] = field(default_factory=Counter)
-    names: list[str] = field(default_factory=list)
+    sizes: Counter[str] = field(default_factory=Counter)  # the text in each file or member
     texts: list[bytes] = field(default_factory=list)
     bad: list[str] = field(default_factory=list)
     fields: set[str] = field(default_factory=set)
@@ -78,7 +78,7 @@ def _look(listing: Listing, settings: dict[str, Any]) -> _Look:
 
 def _read(look: _Look, stream: Stream, name: str, member: str | None, reading: Reading) -> bool:
     """Returns whether there is room for more."""
-    look.names.append(member or name)
+    look.sizes[member or name] += 0
     kind, unit, records = open_records(stream, member or name, reading)
     look.formats[kind] += 1
     for record, outcome in documents(records, unit, reading):
@@ -87,15 +87,18 @@ def _read(look: _Look, stream: Stream, name: str, member: str | None, reading: R
         elif isinstance(outcome, bytes):
             look.texts.append(outcome)
             look.size += len(outcome)
+            look.sizes[member or name] += len(outcome)
         if look.size > _BYTES or len(look.texts) + len(look.bad) > _RECORDS:
             return False
     return True
 
 
-def _is_repository(names: list[str]) -> bool:
-    """Its JSON and CSV files are part of the code."""
-    code = sum(hint(name) == "code" for name in names)
-    return mostly_code(names) or 0 < sum(map(holds_records, names)) <= code
+def _is_repository(sizes: Mapping[str, int]) -> bool:
+    """Whether its JSON and CSV files are part of the code, and not the code a helper to them."""
+    code = [size for name, size in sizes.items() if hint(name) == "code"]
+    if mostly_code(sizes):
+        return not mostly_records(sizes)
+    return 0 < sum(map(holds_records, sizes)) <= len(code) and 4 * sum(code) > sum(sizes.values())
 
 
 def _settle(listing: Listing) -> tuple[dict[str, tuple[Any, str]], _Look]:
@@ -106,10 +109,10 @@ def _settle(listing: Listing) -> tuple[dict[str, tuple[Any, str]], _Look]:
         return _look(listing, {name: value for name, (value, _) in found.items()} | more)
 
     seen = look()
-    names = [file.name for file in listing.files]
-    if all(hint(name) == "archive" for name in names):
-        names = (look(format="code") if seen.failure else seen).names
-    if _is_repository(names):
+    files = {file.name: file.entry.size or 0 for file in listing.files}
+    if all(hint(name) == "archive" for name in files):
+        files = (look(format="code") if seen.failure else seen).sizes
+    if _is_repository(files):
         found["format"] = "code", "each file is a document, and binary files are passed over"
         seen = look()
     sizes = {}
@@ -122,8 +125,9 @@ def _settle(listing: Listing) -> tuple[dict[str, tuple[Any, str]], _Look]:
     if 10 * sum("`encoding`" in cause for cause in seen.bad) > len(seen.texts):
         found["encoding"] = "cp1252", "a guess: the text is not UTF-8, so check this"
         seen = look()
-    if len(seen.fields) == 1:
-        found["text_field"] = min(seen.fields), "the field that holds the text"
+    if len(seen.fields) == 1 and seen.formats.keys().isdisjoint(["text", "code"]):
+        doubt = "" if (name := min(seen.fields)).lower() in USUAL_FIELDS else "a guess at "
+        found["text_field"] = name, f"{doubt}the field that holds the text"
     if set(seen.formats) == {"text"} and seen.texts:
         found["documents"] = _documents(seen, len(listing.files))
         seen = look()
@@ -135,7 +139,7 @@ def _documents(seen: _Look, files: int) -> tuple[Any, str]:
     mark, count = Counter(map(separator_in, seen.texts)).most_common(1)[0]
     if mark and 2 * count > len(seen.texts):
         return {"separator": mark.decode()}, "a guess: it is found in the text"
-    if max(files, len(seen.names)) >= _FEW_FILES:
+    if max(files, len(seen.sizes)) >= _FEW_FILES:
         return "file", f"a guess: {options}"
     text = seen.texts[0].strip()
     paragraphs = 20 * len(re.findall(rb"\n\s*\n", text)) > text.count(b"\n")

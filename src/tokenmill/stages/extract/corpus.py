@@ -171,12 +171,10 @@ def _job(store: str, files: list[Raw], orders: Orders) -> Job[Extracted]:
 def _check_fields(build: Build, lane: _Lane) -> None:
     chosen = sorted({name for done in lane.done for name in done.result.chosen_fields})
     source = quoted(lane.listing.source.label)
-    if any(name.rpartition(".")[2].lower() not in USUAL_FIELDS for name in chosen):
+    if any(name.lower() not in USUAL_FIELDS for name in chosen):
         if len(chosen) > 1:
             raise InputError(
                 f"The files of source {source} have their text in different fields: "
                 f"{listed(chosen)}. Set text_field, with a source for each kind of file."
             )
-        build.warn(
-            f"Source {source} has no text_field, so its only text, {listed(chosen)}, is read."
-        )
+        build.warn(f"Source {source} has no text_field, so {listed(chosen)} is taken for its text.")

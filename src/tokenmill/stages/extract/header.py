@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -28,7 +29,9 @@ class Header(NamedTuple):
 
     @property
     def filled(self) -> int:
-        return sum(map(bool, self.names))
+        """The cells that are not empty, and the unnamed index columns that pandas writes first."""
+        leading = len(list(itertools.takewhile(operator.not_, self.names)))
+        return sum(map(bool, self.names)) + (leading if self.names[-1] else 0)
 
     @property
     def is_labelled(self) -> bool:
@@ -64,36 +67,41 @@ def _places(head: bytes, reading: Reading) -> list[_Place]:
     return sorted(places, key=lambda place: (place.row.line, -len(place.row.names)))
 
 
-def _naming_text(places: list[_Place], reading: Reading) -> list[_Place]:
-    given = reading.source.text_field
-    wanted = {given.lower()} if given else set(USUAL_FIELDS)
-    return [place for place in places if wanted & {name.lower() for name in place.row.names}]
+def _text_names(row: Header, reading: Reading) -> dict[str, bool]:
+    """Its cells that name the text's column, and whether they do so in the very letter case."""
+    wanted = [reading.source.text_field] if reading.source.text_field else USUAL_FIELDS
+    folded = [name.lower() for name in wanted]
+    return {name: name in wanted for name in row.names if name.lower() in folded}
 
 
-def _is_title(place: _Place) -> bool:
-    """A label and its value, or one cell above a wider table."""
+def _is_title(place: _Place, reading: Reading) -> bool:
+    """A sparse row above a fuller table, or a label and its value."""
     _, row, below = place
-    wider = [other for other in below if other.width > row.width]
-    if row.filled > 1 or 2 * len(wider) <= len(below):
-        return row.is_labelled
-    return not wider[0].spaced
+    exact = {name for name, is_exact in _text_names(row, reading).items() if is_exact}
+    fuller = [other for other in below if other.filled > row.filled]
+    if 2 * len(fuller) > len(below):
+        if again := _text_names(fuller[0], reading):
+            return not exact or bool(exact & again.keys())
+        if row.filled == 1 and not fuller[0].spaced:
+            return not exact
+    return row.is_labelled and not exact
 
 
 def _is_data(place: _Place) -> bool:
-    """A row above it is as wide, so the table may have begun there."""
+    """A row above it is as full, so the table may have begun there."""
     above, row, _ = place
-    if row.width == 1:  # in a single column, only a space tells a title from a name
+    if row.filled == 1:  # in a single column, only a space tells a title from a name
         return len(above) > 1 or any(" " not in other.names[0] for other in above)
     return any(
-        other.width >= row.width and not (other.is_labelled or other.spaced > row.spaced)
+        other.filled >= row.filled and not (other.is_labelled or other.spaced > row.spaced)
         for other in above
     )
 
 
 def find_header(head: bytes, reading: Reading) -> Header | None:
     """The row that names the text's column. A title or a value can be such a word too."""
-    found = _naming_text(_places(head, reading), reading)
-    titles = {place.row.line for place in found if _is_title(place)}
+    found = [place for place in _places(head, reading) if _text_names(place.row, reading)]
+    titles = {place.row.line for place in found if _is_title(place, reading)}
     fit = [place for place in found if place.row.line not in titles and not _is_data(place)]
     if not fit:
         return None
@@ -106,13 +114,13 @@ def find_header(head: bytes, reading: Reading) -> Header | None:
 def no_header(head: bytes, reading: Reading) -> NoTextField:
     """Lists the names in the likeliest row."""
     places = _places(head, reading)
-    wide = [place for place in places if len(place.row.names) > 1 and not _is_title(place)]
-    names = next((place.row.names for place in wide or places), [])
+    rows = [place.row for place in places if not _is_title(place, reading)]
+    names = next((row.names for row in rows if len(row.names) > 1), rows[0].names if rows else [])
     cause = reading.no_field(reading.source.text_field or "text", names)
-    if doubtful := _naming_text(places, reading):
+    if doubtful := [place.row for place in places if _text_names(place.row, reading)]:
         cause += (
-            f" If line {doubtful[0].row.line} is the header, remove what stands above it, "
-            "and set `delimiter`."
+            f" If line {doubtful[0].line} is the header, give its name for the text exactly, and "
+            "remove any lines above it."
         )
     return NoTextField(cause, names)
 

@@ -39,10 +39,20 @@ def looks_like_json(head: bytes) -> bool:
 
 def is_lines(head: bytes) -> bool:
     first, _, rest = head.lstrip().partition(line_end(head))
-    if first.startswith(b"["):
+    if first.startswith(b"[") or _holds_several(first):
         return False
     spread = first.startswith(b"{") and not first.rstrip().endswith(b"}")
     return not (spread and rest.lstrip().startswith((b'"', b"}")))
+
+
+def _holds_several(line: bytes) -> bool:
+    if not re.search(rb"\}\s*\{", line):
+        return False
+    text = line.decode(errors="replace")
+    try:
+        return text[_LENIENT.raw_decode(text)[1] :].lstrip().startswith("{")
+    except (json.JSONDecodeError, RecursionError):
+        return False
 
 
 def read_json(stream: Stream, reading: Reading) -> Iterator[Record]:

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from tokenmill.display import listed, quoted
@@ -17,7 +17,7 @@ _KEYWORDS = {
     "validation": "validation|valid|dev|val",
     "test": "test|testing|eval|evaluation",
 }
-_SHARDED = re.compile(r"(?:data/)?(\w+)-\d{5}-of-\d{5}[^/]*")
+_SHARDED = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")
 _CONVERTED = "refs/convert/parquet"
 
 
@@ -26,13 +26,16 @@ def splits_of_files(hub: Hub, repository: Repository) -> dict[str, str]:
     papers = filenames.paperwork(repository.files)
     names = [n for n in repository.files if not (filenames.is_litter(n) or n in papers)]
     configs = repository.card.get("configs")
-    if hub.files:
-        chosen = _by_name([name for name in names if matches(hub.files, name)])
-    elif configs and hub.revision != _CONVERTED:
+    if hub.revision == _CONVERTED:
+        chosen = _as_converted(hub, names)
+    elif hub.files:
+        chosen = _picked([name for name in names if matches(hub.files, name)])
+    elif configs:
         chosen = _by_card(hub, configs if isinstance(configs, list) else [configs], names)
     else:
-        chosen = _by_name(_data_files(names, _config_folder(hub, names)))
-    if any(re.search(r"(^|/)partial(-[^/]*)?/", name) for name in chosen):
+        chosen = _by_rules(names, _config_folder(hub, names))
+    partial = r"(^|/)partial(-[^/]*)?/" if hub.revision == _CONVERTED else r"/partial-\w+/\d+\.parq"
+    if any(re.search(partial, name) for name in chosen):
         raise InputError(
             f"{hub.dataset}: the Hub's conversion to Parquet is partial, and holds only the first "
             "5 GB. Read the dataset's own files instead: remove hub.revision."
@@ -48,6 +51,17 @@ def splits_of_files(hub: Hub, repository: Repository) -> dict[str, str]:
             "tokenmill does not run loading scripts."
         )
     return chosen
+
+
+def _as_converted(hub: Hub, names: list[str]) -> dict[str, str]:
+    """The Hub's conversion is laid out as CONFIG/SPLIT/0000.parquet."""
+    folder = "" if hub.files else _config_folder(hub, names)
+    inside = [name for name in names if name.startswith(folder) and name.count("/") > 1]
+    return {
+        name: re.sub(r"-part\d+$", "", posixpath.basename(posixpath.dirname(name)))
+        for name in inside
+        if name.endswith(".parquet") and matches(hub.files or "**", name)
+    }
 
 
 def _config_folder(hub: Hub, names: list[str]) -> str:
@@ -75,7 +89,7 @@ def _by_card(hub: Hub, configs: list[Any], names: list[str]) -> dict[str, str]:
         folder = known[wanted].get("data_dir") or ""
         patterns = _patterns(known[wanted].get("data_files"))
         if not patterns:
-            return _by_name(_data_files(names, posixpath.join(folder, "")))
+            return _by_rules(names, posixpath.join(folder, "").removeprefix("./"))
         chosen: dict[str, str] = {}
         for split, pattern in patterns:
             if not re.fullmatch(r"\w[\w.]{0,99}", split, re.ASCII):
@@ -83,7 +97,8 @@ def _by_card(hub: Hub, configs: list[Any], names: list[str]) -> dict[str, str]:
             if hub.split not in (None, split) and hub.split in dict(patterns):
                 continue  # splits may share files, so the others must not claim them
             whole = posixpath.normpath(posixpath.join(folder, pattern))
-            found = [name for name in names if matches(whole, name)]
+            found = [name for name in names if matches(whole, name, folders=False)]
+            found = list(filter(_is_data, found)) or found
             if not found or any(chosen.get(name, split) != split for name in found):
                 problem = "files that another split has too" if found else "no files"
                 raise InputError(
@@ -109,25 +124,50 @@ def _patterns(files: Any, split: str = "train") -> list[tuple[str, str]]:
     return [pair for item in files or () for pair in _patterns(item, split)]
 
 
-def _data_files(names: list[str], folder: str) -> list[str]:
-    """The files of the commonest format, so that data kept in two formats is read once."""
-    inside = [name for name in names if name.startswith(folder) and name != "config.json"]
-    data = [name for name in inside if filenames.holds_records(name) or name.endswith(".txt")]
-    kinds = Counter(map(filenames.hint, data))
-    best = max(kinds, key=lambda kind: (kinds[kind], kind == "table", kind), default=None)
-    return [name for name in data if filenames.hint(name) == best]
+def _is_data(name: str) -> bool:
+    return name != "config.json" and (filenames.holds_records(name) or name.endswith(".txt"))
 
 
-def _by_name(names: list[str]) -> dict[str, str]:
-    if sharded := {name: found[1] for name in names if (found := _SHARDED.fullmatch(name))}:
-        return sharded
-    for part in (posixpath.dirname, posixpath.basename):
-        chosen = {
-            name: split
-            for split, words in _KEYWORDS.items()
-            for name in names
-            if re.search(rf"(^|[-._ 0-9/])({words})($|[-._ 0-9/])", part(name))
-        }
-        if chosen:
-            return chosen
-    return dict.fromkeys(names, "train")
+def _named_splits(name: str) -> list[str | None]:
+    """What each of the Hub's rules makes of a file, in the order in which the Hub tries them."""
+    sharded = _SHARDED.fullmatch(name)
+    return [sharded[1] if sharded else None, *map(_keyword_in, posixpath.split(name))]
+
+
+def _keyword_in(part: str) -> str | None:
+    for split, words in reversed(_KEYWORDS.items()):  # in doubt, it stays out of train
+        if re.search(rf"(^|[-._ 0-9/])({words})($|[-._ 0-9/])", part):
+            return split
+    return None
+
+
+def _by_rules(names: list[str], folder: str) -> dict[str, str]:
+    """The first rule that fits any file decides, and the files that it does not fit are unused."""
+    data = [name for name in names if name.startswith(folder) and _is_data(name)]
+    verdicts = zip(*(_named_splits(name.removeprefix(folder)) for name in data), strict=True)
+    splits = next(filter(any, verdicts), ["train"] * len(data))
+    files = defaultdict(list)
+    for name, split in zip(data, splits, strict=True):
+        if split:
+            files[split].append(name)
+    return {name: split for split in files for name in _in_one_format(files[split])}
+
+
+def _in_one_format(names: list[str]) -> list[str]:
+    """The commonest, so that data kept in two formats is read once."""
+    kinds = [filenames.hint(name).replace("packed", "") for name in names]
+    counts = Counter(kinds)
+    best = max(counts, key=lambda kind: (counts[kind], kind == "table", kind))
+    return [name for name, kind in zip(names, kinds, strict=True) if kind == best]
+
+
+def _picked(names: list[str]) -> dict[str, str]:
+    """All that hub.files matches is read. Their common folder is the last clue to a split."""
+    shared = posixpath.commonpath(list(map(posixpath.dirname, names))) if names else ""
+
+    def split_of(name: str) -> str:
+        sharded, *whole = _named_splits(name)
+        below = _named_splits(name.removeprefix(f"{shared}/"))
+        return next(filter(None, [sharded, *below, *whole]), "train")
+
+    return {name: split_of(name) for name in names}

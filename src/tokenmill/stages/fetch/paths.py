@@ -48,13 +48,13 @@ def find(path: str, login: Login, store: str) -> Found:
     return Found(root, {n: files[n] for n in chosen if hidden_too or not filenames.is_litter(n)})
 
 
-def matches(pattern: str, name: str) -> bool:
-    """Whether a glob matches a file, or a folder above it."""
+def matches(pattern: str, name: str, folders: bool = True) -> bool:
+    """Whether a glob matches a file or, with `folders`, a folder above it."""
     try:
         expression = re.compile(glob_translate(pattern))
     except (ValueError, re.error) as error:
         raise InputError(f"{quoted(pattern)} is not a valid glob: {error}.") from None
-    ends = [len(name), *(slash.start() for slash in re.finditer("/", name))]
+    ends = [len(name), *(slash.start() for slash in re.finditer("/", name) if folders)]
     return any(expression.match(name[:end]) for end in ends)
 
 
@@ -89,8 +89,8 @@ def read_url_list(url: str, login: Login) -> dict[str, str | None]:
     except UnicodeDecodeError:
         raise InputError(f"{url} is not text. url_list wants one URL on each line.") from None
     listed: dict[str, str | None] = {}
-    for line in map(str.strip, re.split(r"[\r\n]", text)):
-        if line and not line.startswith("#"):
+    for written in re.split(r"[\r\n]", text):
+        if line := re.split(r"(?:^|\s)#", written)[0].strip():
             hashed = re.fullmatch(r"(.*\S)\s+([0-9a-fA-F]{64})", line)
             location = urls.absolute(hashed[1] if hashed else line, urls.split(url)[0])
             if "\0" in location or (urls.is_local(location) and not urls.is_local(url)):
