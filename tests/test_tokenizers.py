@@ -348,3 +348,27 @@ def test_a_tokenizer_that_lacks_its_unk_is_a_clear_error(store, data, tmp_path, 
     lacking.save(file := str(tmp_path / "tokenizer.json"))
     with pytest.raises(InputError, match=r"cannot encode this text: .*It needs an unk token"):
         build(store, write(data, {"a.txt": "ab"}), tokenizer={"load": file})
+
+
+def test_an_extra_token_is_found_by_its_own_spelling(store, data):
+    extra = ["<|endoftext|>", "[CLS]", "<|im_start|>"]
+    settings = {"train": {"vocab_size": 400}, "extra_special_tokens": extra}
+    built = build(store, write(data, {"a.jsonl": jsonl(texts(30))}), tokenizer=settings)
+    for lookup in (tokenmill.load_tokenizer(built.folder), built.open().special_tokens):
+        assert [lookup.id(name) for name in (*extra, "</s>")] == [5, 6, 7, 3]
+        assert lookup.spelling("[CLS]") == "[CLS]"
+    assert build(store, data, tokenizer=settings).ran == {}
+
+
+def test_saving_over_another_tokenizer_keeps_the_roles_and_the_length(tmp_path):
+    write(tmp_path, {"special_tokens_map.json": '{"eos_token": "<old>"}'})
+    settings = {"vocab_size": 300, "extra_special_tokens": ["<old>"], "model_max_length": 128}
+    tokenizer = tokenmill.train_tokenizer(texts(30), **settings)
+    tokenizer.save(tmp_path)
+    assert tokenmill.load_tokenizer(tmp_path) == tokenizer
+
+
+@pytest.mark.parametrize("given", [["a", "b"], b"a", None, "\ud800"], ids=ascii)
+def test_encode_takes_one_whole_string(small_tokenizer, given):
+    with pytest.raises(UsageError, match=r"takes one string|lone surrogate"):
+        tokenmill.load_tokenizer(small_tokenizer["load"]).encode(given)

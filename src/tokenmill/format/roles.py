@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
+
+import msgspec
 
 from tokenmill.display import listed, quoted
 from tokenmill.errors import UsageError
@@ -34,21 +36,34 @@ def fit(role: Role, spelling: str) -> int | None:
     return usual.index(spelling.lower()) + 1 if spelling.lower() in usual else None
 
 
+class _Added(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _TokenizerFile(msgspec.Struct):
+    added_tokens: list[_Added] = []
+
+
 @dataclass(frozen=True)
 class SpecialTokens:
-    """Finds a special token by its role, or by any usual spelling of that role."""
+    """Finds a special token by its role, by its spelling, or by any usual spelling of its role."""
 
     ids: Mapping[str, int]
     spellings: Mapping[str, str]
+    _others: Mapping[str, int] = field(default_factory=dict, repr=False)  # those with no role
 
     def id(self, role: str) -> int:
-        return self.ids[self._require(role)]
+        return self._others[role] if self._is_other(role) else self.ids[self._require(role)]
 
     def spelling(self, role: str) -> str:
-        return self.spellings[self._require(role)]
+        return role if self._is_other(role) else self.spellings[self._require(role)]
 
     def __contains__(self, role: str) -> bool:
-        return self._role(role) in self.ids
+        return self._is_other(role) or self._role(role) in self.ids
+
+    def _is_other(self, name: str) -> bool:
+        return name in self._others and name not in ROLES
 
     def _role(self, name: str) -> str | None:
         own = (role for role, spelling in self.spellings.items() if spelling == name)
@@ -69,3 +84,10 @@ class SpecialTokens:
         """The ids before and after each document."""
         before = [self.id("bos")] if "bos" in framing else []
         return before, [self.id("eos")] if "eos" in framing else []
+
+
+def with_added_tokens(roles: SpecialTokens, file: bytes) -> SpecialTokens:
+    """Where a tokenizer.json has a [SEP] of its own, that spelling must not stand for eos."""
+    added = msgspec.json.decode(file, type=_TokenizerFile).added_tokens
+    others = {t.content: t.id for t in added if t.content not in roles.spellings.values()}
+    return SpecialTokens(roles.ids, roles.spellings, others)

@@ -10,6 +10,7 @@ from tokenmill.display import listed, quoted
 from tokenmill.errors import DatasetError, UsageError
 from tokenmill.format.folder import locate, read_manifest, read_object, version_url
 from tokenmill.format.manifest import Manifest, Stored
+from tokenmill.format.roles import SpecialTokens, with_added_tokens
 from tokenmill.reader.arguments import whole
 from tokenmill.reader.cache import DEFAULT_SIZE, Cache, default_folder
 from tokenmill.reader.files import Files
@@ -25,13 +26,13 @@ class NoSuchSplit(UsageError, KeyError):
 class Dataset(Mapping[str, Split]):
     """A version's splits, by name."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, special_tokens: SpecialTokens) -> None:
         manifest = files.manifest
         self._files = files
         self.name, self.version = manifest.name, manifest.version
         self.url = version_url(files.folder, manifest.version)
         self.tokenizer_sha256, self.vocab_size = manifest.tokenizer_sha256, manifest.vocab_size
-        self.special_tokens = manifest.roles
+        self.special_tokens = special_tokens
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -81,10 +82,10 @@ def open_dataset(
             f"{url} has ids up to {manifest.vocab_size - 1:,}, but the model's vocabulary has "
             f"{vocab_size:,}. Give the model at least {manifest.vocab_size:,}."
         )
-    tokenizer_file(folder, manifest)
+    special_tokens = with_added_tokens(manifest.roles, tokenizer_file(folder, manifest))
     place = os.path.abspath(os.path.expanduser(cache_dir or default_folder()))
     cache = Cache(place, cache_size) if whole("cache_size", cache_size, 0) else None
-    return Dataset(Files(folder, manifest, check_hashes, cache))
+    return Dataset(Files(folder, manifest, check_hashes, cache), special_tokens)
 
 
 def tokenizer_file(folder: str, manifest: Manifest) -> bytes:

@@ -123,7 +123,8 @@ def open_tokenizer(store: str, made: Made) -> Tokenizer:
 
 def _stored(store: str, tokenizer: Tokenizer) -> Made:
     file = blobs.put(store, tokenizer.file)
-    return Made(file, tokenizer.special_tokens, tokenizer.original_sha256)
+    roles = tokenizer.special_tokens  # only as a manifest gives them, since jobs are keyed by this
+    return Made(file, SpecialTokens(roles.ids, roles.spellings), tokenizer.original_sha256)
 
 
 def _loading_job(build: Build) -> Job[Made]:

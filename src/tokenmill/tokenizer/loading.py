@@ -29,14 +29,18 @@ def load(files: Mapping[str, bytes], settings: TokenizerSettings) -> Tokenizer:
             f"{settings.load} is not a tokenizer that `tokenizers` can read: {error}. "
             f"Give the {FILE} that it or `transformers` saved."
         ) from None
-    declared = _declared(files, settings.load or "")
-    spellings = usual_roles(found) | declared
+    config = _config(files, settings.load or "")
+    spellings = usual_roles(found) | _declared(config)
     known = {role: token for role, token in spellings.items() if token in found.vocabulary}
     roles = {role: token for role in ROLES if (token := (known | settings.spellings).get(role))}
     wanted = [*settings.spellings.values(), *settings.extra_special_tokens, *roles.values()]
     file = _mended(found, dict.fromkeys(wanted)) or plain
     changed = None if file == original else sha256(original)
-    return Tokenizer(file, traits(file).roles(roles), settings.model_max_length, changed)
+    length = config.get("model_max_length")  # transformers writes 10**30 for no limit
+    length = settings.model_max_length or (
+        length if type(length) is int and length < 2**63 else None
+    )
+    return Tokenizer(file, traits(file).roles(roles), length, changed)
 
 
 def usual_roles(of: Traits) -> dict[Role, str]:
@@ -53,14 +57,18 @@ def usual_roles(of: Traits) -> dict[Role, str]:
     return roles
 
 
-def _declared(files: Mapping[str, bytes], where: str) -> dict[Role, str]:
-    """The roles in the config files. An empty spelling says that there is no such token."""
+def _config(files: Mapping[str, bytes], where: str) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for name in CONFIGS:
         try:
             config |= json.loads(files.get(name, b"{}"))
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"The {name} of {where} is damaged: {error}. Mend it.") from None
+    return config
+
+
+def _declared(config: Mapping[str, Any]) -> dict[Role, str]:
+    """The roles in the config files. An empty spelling says that there is no such token."""
     roles: dict[Role, str] = {}
     for role in ROLES:
         token = config.get(f"{role}_token") or config.get(_STAND_INS.get(role, ""))

@@ -2,6 +2,7 @@
 
 import json
 import operator
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import get_args
@@ -10,7 +11,7 @@ from tokenmill import storage
 from tokenmill.display import listed, quoted
 from tokenmill.errors import InputError, UsageError
 from tokenmill.format.hashing import sha256
-from tokenmill.format.roles import ROLES, Framing, SpecialTokens
+from tokenmill.format.roles import ROLES, Framing, SpecialTokens, with_added_tokens
 from tokenmill.storage import urls
 from tokenmill.tokenizer.traits import traits
 
@@ -23,6 +24,10 @@ class Tokenizer:
     special_tokens: SpecialTokens
     model_max_length: int | None = None
     original_sha256: str | None = None  # of the loaded file, if it had to be changed
+
+    def __post_init__(self) -> None:
+        lookup = with_added_tokens(self.special_tokens, self.file)
+        object.__setattr__(self, "special_tokens", lookup)
 
     @property
     def sha256(self) -> str:
@@ -40,6 +45,10 @@ class Tokenizer:
         return self.special_tokens.spelling(role)
 
     def encode(self, text: str, framing: Framing = "none") -> list[int]:
+        if not isinstance(text, str):
+            raise UsageError(f"encode takes one string, not {type(text).__name__}.")
+        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+            raise UsageError(f"Cannot encode {quoted(text)}: it has a lone surrogate. Remove that.")
         if framing not in get_args(Framing):
             raise UsageError(f"The framing must be one of {listed(get_args(Framing))}.")
         before, after = self.special_tokens.frame(framing)
@@ -57,6 +66,9 @@ class Tokenizer:
     def save(self, folder: urls.Location) -> None:
         """Writes a folder that `load_tokenizer` and `AutoTokenizer` load."""
         folder = urls.absolute(folder)
+        if storage.stat(older := urls.join(folder, "special_tokens_map.json")):  # it would overrule
+            roles = {f"{role}_token": text for role, text in self.special_tokens.spellings.items()}
+            storage.write(older, json.dumps(roles, indent=2).encode() + b"\n")
         storage.write(urls.join(folder, "tokenizer_config.json"), config_file(self))
         storage.write(urls.join(folder, "tokenizer.json"), self.file)
 
