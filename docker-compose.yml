@@ -80,11 +80,14 @@ services:
     environment:
       <<: *no-telemetry
       PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_AUTH_STRING:?set it in .env}
+      # Kept in memory, a run's lease would be lost in a restart, and its deployment blocked for good.
+      PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD}@postgres:5432/prefect
       PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /home/tokenmill/ui
     ports: ["127.0.0.1:4200:4200"]
+    volumes: ["server:/home/tokenmill/.prefect"]
     depends_on:
       postgres: {condition: service_healthy}
     healthcheck:
@@ -139,3 +142,4 @@ services:
 volumes:
   postgres:
   s3:
+  server:

@@ -11,3 +11,5 @@ RUN pip install --no-cache-dir -c /source/constraints.txt '/source[dask]' \
 
 USER tokenmill
 WORKDIR /home/tokenmill
+# A volume mounted here takes this folder's owner.
+RUN mkdir .prefect

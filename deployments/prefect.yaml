@@ -10,6 +10,7 @@ deployments:
     entrypoint: tokenmill.flows.build.build_dataset
     work_pool: {name: tokenmill}
     enforce_parameter_schema: false  # the flow checks a recipe, and says more clearly what is wrong
+    parameters: {recipe: ""}  # so that the flow starts, and can say what is missing
 
   - name: nightly
     description: Builds one recipe every night. With no new data it publishes nothing.
@@ -25,6 +26,7 @@ deployments:
     entrypoint: tokenmill.flows.build.train_tokenizer
     work_pool: {name: tokenmill}
     enforce_parameter_schema: false
+    parameters: {recipe: "", output: ""}
 
   - name: weekly
     description: Reads and checks all of a dataset's current version every Sunday.

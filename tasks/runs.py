@@ -66,6 +66,8 @@ def _recipe(given: Any) -> Recipe:
             )
     if isinstance(given, Mapping | Recipe):
         return load_recipe(given)
+    if isinstance(given, str) and ("\n" in given or given.startswith("{")):
+        raise UsageError("The recipe came as text. Give its URL, or its keys as a JSON object.")
     return load_recipe(
         require_absolute("a recipe", os.fspath(given) if isinstance(given, os.PathLike) else given)
     )

@@ -18,7 +18,7 @@ from prefect.client.schemas.sorting import FlowRunSort
 import tokenmill
 from support.building import build, recipe_of
 from support.corpora import jsonl, texts, write
-from support.processes import wait_for
+from support.processes import is_alive, wait_for
 from tokenmill.stages.jobs import STAGES
 
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
@@ -275,7 +275,7 @@ def test_a_stopped_build_leaves_no_process_and_publishes_nothing(
     process.send_signal(ending)
     _, err = process.communicate(timeout=120)
     wait_for(
-        lambda: not any(p.is_running() and p.status() != "zombie" for p in family),
+        lambda: not any(map(is_alive, family)),
         "its processes to end",
     )
     assert process.returncode not in (0, 2)

@@ -3,59 +3,99 @@
 import json
 import os
 import signal
+import subprocess
 import sys
+import threading
+from contextlib import contextmanager
+from datetime import timedelta
 
 import psutil
 import pytest
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolUpdate
+from prefect.client.schemas.schedules import IntervalSchedule
 
 import tokenmill
 from support import processes
 from support.building import recipe_of
 from support.corpora import jsonl, texts, write
+from support.processes import wait_for
 
 pytestmark = pytest.mark.service
+TOKENMILL = [sys.executable, "-m", "tokenmill"]
 
 
-def test_serve_gives_the_ui_and_builds_on_a_schedule(data, store, tmp_path):
+@pytest.fixture
+def serving(tmp_path):
+    """Serves r.json, always with the same database, and sees that stopping leaves no process."""
+
+    @contextmanager
+    def serve(*options, ending=signal.SIGTERM):
+        port = processes.free_port()
+        command, log = [*TOKENMILL, "serve", "r.json", "--port", str(port)], tmp_path / str(port)
+        environment = os.environ | {"PREFECT_HOME": str(tmp_path / "home")}
+        process = processes.start([*command, *options], log, cwd=tmp_path, env=environment)
+        try:
+            wait_for(lambda: process.poll() or "UI is at" in log.read_text(), "serve")
+            assert "build-dataset/nightly-test" in log.read_text()
+            with SyncPrefectClient(f"http://127.0.0.1:{port}/api") as api:
+                yield api, psutil.Process(process.pid)
+            family = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.send_signal(ending)
+            process.wait()
+        wait_for(lambda: not any(map(processes.is_alive, family)), "its processes to end")
+
+    return serve
+
+
+def test_serve_gives_the_ui_and_builds_on_a_schedule(serving, data, store, tmp_path):
     write(tmp_path, {"data/a.jsonl": jsonl(texts(50)), "r.json": json.dumps(recipe_of("data"))})
-    port, log = processes.free_port(), tmp_path / "log"
-    command = [
-        sys.executable,
-        "-m",
-        "tokenmill",
-        "serve",
-        "r.json",
-        "--store",
-        "store",
-        "--port",
-        str(port),
-        "--cron",
-        "* * * * *",
-    ]
-    process = processes.start(
-        command, log, cwd=tmp_path, env=os.environ | {"PREFECT_HOME": str(tmp_path / "home")}
-    )
-    try:
-        processes.wait_for(
-            lambda: process.poll() or os.path.exists(f"{store}/datasets/test/manifest.json"),
-            "the build",
-            300,
-        )
-        assert "build-dataset/nightly-test" in log.read_text()
-        assert processes.answers(f"http://127.0.0.1:{port}/dashboard")
-        family = psutil.Process(process.pid).children(recursive=True)
-        listening = {
-            c.laddr.ip for p in family[:2] for c in p.net_connections() if c.status == "LISTEN"
-        }
-    finally:
-        process.send_signal(signal.SIGTERM)
-        process.wait()
-    assert listening == {"127.0.0.1"}
+    with serving("--store", "store", "--cron", "* * * * *") as (api, process):
+        wait_for(lambda: os.path.exists(f"{store}/datasets/test/manifest.json"), "the build", 300)
+        assert processes.answers(str(api.api_url).replace("/api/", "/dashboard"))
+        sockets = [c for child in process.children() for c in child.net_connections()]
+        assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
     assert tokenmill.open_dataset(f"{store}/datasets/test")["train"].document_count == 50
-    processes.wait_for(
-        lambda: not any(p.is_running() and p.status() != "zombie" for p in family),
-        "its processes to end",
-    )
+
+
+def test_a_restart_frees_the_nightly_build_and_keeps_what_was_set(serving, site, tmp_path):
+    gate = threading.Event()
+    site.files["/a.txt"], site.script = b"a", [lambda: gate.wait(300) and None]
+    write(tmp_path, {"r.json": json.dumps(recipe_of(f"{site.url}/a.txt", store="first"))})
+    with serving("--cron", "5 4 29 2 *", ending=signal.SIGHUP) as (api, _):
+        nightly = api.read_deployment_by_name("build-dataset/nightly-test")
+        gc = api.read_deployment_by_name("collect-garbage/weekly-test")
+        wanted = gc.parameters | {"keep": 50}
+        api.update_deployment(gc.id, DeploymentUpdate(paused=False, parameters=wanted))
+        yearly = IntervalSchedule(interval=timedelta(days=365))
+        api.create_deployment_schedules(gc.id, [(yearly, False)])
+        api.update_work_pool("tokenmill", WorkPoolUpdate(concurrency_limit=3))
+        cut_short = api.create_flow_run_from_deployment(nightly.id).id
+        wait_for(site.downloads, "the download")
+    gate.set()
+
+    with serving() as (api, _):
+        assert api.read_flow_run(cut_short).state.name == "Crashed"
+        gc, nightly = api.read_deployment(gc.id), api.read_deployment(nightly.id)
+        assert (gc.paused, gc.parameters, len(gc.schedules)) == (False, wanted, 2)
+        assert [item.schedule.cron for item in nightly.schedules] == ["5 4 29 2 *"]
+        assert api.read_work_pool("tokenmill").concurrency_limit == 3
+        write(tmp_path, {"r.json": json.dumps(recipe_of(f"{site.url}/a.txt", store="second"))})
+        run = api.create_flow_run_from_deployment(nightly.id).id
+        wait_for(lambda: api.read_flow_run(run).state.is_final(), "the next run")
+    assert tokenmill.open_dataset(tmp_path / "second/datasets/test")["train"].document_count == 1
+    assert not (tmp_path / "first/datasets").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [([], "names no store"), (["--store", "s"], "Set PREFECT_API_URL")]
+)
+def test_deploy_needs_a_store_and_a_server(tmp_path, options, message):
+    write(tmp_path, {"r.json": json.dumps(recipe_of("data"))})
+    command = [*TOKENMILL, "deploy", "r.json", *options]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, message in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("width", [1360, 360])

@@ -17,7 +17,7 @@ import tokenmill
 from support import processes
 from support.building import build, recipe_of
 from support.corpora import jsonl, texts, write
-from support.processes import wait_for
+from support.processes import is_alive, wait_for
 from support.stack import ROOT, SECRETS, Stack, compose_config
 from tokenmill import storage
 from tokenmill.history import log
@@ -196,6 +196,8 @@ def test_wrong_runs_fail_before_any_work(api, tmp_path):
     roles = {"special_tokens": {"pad": "<pad>", "eos": "<eos>"}}
     lifted = {"env": {"TOKENMILL_ALLOW_SOURCES": private}}
     wanted = {
+        submit(api, "train-tokenizer/adhoc", recipe=recipe_of(source)): "The run needs an output",
+        submit(api, "build-dataset/adhoc", recipe="name: a\nsources: [a]"): "The recipe came as",
         submit(
             api, "build-dataset/adhoc", recipe=recipe_of(source, shardsize=1)
         ): 'The recipe: unknown key "shardsize". Did you mean',
@@ -243,7 +245,7 @@ def test_cancelling_ends_its_processes_and_publishes_nothing(stack, api):
     api.set_flow_run_state(run, Cancelling())
     assert ended(api, run).name == "Cancelled"
     wait_for(
-        lambda: not any(p.is_running() and p.status() != "zombie" for p in family),
+        lambda: not any(map(is_alive, family)),
         "its processes to end",
     )
     assert len(family) >= 3

@@ -12,6 +12,8 @@ import time
 import urllib.error
 import urllib.request
 
+import psutil
+
 _handed_out = set()
 
 
@@ -62,6 +64,13 @@ def kill(process):
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def seaweed_ports(folder):

@@ -1,5 +1,6 @@
 """The commands that set up Prefect: serve and deploy."""
 
+import os
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -14,19 +15,24 @@ if TYPE_CHECKING:
 Recipes = Annotated[
     list[str] | None, Argument(metavar="[RECIPE]...", help="Recipe files to build every night.")
 ]
-Cron = Annotated[str | None, Option(help="When to build them, in UTC. Default: 0 2 * * *.")]
+Cron = Annotated[
+    str | None, Option(help="When to build, in UTC. Default: as before, else 0 2 * * *.")
+]
 
 
-def _targets(recipes: list[str] | None, store: str | None) -> list["Target"]:
+def _targets(recipes: list[str] | None, store: str | None, local: bool) -> list["Target"]:
     from tokenmill.recipe import load_recipe
     from tokenmill.service.deploy import Target
-    from tokenmill.stages.build import store_of
+    from tokenmill.stages.build import named_store, store_of
     from tokenmill.storage import urls
 
     loaded = {urls.absolute(path): load_recipe(path) for path in recipes or ()}
     if len({recipe.name for recipe in loaded.values()}) < len(loaded):
         raise UsageError("Two of these recipes have the same name. Rename one.")
-    return [Target(recipe.name, url, store_of(recipe, store)) for url, recipe in loaded.items()]
+    for url, recipe in loaded.items():
+        if not (local or named_store(recipe, store)):
+            raise UsageError(f"{url} names no store. Give --store, or set TOKENMILL_STORE.")
+    return [Target(r.name, url, store_of(r, store), bool(store)) for url, r in loaded.items()]
 
 
 def serve(
@@ -37,18 +43,19 @@ def serve(
 ) -> None:
     """Run the Prefect UI, a worker and the schedules on this machine."""
     from tokenmill.service.serve import serve
-    from tokenmill.stages.build import store_of
+    from tokenmill.stages.build import DEFAULT_STORE, named_store
 
     def ready(address: str, deployments: list[str]) -> None:
         say(f"The Prefect UI is at {address}, with {', '.join(deployments)}.")
         say(f"For the command line: export PREFECT_API_URL={address}/api")
 
-    serve(_targets(recipes, store), store_of(None, store), port, cron, ready)
+    default = named_store(None, store) or os.path.abspath(DEFAULT_STORE)
+    serve(_targets(recipes, store, local=True), default, port, cron, ready)
 
 
 def deploy(recipes: Recipes = None, store: Store = None, cron: Cron = None) -> None:
     """Register the work pool and the deployments on the server at PREFECT_API_URL."""
     from tokenmill.service.deploy import deploy
 
-    for name in deploy(_targets(recipes, store), cron):
+    for name in deploy(_targets(recipes, store, local=False), cron):
         say(f"Deployed {name}")

@@ -26,9 +26,13 @@ def one_by_one(stage: str, store: str, jobs: Sequence[Job[Any]]) -> list[Any]:
     return [perform(store, job) for job in jobs]
 
 
-def store_of(recipe: Recipe | None, given: urls.Location | None = None) -> str:
+def named_store(recipe: Recipe | None, given: urls.Location | None) -> str | None:
     named = given or (recipe.store if recipe else None) or os.environ.get("TOKENMILL_STORE")
-    store = urls.absolute(named or DEFAULT_STORE)
+    return urls.absolute(named) if named else None
+
+
+def store_of(recipe: Recipe | None, given: urls.Location | None = None) -> str:
+    store = named_store(recipe, given) or urls.absolute(DEFAULT_STORE)
     access.require("STORES", store)
     storage.require_writable(store)
     return store
