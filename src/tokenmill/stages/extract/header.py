@@ -58,11 +58,20 @@ def _rows(text: str, delimiter: str, reading: Reading) -> Iterator[Header]:
         yield Header(rows.line_num, delimiter, names, spaced)
 
 
+def _below_comments(rows: list[Header], reading: Reading) -> list[Header]:
+    """Leading `#` lines may hold the header, as NumPy writes it, unless the next row repeats it."""
+    marked = list(itertools.takewhile(lambda row: row.names[0].startswith("#"), rows))
+    rest = rows[len(marked) :]
+    columns = _text_columns(rest[0], reading) if rest else set()
+    return rest if any(columns & _text_columns(row, reading) for row in marked) else rows
+
+
 def _places(head: bytes, reading: Reading) -> list[_Place]:
     """The first rows under each delimiter, from the top, and the widest reading of each first."""
     text, places = head.decode(errors="replace"), []
     for delimiter in reading.source.delimiter or _DELIMITERS:
-        rows = list(itertools.islice(_rows(text, delimiter, reading), _TITLE_ROWS))
+        top = list(itertools.islice(_rows(text, delimiter, reading), _TITLE_ROWS))
+        rows = _below_comments(top, reading)
         places += [_Place(rows[:at], row, rows[at + 1 :]) for at, row in enumerate(rows)]
     return sorted(places, key=lambda place: (place.row.line, -len(place.row.names)))
 
@@ -72,6 +81,10 @@ def _text_names(row: Header, reading: Reading) -> dict[str, bool]:
     wanted = [reading.source.text_field] if reading.source.text_field else USUAL_FIELDS
     folded = [name.lower() for name in wanted]
     return {name: name in wanted for name in row.names if name.lower() in folded}
+
+
+def _text_columns(row: Header, reading: Reading) -> set[tuple[int, str]]:
+    return {(row.names.index(name), name.lower()) for name in _text_names(row, reading)}
 
 
 def _is_title(place: _Place, reading: Reading) -> bool:
