@@ -86,6 +86,12 @@ def test_any_file_name_works(any_store, name):
     assert extracted(any_store, f"{folder}/{name}") == ["it"]
 
 
+def test_a_glob_below_a_folder_whose_name_looks_like_one(any_store):
+    folder = write(f"{any_store}-in", {"v[1]/a.txt": "it", "v1/a.txt": "other", "v2/a.txt": "two"})
+    assert extracted(any_store, f"{folder}/v[1]/*.txt") == ["it"]
+    assert extracted(any_store, f"{folder}/v[12]/*.txt") == ["other", "two"]
+
+
 def test_a_file_name_that_is_not_utf8(store, data):
     write(data, {os.fsdecode(b"caf\xe9\n.txt"): "it"})
     built = build(store, data)

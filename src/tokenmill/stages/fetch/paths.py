@@ -24,7 +24,7 @@ class Found(NamedTuple):
 
 def find(path: str, login: Login, store: str) -> Found:
     """A name that exists is taken as it is, even if it looks like a glob."""
-    root, pattern = _split_glob(path)
+    root, pattern = _split_glob(path, login)
     access.require("SOURCES", path if pattern is None else root)
     if entry := storage.stat(path, login):
         folder, name = urls.split(path)
@@ -58,15 +58,22 @@ def matches(pattern: str, name: str, folders: bool = True) -> bool:
     return any(expression.match(name[:end]) for end in ends)
 
 
-def _split_glob(path: str) -> tuple[str, str | None]:
+def _split_glob(path: str, login: Login) -> tuple[str, str | None]:
     """The folder before the first wildcard, and the rest."""
     first, chained, rest = path.partition("::") if urls.scheme(path) else (path, "", "")
     for wildcard in () if urls.is_web(path) else re.finditer(r"[*?\[]", first):
         end = first.find("/", wildcard.end())
-        if not (urls.is_local(path) and end > 0 and os.path.isdir(first[:end])):
+        if end < 0 or not _is_folder(first[:end], login):
             cut = first.rfind("/", 0, wildcard.start())
             return urls.split(first[: cut + 1] + "_")[0] + chained + rest, first[cut + 1 :]
     return path, None
+
+
+def _is_folder(path: str, login: Login) -> bool:
+    if urls.scheme(path) != "s3":
+        return urls.is_local(path) and os.path.isdir(path)
+    access.require("SOURCES", path)
+    return bool(storage.walk(path, login))
 
 
 def _walk(folder: str, login: Login, store: str, enter: Callable[[str], bool]) -> dict[str, Entry]:
