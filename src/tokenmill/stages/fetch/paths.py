@@ -24,16 +24,17 @@ class Found(NamedTuple):
 
 def find(path: str, login: Login, store: str) -> Found:
     """A name that exists is taken as it is, even if it looks like a glob."""
-    root, pattern = _split_glob(path, login)
-    access.require("SOURCES", path if pattern is None else root)
+    access.require("SOURCES", path)
     if entry := storage.stat(path, login):
         folder, name = urls.split(path)
         return Found(folder, {name: entry})
     if urls.is_web(path):
         return Found(path, {})
     files = _walk(path, login, store, lambda name: not filenames.is_litter_folder(name))
-    if files or pattern is None:
+    root, pattern = (path, None) if files else _split_glob(path, login)
+    if pattern is None:
         return Found(path, {name: e for name, e in files.items() if not filenames.is_litter(name)})
+    access.require("SOURCES", root)
     steps = pattern.split("/")
     fixed = steps[: steps.index("**")] if "**" in steps else steps
     hidden_too = any(step.startswith(".") for step in steps)
@@ -61,7 +62,7 @@ def matches(pattern: str, name: str, folders: bool = True) -> bool:
 def _split_glob(path: str, login: Login) -> tuple[str, str | None]:
     """The folder before the first wildcard, and the rest."""
     first, chained, rest = path.partition("::") if urls.scheme(path) else (path, "", "")
-    for wildcard in () if urls.is_web(path) else re.finditer(r"[*?\[]", first):
+    for wildcard in re.finditer(r"[*?\[]", first):
         end = first.find("/", wildcard.end())
         if end < 0 or not _is_folder(first[:end], login):
             cut = first.rfind("/", 0, wildcard.start())
