@@ -1,6 +1,6 @@
 """A dataset that format v1 wrote. Every release must open it whole, and load it in this order.
 
-Never write tests/data/format-v1 again, and never change the values here.
+Never write tests/compat/format-v1 again, and never change the values here.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import pytest
 
 import tokenmill
 
-FOLDER = Path(__file__).parent / "data" / "format-v1"
+FOLDER = Path(__file__).parent / "format-v1"
 FIRST = "052e5ae6b97b41e1837a76d332641f035ddfa70cab452d4acc8d8a8d557a8269"
 CURRENT = "5ecbc45a205d7e9b2f1cb107a468faf9974666ebaa1a99e030cfa4e8ee8e4fb9"
 
