@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.threads import cores
+from tokenmill.threads import available_cores
 from tokenmill.tokenizer.bytelevel import LETTERS, token_bytes
 
 VOCAB_SIZE = 32768
@@ -44,11 +44,13 @@ def train_tokenmill(corpus: str, pattern: str) -> dict[str, Any]:
     settings = TokenizerSettings(train=wanted, special_tokens={"eos": SPECIAL})
 
     def count(part: int) -> Any:
-        texts = batches(files(corpus)[part :: cores()])
+        texts = batches(files(corpus)[part :: available_cores()])
         return count_words((batch.cast(pa.large_binary()) for batch in texts), settings.training)
 
-    with ThreadPoolExecutor(cores()) as pool:
-        return _trained(train_on_counts(pool.map(count, range(cores())), settings).file.decode())
+    with ThreadPoolExecutor(available_cores()) as pool:
+        return _trained(
+            train_on_counts(pool.map(count, range(available_cores())), settings).file.decode()
+        )
 
 
 def train_tokenizers(corpus: str, pattern: str) -> dict[str, Any]:
@@ -100,7 +102,7 @@ def bare_loop(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:
 
     spec = json.loads(Path(tokenizer).read_text()) | {"added_tokens": []}
     started = time.perf_counter()
-    encoders = [gigatoken.Tokenizer.from_json(json.dumps(spec)) for _ in range(cores())]
+    encoders = [gigatoken.Tokenizer.from_json(json.dumps(spec)) for _ in range(available_cores())]
 
     def encode(path: Path) -> None:
         encoder, digest = encoders.pop(), hashlib.sha256()
@@ -113,7 +115,7 @@ def bare_loop(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:
                 file.write(framed)
         encoders.append(encoder)
 
-    with ThreadPoolExecutor(cores()) as pool:
+    with ThreadPoolExecutor(available_cores()) as pool:
         list(pool.map(encode, files(corpus)))
     return {"seconds": time.perf_counter() - started}
 
@@ -128,7 +130,7 @@ def datatrove(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:
         output, tokenizer, eos_token=SPECIAL, shuffle_documents=False, batch_size=500
     )
     pipeline = [ParquetReader(corpus, glob_pattern="*.parquet"), writer]
-    LocalPipelineExecutor(pipeline, len(files(corpus)), cores(), f"{output}/logs").run()
+    LocalPipelineExecutor(pipeline, len(files(corpus)), available_cores(), f"{output}/logs").run()
     return {}
 
 

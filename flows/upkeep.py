@@ -3,9 +3,9 @@
 from prefect import flow
 
 from tokenmill.checks.verify import Verification
-from tokenmill.format.folder import locate, read_manifest
 from tokenmill.history import gc
 from tokenmill.storage import access, urls
+from tokenmill.store.datasets import locate, read_manifest
 from tokenmill.tasks.jobs import failing_clearly
 from tokenmill.tasks.runs import name_run, require_absolute
 from tokenmill.tasks.upkeep import collect, verify_version

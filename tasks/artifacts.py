@@ -11,11 +11,11 @@ from prefect.events import emit_event
 from tokenmill.checks.shards import CHECKS
 from tokenmill.checks.verify import Verification
 from tokenmill.display import counted
-from tokenmill.format.folder import version_url
 from tokenmill.format.manifest import Manifest
 from tokenmill.report import summary
 from tokenmill.stages.result import BuildResult, TokenizerResult
 from tokenmill.storage import urls
+from tokenmill.store.datasets import version_url
 
 PUBLISHED = "tokenmill.dataset.published"
 

@@ -12,7 +12,7 @@ from prefect.states import Cancelled, Failed
 from tokenmill.display import printable
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.stages.jobs import Job, perform
-from tokenmill.storage.faults import patience
+from tokenmill.storage.retry import patience
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -14,7 +14,7 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTa
 from tokenmill.display import quoted
 from tokenmill.errors import StorageError, UsageError
 from tokenmill.storage import access, urls
-from tokenmill.threads import cores
+from tokenmill.threads import available_cores
 
 # Tasks hold the GIL for about a sixth of their work, so threads fill about this many cores.
 _MOST_THREADS = 6
@@ -31,7 +31,7 @@ def choose(executor: str, workers: int | None) -> tuple[str, int]:
     if workers is not None and (type(workers) is not int or workers < 1):
         raise UsageError(f"workers must be a whole number, at least 1. It is {workers!r}.")
     if executor == "auto":
-        executor = "threads" if (workers or cores()) <= _MOST_THREADS else "processes"
+        executor = "threads" if (workers or available_cores()) <= _MOST_THREADS else "processes"
     if urls.scheme(str(executor)) in ("tcp", "tls"):
         access.require("EXECUTORS", executor)
         return executor, workers or 0
@@ -40,7 +40,7 @@ def choose(executor: str, workers: int | None) -> tuple[str, int]:
             f"{quoted(str(executor))} is not an executor. Use auto, threads, processes, "
             "or a Dask scheduler's address such as tcp://scheduler:8786."
         )
-    return executor, workers or cores()
+    return executor, workers or available_cores()
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from tokenmill.errors import DatasetError, InputError, StorageError, TokenmillEr
 if TYPE_CHECKING:
     from tokenmill.api import build, load_tokenizer, train_tokenizer
     from tokenmill.format.roles import SpecialTokens
-    from tokenmill.reader import Batch, Dataset, Loader, Mixture, Origin, Split, mix, open_dataset
+    from tokenmill.loader import Batch, Dataset, Loader, Mixture, Origin, Split, mix, open_dataset
     from tokenmill.recipe import Recipe
     from tokenmill.stages.result import BuildResult
     from tokenmill.tokenizer.model import Tokenizer
@@ -51,7 +51,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tokenmill.{_HOMES.get(name, 'reader')}"), name)
+    return getattr(importlib.import_module(f"tokenmill.{_HOMES.get(name, 'loader')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -13,10 +13,10 @@ from tokenmill.service import embedded
 from tokenmill.storage import urls
 
 if TYPE_CHECKING:
+    from tokenmill.documents.texts import Texts
     from tokenmill.stages.result import BuildResult
     from tokenmill.tasks.meter import Display
     from tokenmill.tokenizer.model import Tokenizer
-    from tokenmill.tokenizer.texts import Texts
 
 RecipeLike = Recipe | Mapping[str, Any] | urls.Location
 
@@ -108,7 +108,7 @@ _BESIDE_TRAIN = TokenizerSettings.model_fields.keys() - {"train", "load"}
 
 
 def _batches(texts: Iterable[Any], most: int | None) -> Iterator["Texts"]:
-    from tokenmill.tokenizer.texts import texts_of
+    from tokenmill.documents.texts import texts_of
 
     def strings() -> Iterator[Any]:
         for item in texts:

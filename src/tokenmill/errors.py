@@ -38,5 +38,5 @@ class TransientError(StorageError):
     """A storage fault that outlasted its retries, but may yet pass."""
 
 
-class StartOver(TokenmillError):
+class RestartBuild(TokenmillError):
     """The store changed under a build. Another pass mends that, and reuses the finished work."""

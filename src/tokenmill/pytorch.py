@@ -7,8 +7,8 @@ import torch
 from torch.utils import data
 
 from tokenmill.errors import UsageError
-from tokenmill.reader import Batch, Loader, Split
-from tokenmill.reader.loader import Evaluation
+from tokenmill.loader import Batch, Loader, Split
+from tokenmill.loader.loader import Evaluation
 
 Device: TypeAlias = str | int | torch.device | None
 

@@ -48,7 +48,7 @@ class _Look:
 
 
 @contextmanager
-def _opened(entry: storage.Entry) -> Iterator[Stream]:
+def _opened(entry: storage.FileInfo) -> Iterator[Stream]:
     if urls.is_local(entry.url) and os.access(entry.url, os.R_OK):
         with open(entry.url, "rb") as file:
             yield Stream.of(file)

@@ -11,14 +11,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def cores() -> int:
+def available_cores() -> int:
     """The cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
-def ahead(function: Callable[[T], R], items: Iterable[T], width: int) -> Iterator[R]:
+def prefetch_map(function: Callable[[T], R], items: Iterable[T], width: int) -> Iterator[R]:
     """Like `map`, with up to `width` calls under way."""
     if width <= 1:
         yield from map(function, items)

@@ -12,11 +12,11 @@ from support.building import build, recipe_of
 from support.corpora import jsonl, write
 from tokenmill.checks.verify import verify
 from tokenmill.flows.build import read_corpus
-from tokenmill.format.folder import read_manifest
 from tokenmill.recipe import TokenizerSettings, load_recipe
 from tokenmill.stages.build import Build
 from tokenmill.stages.select import select
 from tokenmill.stages.shard import shard
+from tokenmill.store.datasets import read_manifest
 from tokenmill.tokenizer import training
 
 pytestmark = pytest.mark.soak

@@ -6,7 +6,7 @@ from tokenmill import storage
 from tokenmill.format.manifest import token_type_for
 from tokenmill.format.roles import Framing
 from tokenmill.tokenizer.model import Tokenizer
-from tokenmill.tokenizer.traits import traits
+from tokenmill.tokenizer.spec import spec_of
 
 # Cutting a text changes its last tokens, and in one long word perhaps many. A longer excerpt tells.
 _EXCERPT_BYTES = (4 << 10, 64 << 10, 1 << 20)
@@ -16,7 +16,7 @@ def excerpt_problem(
     url: str, start: int, stop: int, text: memoryview, tokenizer: Tokenizer, framing: Framing
 ) -> str | None:
     """`start` and `stop` are the document's tokens in the shard at `url`."""
-    of, token_type = traits(tokenizer.file), token_type_for(tokenizer.vocab_size)
+    of, token_type = spec_of(tokenizer.file), token_type_for(tokenizer.vocab_size)
     before, after = tokenizer.special_tokens.frame(framing)
     start, stop = start + len(before), stop - len(after)
     for size in _EXCERPT_BYTES:

@@ -16,9 +16,9 @@ from tokenmill.format.hashing import sha256
 from tokenmill.format.index import decode_index
 from tokenmill.format.manifest import token_type_for
 from tokenmill.format.roles import Framing
-from tokenmill.threads import ahead
+from tokenmill.threads import prefetch_map
 from tokenmill.tokenizer.model import Tokenizer, reserved
-from tokenmill.tokenizer.traits import traits
+from tokenmill.tokenizer.spec import spec_of
 
 _READ_BYTES = 4 << 20
 _COUNT_TOKENS = 1 << 18  # np.bincount widens its input; this much stays in the cache
@@ -111,8 +111,8 @@ def _read_index(
 
 def _pieces(url: str, size: int) -> Iterator[tuple[int, bytes]]:
     step = max(_READ_BYTES, details.chunk_size(size))
-    width = min(3, storage.width(url))
-    return ahead(
+    width = min(3, storage.io_concurrency(url))
+    return prefetch_map(
         lambda at: (at, storage.read(url, at, min(at + step, size))), range(0, size, step), width
     )
 
@@ -123,7 +123,7 @@ class _Contents:
         before, after = tokenizer.special_tokens.frame(framing)
         self._marks = [("start with bos", offsets[:-1], token) for token in before]
         self._marks += [("end with eos", offsets[1:] - 1, token) for token in after]
-        self._forbidden = traits(tokenizer.file).gaps.copy()
+        self._forbidden = spec_of(tokenizer.file).gaps.copy()
         self._forbidden[list(self._spellings)] = True
         self.counts = np.zeros(tokenizer.vocab_size, np.int64)
 

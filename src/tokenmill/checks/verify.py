@@ -10,10 +10,10 @@ from tokenmill import storage
 from tokenmill.checks.shards import Expected, content_problem, scan_shard, size_problem
 from tokenmill.display import counted
 from tokenmill.errors import DatasetError
-from tokenmill.format.folder import read_manifest, version_url
-from tokenmill.format.manifest import Manifest, Shard, Stored, detail
+from tokenmill.format.manifest import Manifest, ShardRecord, StoredObject, detail
 from tokenmill.storage import urls
-from tokenmill.threads import ahead, cores
+from tokenmill.store.datasets import read_manifest, version_url
+from tokenmill.threads import available_cores, prefetch_map
 from tokenmill.tokenizer.layout import misplaced_roles
 from tokenmill.tokenizer.model import Tokenizer
 
@@ -57,12 +57,16 @@ def verify(folder: str, manifest: Manifest, quick: bool = False) -> Verification
     if not quick:
         # Without the tokenizer, a shard's hash is all that can be checked.
         scanned = manifest.shards() if tokenizer else []
-        for problems in ahead(partial(_scan, folder, manifest, tokenizer), scanned, cores()):
+        for problems in prefetch_map(
+            partial(_scan, folder, manifest, tokenizer), scanned, available_cores()
+        ):
             found += problems
         rest = sorted(objects.keys() - {path for path, problem in found if problem})
         done = {path for shard in scanned for path in (shard.path, shard.index_path)}
         unread = [objects[path] for path in rest if path not in done]
-        found += ahead(partial(_hash, folder), unread, max(cores(), storage.width(folder)))
+        found += prefetch_map(
+            partial(_hash, folder), unread, max(available_cores(), storage.io_concurrency(folder))
+        )
     first = {path: problem for path, problem in reversed(found) if problem}
     damaged = [Damage(path, first[path]) for path in sorted(first)]
     return Verification(manifest.version, quick, len(objects), damaged)
@@ -84,13 +88,13 @@ def _layout_problem(tokenizer: Tokenizer, manifest: Manifest) -> str | None:
     return (misplaced and f"disagrees with the manifest: {misplaced}") or None
 
 
-def _hash(folder: str, stored: Stored) -> tuple[str, str | None]:
+def _hash(folder: str, stored: StoredObject) -> tuple[str, str | None]:
     data = storage.read_if_present(urls.join(folder, stored.path))
     return stored.path, content_problem(data, stored.sha256)
 
 
 def _scan(
-    folder: str, manifest: Manifest, tokenizer: Tokenizer | None, shard: Shard
+    folder: str, manifest: Manifest, tokenizer: Tokenizer | None, shard: ShardRecord
 ) -> list[tuple[str, str | None]]:
     assert tokenizer
     expected = Expected(shard.sha256, shard.index_sha256, shard.token_count, shard.document_count)

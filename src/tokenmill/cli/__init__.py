@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from tokenmill.cli import building, history, looking, serving
+from tokenmill.cli import build, history, inspect, serve
 from tokenmill.errors import TokenmillError
 
 app = typer.Typer(
@@ -17,21 +17,21 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    building.init,
-    building.plan,
-    building.build,
-    building.train_tokenizer,
-    looking.verify,
-    looking.inspect,
-    looking.report,
-    looking.export,
+    build.init,
+    build.plan,
+    build.build,
+    build.train_tokenizer,
+    inspect.verify,
+    inspect.inspect,
+    inspect.report,
+    inspect.export,
     history.versions,
     history.diff,
     history.rollback,
     history.pin,
     history.gc,
-    serving.serve,
-    serving.deploy,
+    serve.serve,
+    serve.deploy,
 ):
     app.command()(command)
 

@@ -12,13 +12,13 @@ from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
     from tokenmill.history.diff import Change
-    from tokenmill.history.log import Entry
+    from tokenmill.history.log import LogEntry
 
 _LISTED = 20
 
 
 def _folder(dataset: str) -> str:
-    from tokenmill.format.folder import locate
+    from tokenmill.store.datasets import locate
 
     return locate(dataset)[0]
 
@@ -102,7 +102,7 @@ def _say_some(lines: list[str]) -> None:
         say(f"  and {len(lines) - _LISTED:,} more; --json lists all")
 
 
-def _say_state(entry: "Entry", json: bool) -> None:
+def _say_state(entry: "LogEntry", json: bool) -> None:
     if json:
         say_json(entry)
     else:
@@ -125,8 +125,8 @@ def rollback(
     json: Json = False,
 ) -> None:
     """Check an earlier version, and make it the current one."""
-    from tokenmill.format.folder import locate, read_manifest
     from tokenmill.history import versions
+    from tokenmill.store.datasets import locate, read_manifest
 
     if release and (hold or version):
         raise UsageError("--release only ends a hold. Give it no version and no --hold.")

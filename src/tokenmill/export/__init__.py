@@ -9,14 +9,14 @@ from tokenmill.display import listed, quoted
 from tokenmill.errors import UsageError
 from tokenmill.export import formats
 from tokenmill.export.source import Export
-from tokenmill.format.folder import locate, read_manifest, read_object
-from tokenmill.format.manifest import Stored
-from tokenmill.reader.arguments import whole
-from tokenmill.reader.dataset import tokenizer_file
-from tokenmill.reader.files import Files
+from tokenmill.format.manifest import StoredObject
+from tokenmill.loader.arguments import require_int
+from tokenmill.loader.dataset import tokenizer_file
+from tokenmill.loader.files import Files
 from tokenmill.storage import urls
-from tokenmill.storage.faults import retrying
 from tokenmill.storage.local import draft_path, sync
+from tokenmill.storage.retry import with_retries
+from tokenmill.store.datasets import locate, read_manifest, read_object
 
 FORMATS: dict[str, Callable[[Export, Path], None]] = {
     "nanogpt": formats.nanogpt,
@@ -51,13 +51,13 @@ def export(
         raise UsageError("An export replaces its folder, so it cannot be this one. Name a new one.")
     folder, url = locate(dataset)
     manifest = read_manifest(url)
-    config = Stored(manifest.tokenizer_config_path, manifest.tokenizer_config_sha256)
+    config = StoredObject(manifest.tokenizer_config_path, manifest.tokenizer_config_sha256)
     tokenizer = {
         "tokenizer.json": tokenizer_file(folder, manifest),
         "tokenizer_config.json": read_object(folder, config),
     }
-    shuffle = None if seed is None else whole("The seed", seed, 0, 2**64 - 1)
-    job = Export(Files(folder, manifest, True, None), shuffle, whole("seq_len", seq_len, 1))
+    shuffle = None if seed is None else require_int("The seed", seed, 0, 2**64 - 1)
+    job = Export(Files(folder, manifest, True, None), shuffle, require_int("seq_len", seq_len, 1))
 
     def write() -> None:
         draft = Path(draft_path(os.path.dirname(target)))
@@ -72,5 +72,5 @@ def export(
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    retrying("write", target, write)
+    with_retries("write", target, write)
     return sorted(path for path in Path(target).rglob("*") if path.is_file())

@@ -15,7 +15,7 @@ from tokenmill.display import quoted
 from tokenmill.errors import UsageError
 from tokenmill.export.source import Export, Run, Tokens, recut
 from tokenmill.format.manifest import Manifest
-from tokenmill.reader.batch import IGNORED, padding_id
+from tokenmill.loader.batch import IGNORED, padding_id
 from tokenmill.storage import urls
 
 FILE_TOKENS = 250 * 10**6  # llm.c reads files under 2 GiB

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill import progress, storage
-from tokenmill.reader.files import Files
-from tokenmill.reader.order import key_of, permute
-from tokenmill.reader.tape import Tape
-from tokenmill.threads import ahead
+from tokenmill.loader.files import Files
+from tokenmill.loader.order import key_of, permute
+from tokenmill.loader.stream import TokenStream
+from tokenmill.threads import prefetch_map
 
 Tokens = NDArray[Any]
 
@@ -31,7 +31,7 @@ class Export(NamedTuple):
     seq_len: int
 
     def runs(self, split: str) -> Iterator[Run]:
-        tape = Tape(self.files, split)
+        tape = TokenStream(self.files, split)
         for run in _in_order(tape) if self.seed is None else _shuffled(tape, self.seed):
             yield run
             progress.advance(run.tokens.nbytes)
@@ -46,7 +46,7 @@ def _groups(lengths: NDArray[np.int64]) -> list[NDArray[np.int64]]:
     return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(runs)) + 1)
 
 
-def _in_order(tape: Tape) -> Iterator[Run]:
+def _in_order(tape: TokenStream) -> Iterator[Run]:
     def spans() -> Iterator[NDArray[np.int64]]:
         for shard, first in zip(tape.shards, tape.token_starts, strict=False):
             offsets = tape.files.offsets(shard) + first
@@ -55,12 +55,12 @@ def _in_order(tape: Tape) -> Iterator[Run]:
     def read(offsets: NDArray[np.int64]) -> Run:
         return Run(tape.tokens(int(offsets[0]), int(offsets[-1])), np.diff(offsets))
 
-    return ahead(read, spans(), min(4, storage.width(tape.files.folder)))
+    return prefetch_map(read, spans(), min(4, storage.io_concurrency(tape.files.folder)))
 
 
-def _shuffled(tape: Tape, seed: int) -> Iterator[Run]:
+def _shuffled(tape: TokenStream, seed: int) -> Iterator[Run]:
     count, key = tape.document_starts[-1], key_of(seed, tape.name, "export")
-    width = storage.width(tape.files.folder)
+    width = storage.io_concurrency(tape.files.folder)
     for first in range(0, count, _SHUFFLED_AT_ONCE):
         documents = permute(np.arange(first, min(count, first + _SHUFFLED_AT_ONCE)), count, key)
         order = np.argsort(documents)  # so that each index is opened once
@@ -68,7 +68,7 @@ def _shuffled(tape: Tape, seed: int) -> Iterator[Run]:
         spans[order] = [tape.document_span(document) for document in documents[order].tolist()]
         lengths = spans[:, 1] - spans[:, 0]
         for group in _groups(lengths):
-            texts = ahead(lambda span: tape.tokens(*span), spans[group].tolist(), width)
+            texts = prefetch_map(lambda span: tape.tokens(*span), spans[group].tolist(), width)
             yield Run(np.concatenate(list(texts)), lengths[group])
 
 

@@ -25,7 +25,7 @@ Positive = Annotated[int, Meta(ge=1, le=2**60)]
 _INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
-class Shard(Struct, frozen=True, cache_hash=True):
+class ShardRecord(Struct, frozen=True, cache_hash=True):
     source: str
     path: str
     sha256: Hash
@@ -44,7 +44,7 @@ class Shard(Struct, frozen=True, cache_hash=True):
 class SplitRecord(Struct, frozen=True):
     token_count: Positive
     document_count: Positive
-    shards: list[Shard]
+    shards: list[ShardRecord]
 
 
 class InputFile(Struct, frozen=True):
@@ -76,7 +76,7 @@ class Overlap(Struct, frozen=True):
     short_records: Count  # records with too few words to be looked for
 
 
-class Stored(Struct, frozen=True):
+class StoredObject(Struct, frozen=True):
     """An object that a version needs."""
 
     path: str
@@ -117,18 +117,20 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def tokenizer_config_path(self) -> str:
         return self.tokenizer_path.removesuffix(".json") + "_config.json"
 
-    def shards(self) -> list[Shard]:
+    def shards(self) -> list[ShardRecord]:
         return [shard for split in self.splits.values() for shard in split.shards]
 
-    def objects(self) -> Iterator[Stored]:
-        yield Stored(self.tokenizer_path, self.tokenizer_sha256)
-        yield Stored(self.tokenizer_config_path, self.tokenizer_config_sha256)
+    def objects(self) -> Iterator[StoredObject]:
+        yield StoredObject(self.tokenizer_path, self.tokenizer_sha256)
+        yield StoredObject(self.tokenizer_config_path, self.tokenizer_config_sha256)
         yield from map(detail, filter(None, [self.examples_path, self.rejects_path]))
         for shard in self.shards():
             size = shard.token_count * self.token_type.itemsize
             chunks = -(-size // details.chunk_size(size))
-            yield Stored(shard.path, shard.sha256, size)
-            yield Stored(shard.index_path, shard.index_sha256, index_size(shard.document_count))
+            yield StoredObject(shard.path, shard.sha256, size)
+            yield StoredObject(
+                shard.index_path, shard.index_sha256, index_size(shard.document_count)
+            )
             yield detail(shard.chunks_path, chunks * details.CHUNK_HASH_SIZE)
             yield from map(detail, [shard.statistics_path, shard.origins_path])
 
@@ -137,8 +139,8 @@ def token_type_for(vocab_size: int) -> np.dtype[Any]:
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
-def detail(path: str, size: int | None = None) -> Stored:
-    return Stored(path, path.rpartition("/")[2].partition(".")[0], size)
+def detail(path: str, size: int | None = None) -> StoredObject:
+    return StoredObject(path, path.rpartition("/")[2].partition(".")[0], size)
 
 
 def _version(fields: dict[str, Any]) -> str:

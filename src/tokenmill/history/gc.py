@@ -9,13 +9,13 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from tokenmill import storage
-from tokenmill.errors import DatasetError, StartOver, UsageError
-from tokenmill.format.folder import locate, read_manifest, version_url
+from tokenmill.errors import DatasetError, RestartBuild, UsageError
 from tokenmill.history import leases, log, uses
 from tokenmill.history.versions import stored_versions
 from tokenmill.storage import urls
 from tokenmill.storage.local import DRAFT_NAME
-from tokenmill.threads import ahead
+from tokenmill.store.datasets import locate, read_manifest, version_url
+from tokenmill.threads import prefetch_map
 
 KEEP = 3
 GRACE_DAYS = 7.0
@@ -81,11 +81,11 @@ def collect(
         manifests = [item for item in sweep.garbage if re.search(rf"versions/{_H}", item.path)]
         try:
             for items in (manifests, set(sweep.garbage) - set(manifests)):
-                list(ahead(remove, items, storage.width(store)))
+                list(prefetch_map(remove, items, storage.io_concurrency(store)))
             for url, upload in uploads:
                 lease.check()
                 storage.abort_upload(url, upload)
-        except StartOver:
+        except RestartBuild:
             raise DatasetError(
                 f"gc lost its lease on {store}, and stopped. Run it again."
             ) from None
@@ -113,7 +113,7 @@ def _find(
 ) -> tuple[Sweep, list[tuple[str, str]]]:
     busy = sorted(name for name in writers if name)
     kept = {name: _kept(folders[name], policy) for name in sorted(chosen) if name not in busy}
-    files: list[storage.Entry] = []
+    files: list[storage.FileInfo] = []
     uploads: list[tuple[str, str]] = []
     for name, versions in kept.items():
         files += _unneeded(folders[name], "", _IN_DATASET, _needs(folders[name], versions), policy)
@@ -186,7 +186,7 @@ def _needs(folder: str, versions: dict[str, str]) -> set[str]:
 
 def _unneeded(
     root: str, part: str, ours: re.Pattern[str], needed: set[str], policy: _Policy
-) -> Iterator[storage.Entry]:
+) -> Iterator[storage.FileInfo]:
     """Young files stay too: they are the finished work of a build that failed."""
     for name, file in storage.walk(urls.join(root, part) if part else root).items():
         path = f"{part}/{name}" if part else name

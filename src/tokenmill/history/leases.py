@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tokenmill import storage
-from tokenmill.errors import StartOver, StorageError
+from tokenmill.errors import RestartBuild, StorageError
 from tokenmill.storage import urls
 
 SECONDS = 120.0
@@ -43,7 +43,7 @@ def as_builds_know(folder: str) -> str:
     return real
 
 
-def leases_in(store: str) -> list[tuple[str | None, storage.Entry]]:
+def leases_in(store: str) -> list[tuple[str | None, storage.FileInfo]]:
     """Each lease, with the dataset that it writes to; None for gc."""
     files = storage.walk(urls.join(store, "leases")).items()
     return [(found[1], file) for name, file in files if (found := _NAME.fullmatch(name))]
@@ -77,7 +77,7 @@ class Lease:
     def check(self) -> None:
         """Call this right before a step that needs the lease to have held all along."""
         if self._lapsed or time.time() - self._renewed > SECONDS / 2:
-            raise StartOver(
+            raise RestartBuild(
                 "The lease on the store could not be renewed in time, and was taken anew."
             )
 

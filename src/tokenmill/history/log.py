@@ -11,10 +11,10 @@ from msgspec import Struct
 from tokenmill import storage
 from tokenmill.errors import DatasetError, MissingError
 from tokenmill.format import details
-from tokenmill.format.folder import read_manifest, read_manifest_file, version_url
 from tokenmill.format.manifest import Hash, Manifest
 from tokenmill.storage import urls
-from tokenmill.threads import ahead
+from tokenmill.store.datasets import read_manifest, read_manifest_file, version_url
+from tokenmill.threads import prefetch_map
 
 Action = Literal["publish", "rollback", "hold", "release", "pin", "unpin"]
 UNREADABLE = (
@@ -23,7 +23,7 @@ UNREADABLE = (
 )
 
 
-class Entry(Struct, frozen=True, kw_only=True):
+class LogEntry(Struct, frozen=True, kw_only=True):
     """Each entry holds the whole state, so the last one is all that a build needs."""
 
     number: int
@@ -38,23 +38,25 @@ class Entry(Struct, frozen=True, kw_only=True):
     returns: int  # how often this version was replaced and made current again
 
 
-def entry_files(folder: str) -> dict[int, storage.Entry]:
+def entry_files(folder: str) -> dict[int, storage.FileInfo]:
     found = storage.walk(urls.join(folder, "log")).items()
     named = {int(name[:-5]): file for name, file in found if re.fullmatch(r"[1-9]\d*\.json", name)}
     return dict(sorted(named.items()))
 
 
-def _read(file: storage.Entry) -> Entry | None:
+def _read(file: storage.FileInfo) -> LogEntry | None:
     """None if it is damaged."""
     try:
-        return details.decode(storage.read(file.url), Entry, file.url)
+        return details.decode(storage.read(file.url), LogEntry, file.url)
     except DatasetError:
         return None
 
 
-def _all(folder: str) -> dict[int, Entry | None]:
+def _all(folder: str) -> dict[int, LogEntry | None]:
     files = entry_files(folder)
-    return dict(zip(files, ahead(_read, files.values(), storage.width(folder)), strict=True))
+    return dict(
+        zip(files, prefetch_map(_read, files.values(), storage.io_concurrency(folder)), strict=True)
+    )
 
 
 def _damaged(folder: str, number: int) -> DatasetError:
@@ -65,7 +67,7 @@ def damaged_entries(folder: str) -> list[str]:
     return [f"log/{number}.json" for number, entry in _all(folder).items() if entry is None]
 
 
-def entries(folder: str) -> list[Entry]:
+def entries(folder: str) -> list[LogEntry]:
     found = []
     for number, entry in _all(folder).items():
         if entry is None:
@@ -74,7 +76,7 @@ def entries(folder: str) -> list[Entry]:
     return found
 
 
-def head(folder: str) -> Entry | None:
+def head(folder: str) -> LogEntry | None:
     if not (files := entry_files(folder)):
         return None
     if (last := _read(files[max(files)])) is None:
@@ -82,14 +84,14 @@ def head(folder: str) -> Entry | None:
     return last
 
 
-def current_manifest(folder: str, last: Entry | None) -> Manifest | None:
+def current_manifest(folder: str, last: LogEntry | None) -> Manifest | None:
     if last:
         return _manifest_file(folder, last)[0]
     copy = urls.join(folder, "manifest.json")
     return read_manifest(copy) if storage.stat(copy) else None
 
 
-def _manifest_file(folder: str, last: Entry) -> tuple[Manifest, bytes]:
+def _manifest_file(folder: str, last: LogEntry) -> tuple[Manifest, bytes]:
     """Either of its two copies will do."""
     for url in (version_url(folder, last.version), urls.join(folder, "manifest.json")):
         with suppress(DatasetError, MissingError):
@@ -108,15 +110,15 @@ def _now() -> str:
 
 def moved(
     folder: str,
-    last: Entry | None,
+    last: LogEntry | None,
     action: Action,
     to: Manifest,
     run: str | None,
     held: bool = False,
-) -> Entry:
+) -> LogEntry:
     """The entry that makes another version current."""
     earlier = [e.returns for e in _all(folder).values() if e and e.version == to.version]
-    return Entry(
+    return LogEntry(
         number=last.number + 1 if last else 1,
         action=action,
         version=to.version,
@@ -130,16 +132,18 @@ def moved(
     )
 
 
-def amended(last: Entry, action: Action, run: str | None, **changes: object) -> Entry:
+def amended(last: LogEntry, action: Action, run: str | None, **changes: object) -> LogEntry:
     """The entry that changes only the hold or the pins."""
     fields = {"number": last.number + 1, "action": action, "time": _now(), "run": run}
     return msgspec.structs.replace(last, **fields, **changes)
 
 
-def commit(folder: str, entry: Entry) -> bool:
+def commit(folder: str, entry: LogEntry) -> bool:
     """False if another run took this entry's number first."""
     data = msgspec.json.format(msgspec.json.encode(entry)) + b"\n"
-    if won := storage.swap(urls.join(folder, "log", f"{entry.number}.json"), data, None):
+    if won := storage.compare_and_swap(
+        urls.join(folder, "log", f"{entry.number}.json"), data, None
+    ):
         follow(folder, touch=entry.action in ("publish", "rollback"))
     return won
 
@@ -160,6 +164,6 @@ def follow(folder: str, touch: bool = False) -> None:
         data = _manifest_file(folder, last)[1].rstrip(b"\n") + b"\n" * newlines
         if not touch and storage.read_if_present(url) == data:
             return
-        if storage.swap(url, data, found.stamp if found else None):
+        if storage.compare_and_swap(url, data, found.stamp if found else None):
             return
     raise DatasetError(f"{url} keeps changing, and could not be brought up to date. Run again.")

@@ -10,16 +10,16 @@ from tokenmill import storage
 from tokenmill.checks.verify import Damage, Verification, verify
 from tokenmill.display import quoted
 from tokenmill.errors import DatasetError, MissingError, UsageError
-from tokenmill.format.folder import read_manifest, version_url
 from tokenmill.format.manifest import Manifest
 from tokenmill.history import log
 from tokenmill.history.leases import as_builds_know, lease, store_around
 from tokenmill.storage import urls
+from tokenmill.store.datasets import read_manifest, version_url
 
 _LEAST_PREFIX = 4
 
 
-def history(folder: str) -> list[log.Entry]:
+def history(folder: str) -> list[log.LogEntry]:
     if not (entries := log.entries(folder)):
         raise MissingError(
             f"{folder} has no history. Give a dataset's folder, STORE/datasets/NAME."
@@ -31,7 +31,7 @@ def stored_versions(folder: str) -> set[str]:
     return {name.removesuffix(".json") for name in storage.walk(urls.join(folder, "versions"))}
 
 
-def find(entries: list[log.Entry], name: str | None) -> str:
+def find(entries: list[log.LogEntry], name: str | None) -> str:
     """The version with this prefix. With none, the one that publishing the current replaced."""
     if name is None:
         replaced = [
@@ -66,7 +66,9 @@ def audit(folder: str, manifest: Manifest, quick: bool) -> Verification:
     return msgspec.structs.replace(found, damaged=damaged)
 
 
-def _change(folder: str, decide: Callable[[list[log.Entry]], log.Entry | None]) -> log.Entry:
+def _change(
+    folder: str, decide: Callable[[list[log.LogEntry]], log.LogEntry | None]
+) -> log.LogEntry:
     """Commits the entry that `decide` gives, if any. It does not retry over another's commit."""
     history(folder)
     known = as_builds_know(folder)
@@ -91,8 +93,10 @@ def _who() -> str | None:
         return None
 
 
-def rollback(folder: str, name: str | None, hold: bool = False, quick: bool = False) -> log.Entry:
-    def decide(entries: list[log.Entry]) -> log.Entry | None:
+def rollback(
+    folder: str, name: str | None, hold: bool = False, quick: bool = False
+) -> log.LogEntry:
+    def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
         last, manifest = entries[-1], manifest_of(folder, find(entries, name))
         verify(folder, manifest, quick).require_whole(folder)
         if manifest.version != last.version:
@@ -102,15 +106,15 @@ def rollback(folder: str, name: str | None, hold: bool = False, quick: bool = Fa
     return _change(folder, decide)
 
 
-def release(folder: str) -> log.Entry:
-    def decide(entries: list[log.Entry]) -> log.Entry | None:
+def release(folder: str) -> log.LogEntry:
+    def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
         return log.amended(entries[-1], "release", _who(), held=False) if entries[-1].held else None
 
     return _change(folder, decide)
 
 
-def pin(folder: str, name: str, remove: bool = False) -> log.Entry:
-    def decide(entries: list[log.Entry]) -> log.Entry | None:
+def pin(folder: str, name: str, remove: bool = False) -> log.LogEntry:
+    def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
         last, version = entries[-1], find(entries, name)
         if (version in last.pinned) != remove:
             return None

@@ -9,7 +9,7 @@ from tokenmill.display import quoted
 from tokenmill.format.roles import Framing
 from tokenmill.recipe.source import Source
 from tokenmill.recipe.tokenizer import TokenizerSettings
-from tokenmill.recipe.values import PERCENT, Name, Place, Positive, Section, Share, Size, share_of
+from tokenmill.settings import PERCENT, Name, Place, Positive, Section, Share, Size, share_of
 
 DEFAULT_HOLDOUT = {"validation": 0.01}
 MOST_SPLITS = 100

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StrictBool, StrictInt, field_validator, model_validator
 
 from tokenmill.display import quoted
-from tokenmill.recipe.values import Name, Place, Positive, Section, Sha256, Size, Text, TextOrEmpty
+from tokenmill.settings import Name, Place, Positive, Section, Sha256, Size, Text, TextOrEmpty
 
 Format = Literal["auto", "parquet", "arrow", "json", "csv", "text", "code"]
 Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tokenmill.display import quoted
 from tokenmill.format.roles import DEFAULT_SPELLINGS, Role
-from tokenmill.recipe.values import Positive, Section, Sha256, Size, Spelled, Text, place
+from tokenmill.settings import Positive, Section, Sha256, Size, Spelled, Text, place
 from tokenmill.storage import urls
 
 HUB_MODEL = re.compile(r"(?!.*\.json$)(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from tokenmill import storage
 from tokenmill.format import details
 from tokenmill.format.details import Statistics
-from tokenmill.format.folder import read_object
-from tokenmill.format.manifest import Manifest, Shard, detail
+from tokenmill.format.manifest import Manifest, ShardRecord, detail
 from tokenmill.storage import urls
-from tokenmill.threads import ahead
+from tokenmill.store.datasets import read_object
+from tokenmill.threads import prefetch_map
 
 CONTEXTS = (512, 1024, 2048, 4096, 8192, 32768, 131072)
 _CURVE_POINTS = 120
@@ -38,12 +38,14 @@ class Compression(NamedTuple):
 
 
 def totals(folder: str, manifest: Manifest) -> Totals:
-    def read(shard: Shard) -> Statistics:
+    def read(shard: ShardRecord) -> Statistics:
         data = read_object(folder, detail(shard.statistics_path))
         return details.decode(data, Statistics, urls.join(folder, shard.statistics_path))
 
     sums = Totals(np.zeros(manifest.vocab_size, np.int64), np.zeros(32, np.int64))
-    for statistics in ahead(read, manifest.splits["train"].shards, storage.width(folder)):
+    for statistics in prefetch_map(
+        read, manifest.splits["train"].shards, storage.io_concurrency(folder)
+    ):
         sums.token_counts[:] += statistics.token_counts
         sums.length_counts[: len(statistics.length_counts)] += statistics.length_counts
     return sums

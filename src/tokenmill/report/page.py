@@ -11,16 +11,16 @@ from tokenmill.checks.shards import CHECKS
 from tokenmill.display import place, printable
 from tokenmill.format import details
 from tokenmill.format.details import Example
-from tokenmill.format.folder import read_object
 from tokenmill.format.manifest import Manifest, detail
-from tokenmill.reader.dataset import tokenizer_file
-from tokenmill.reader.files import Files
-from tokenmill.reader.tape import Origin, Tape
+from tokenmill.loader.dataset import tokenizer_file
+from tokenmill.loader.files import Files
+from tokenmill.loader.stream import Origin, TokenStream
 from tokenmill.report import figures, summary
 from tokenmill.report.tokens import Piece, pieces
 from tokenmill.report.warnings import warnings_of
+from tokenmill.store.datasets import read_object
 from tokenmill.tokenizer.model import Tokenizer
-from tokenmill.tokenizer.traits import traits
+from tokenmill.tokenizer.spec import spec_of
 
 _SAMPLE_TOKENS = 160
 _MOST_SAMPLES = 12
@@ -38,7 +38,7 @@ class Sample(NamedTuple):
 
 def render(folder: str, manifest: Manifest) -> str:
     tokenizer = Tokenizer(tokenizer_file(folder, manifest), manifest.roles)
-    of, totals = traits(tokenizer.file), figures.totals(folder, manifest)
+    of, totals = spec_of(tokenizer.file), figures.totals(folder, manifest)
     ordinary = ~of.gaps
     ordinary[list(of.special.values())] = False
     unused = np.flatnonzero(ordinary & (totals.token_counts == 0))
@@ -87,7 +87,7 @@ def _samples(stored: Files, tokenizer: Tokenizer) -> Iterator[Sample]:
     """Documents from a third and two thirds of the way through each source of each split."""
     shares = figures.shares(stored.manifest)[:_MOST_SAMPLES]
     for source, split, _ in shares:
-        tape = Tape(stored, split, source)
+        tape = TokenStream(stored, split, source)
         thirds = (1, 2) if 2 * len(shares) <= _MOST_SAMPLES else (1,)
         for document in sorted({tape.document_starts[-1] * third // 3 for third in thirds}):
             start, stop = tape.document_span(document)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tokenmill.tokenizer.model import Tokenizer
-from tokenmill.tokenizer.traits import traits
+from tokenmill.tokenizer.spec import spec_of
 
 _LONGEST_CHARACTER = 4  # in tokens
 
@@ -16,7 +16,7 @@ class Piece(NamedTuple):
 
 def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[Piece]:
     """One for each token, but for tokens that share a character."""
-    of = traits(tokenizer.file)
+    of = spec_of(tokenizer.file)
     special = {number: spelling for spelling, number in of.special.items()}
     before: list[int] = []  # some decoders give a token its space only after another
     held: list[int] = []

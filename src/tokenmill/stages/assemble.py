@@ -21,7 +21,7 @@ from tokenmill.stages.train import Trained
 from tokenmill.stages.validate import Validated
 from tokenmill.tokenizer.loading import usual_roles
 from tokenmill.tokenizer.model import Tokenizer, config_file
-from tokenmill.tokenizer.traits import traits
+from tokenmill.tokenizer.spec import spec_of
 
 
 class Version(NamedTuple):
@@ -47,13 +47,13 @@ def assemble(
     def inside(blob: Blob) -> str:
         return blob.path.removeprefix(f"{build.dataset_path}/")
 
-    records: dict[str, list[format.Shard]] = {split: [] for split in selected.splits}
+    records: dict[str, list[format.ShardRecord]] = {split: [] for split in selected.splits}
     for shard in shards:
         if made := shard.encoded.files:
             origins = inside(shard.plan.origins)
             if shard.encoded.drops:
                 origins = detail("origins.json", _origins_of_kept(build.store, shard))
-            record = format.Shard(
+            record = format.ShardRecord(
                 source=selected.sources[shard.plan.source].listing.source.label,
                 path=inside(made.tokens),
                 sha256=made.sha256,
@@ -104,7 +104,7 @@ def assemble(
     return Version(format.sealed(manifest), files)
 
 
-def _split(shards: list[format.Shard]) -> SplitRecord:
+def _split(shards: list[format.ShardRecord]) -> SplitRecord:
     tokens = sum(shard.token_count for shard in shards)
     return SplitRecord(tokens, sum(shard.document_count for shard in shards), shards)
 
@@ -112,7 +112,7 @@ def _split(shards: list[format.Shard]) -> SplitRecord:
 def _tokenizer_folder(tokenizer: Tokenizer) -> str:
     """Published files never change, so a config that the file does not imply gets a subfolder."""
     folder = f"tokenizers/{tokenizer.sha256}"
-    implied = tokenizer.special_tokens.spellings == usual_roles(traits(tokenizer.file))
+    implied = tokenizer.special_tokens.spellings == usual_roles(spec_of(tokenizer.file))
     if implied and not tokenizer.model_max_length:
         return folder
     return f"{folder}/{sha256(config_file(tokenizer))[:16]}"

@@ -12,10 +12,10 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import progress, storage
-from tokenmill.errors import MissingError, StartOver
+from tokenmill.errors import MissingError, RestartBuild
 from tokenmill.format.hashing import sha256
 from tokenmill.storage import urls
-from tokenmill.storage.faults import retrying
+from tokenmill.storage.retry import with_retries
 
 T = TypeVar("T")
 
@@ -63,12 +63,14 @@ def open_file(store: str, blob: Blob) -> BinaryIO:
     local = urls.is_local(url)
     digest = hashlib.sha256()
     try:
-        file = retrying("read", url, lambda: open(url, "rb") if local else tempfile.TemporaryFile())  # noqa: SIM115
-        for chunk in storage.stream(storage.Entry(url, blob.size, blob.sha256)):
+        file = with_retries(
+            "read", url, lambda: open(url, "rb") if local else tempfile.TemporaryFile()  # noqa: SIM115
+        )
+        for chunk in storage.stream(storage.FileInfo(url, blob.size, blob.sha256)):
             progress.advance(0)
             digest.update(chunk)
             if not local:
-                retrying("write to", tempfile.gettempdir(), lambda: file.write(chunk))  # noqa: B023
+                with_retries("write to", tempfile.gettempdir(), lambda: file.write(chunk))  # noqa: B023
     except MissingError:
         raise _damaged(store, blob) from None
     if digest.hexdigest() != blob.sha256:
@@ -77,10 +79,10 @@ def open_file(store: str, blob: Blob) -> BinaryIO:
     return file
 
 
-def _damaged(store: str, blob: Blob) -> StartOver:
+def _damaged(store: str, blob: Blob) -> RestartBuild:
     url = urls.join(store, blob.path)
     storage.remove(url)
-    return StartOver(f"{url} was missing or damaged, and is made again.")
+    return RestartBuild(f"{url} was missing or damaged, and is made again.")
 
 
 def put_record(store: str, value: object) -> Blob:

@@ -7,9 +7,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from tokenmill.documents.texts import Texts, texts_of
 from tokenmill.stages import blobs
 from tokenmill.stages.blobs import Blob
-from tokenmill.tokenizer.texts import Texts, texts_of
 
 BLOCK_BYTES = 16 << 20
 BLOCK_DOCUMENTS = 1 << 17

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tokenmill import progress, storage
 from tokenmill.display import byte_size
+from tokenmill.documents.texts import Texts, batches, buffers
 from tokenmill.format.hashing import key, sha256
 from tokenmill.format.index import encode_index
 from tokenmill.format.manifest import token_type_for
@@ -21,11 +22,10 @@ from tokenmill.stages.jobs import Job, receipt_path
 from tokenmill.stages.shard import Plan, Planned, texts_in
 from tokenmill.stages.train import Made, Trained, open_tokenizer
 from tokenmill.storage import urls
-from tokenmill.threads import ahead
+from tokenmill.threads import prefetch_map
 from tokenmill.tokenizer import engines
 from tokenmill.tokenizer.model import Tokenizer, own_unk, reserved, yields_reserved
-from tokenmill.tokenizer.texts import Texts, batches, buffers
-from tokenmill.tokenizer.traits import traits
+from tokenmill.tokenizer.spec import spec_of
 
 
 class Drop(Struct, frozen=True):
@@ -99,8 +99,8 @@ def encode_shard(
     folder = f"{dataset_path}/shards"
     files = None
     with storage.draft(urls.join(store, folder)) as draft:
-        width = min(3, storage.width(store))
-        for texts in ahead(partial(texts_in, store, split=plan.split), plan.pieces, width):
+        width = min(3, storage.io_concurrency(store))
+        for texts in prefetch_map(partial(texts_in, store, split=plan.split), plan.pieces, width):
             for tokens in encoder.framed(texts):
                 draft.write(tokens.data)
         if draft.size:
@@ -153,7 +153,7 @@ class _Encoder:
                 if self._unk is not None:
                     self.counted["unknown_tokens"] += int(np.count_nonzero(ids == self._unk))
                 self.counted["lost_bytes"] += engines.lost_bytes(
-                    traits(self._tokenizer.file), batch
+                    spec_of(self._tokenizer.file), batch
                 )
                 self.text_bytes += int(sizes[kept].sum())
                 yield self._frame(ids, lengths)

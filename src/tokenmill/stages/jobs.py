@@ -10,7 +10,7 @@ from tokenmill import storage
 from tokenmill.format.hashing import key, sha256
 from tokenmill.stages.blobs import Blob
 from tokenmill.storage import urls
-from tokenmill.threads import ahead
+from tokenmill.threads import prefetch_map
 
 R = TypeVar("R")
 
@@ -95,7 +95,7 @@ def recall(store: str, jobs: Sequence[Job[R]]) -> list[R | None]:
     def read(job: Job[R]) -> R | None:
         return read_receipt(store, job.receipt, job.kind) if job.receipt else None
 
-    results = list(ahead(read, jobs, storage.width(store)))
+    results = list(prefetch_map(read, jobs, storage.io_concurrency(store)))
     whole = intact(store, list(blobs_in(results)))
     return [result if whole.issuperset(blobs_in(result)) else None for result in results]
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from tokenmill.errors import StartOver, StorageError
+from tokenmill.errors import RestartBuild, StorageError
 from tokenmill.history.leases import Lease, lease
 from tokenmill.stages import repair
 from tokenmill.stages.build import Build
@@ -28,7 +28,7 @@ def until_done(build: Build, one_pass: Callable[[Build, Lease], R]) -> R:
                 if build.mending:
                     repair.report_what_is_left(build)
                 return result
-        except StartOver as error:
+        except RestartBuild as error:
             build.warn(reason := str(error))
             time.sleep(random.uniform(0, 0.05 * attempt))  # so that racers fall out of step
     raise StorageError(f"The build had to start over {_MOST_PASSES} times, and gave up. {reason}")

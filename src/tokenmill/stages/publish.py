@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from tokenmill import storage
 from tokenmill.display import byte_size, quoted, redact
-from tokenmill.errors import InputError, StartOver
-from tokenmill.format.folder import report_url, version_url
+from tokenmill.errors import InputError, RestartBuild
 from tokenmill.format.hashing import key
 from tokenmill.format.manifest import Manifest, encode_manifest
 from tokenmill.history import log, uses
@@ -22,6 +21,7 @@ from tokenmill.stages.extract import Corpus
 from tokenmill.stages.fetch import require_unchanged
 from tokenmill.stages.jobs import Job
 from tokenmill.storage import urls
+from tokenmill.store.datasets import report_url, version_url
 
 Status = Literal["published", "unchanged", "held"]
 
@@ -29,7 +29,7 @@ Status = Literal["published", "unchanged", "held"]
 class Start(NamedTuple):
     """The dataset as it was before the sources were listed."""
 
-    head: log.Entry | None
+    head: log.LogEntry | None
     manifest: Manifest | None
 
 
@@ -75,13 +75,13 @@ def publish(build: Build, version: Version, corpus: Corpus, began: Start, lease:
         return Outcome("unchanged", manifest)
     if not log.commit(folder, log.moved(folder, head, "publish", manifest, build.run_name)):
         _require_same_head(build, head)
-        raise StartOver(f"The next entry in {urls.join(folder, 'log')} could not be created.")
+        raise RestartBuild(f"The next entry in {urls.join(folder, 'log')} could not be created.")
     return Outcome("published", manifest)
 
 
-def _require_same_head(build: Build, head: log.Entry | None) -> None:
+def _require_same_head(build: Build, head: log.LogEntry | None) -> None:
     if (now := log.head(build.folder)) != head and now:
-        raise StartOver(
+        raise RestartBuild(
             f"During this build, {now.run or 'another run'} made version {now.version[:12]} "
             f"current ({now.action}). The sources were listed again after that."
         )
@@ -92,7 +92,7 @@ def _mend(build: Build, version: Version) -> None:
     name = version.manifest.version
     unwritten = {*version.files, f"versions/{name}.json"}
     if found := repair.mark_damage(build, version.manifest, unwritten):
-        raise StartOver(found)
+        raise RestartBuild(found)
     _write(build, version)  # also under a hold
 
 
@@ -119,7 +119,7 @@ def write_version(folder: str, manifest: Manifest, files: dict[str, bytes]) -> W
     wanted = {urls.join(folder, stored.path): stored.size for stored in manifest.objects()}
     for url, size in storage.sizes(wanted).items():
         if size is None or wanted[url] not in (None, size):
-            raise StartOver(f"{url} went missing during the build, and is made again.")
+            raise RestartBuild(f"{url} went missing during the build, and is made again.")
     page = render(folder, manifest)
     storage.write(report_url(folder, manifest.version), page.encode())
     if last in files:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from tokenmill.format.folder import report_url
 from tokenmill.report.warnings import too_few_tokens, warnings_of
 from tokenmill.stages.build import Build
 from tokenmill.stages.publish import Outcome, Status
 from tokenmill.stages.train import Trained
 from tokenmill.storage import urls
+from tokenmill.store.datasets import report_url
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import progress, storage
+from tokenmill.documents.texts import Texts, chosen
 from tokenmill.format.details import origins_of
 from tokenmill.stages import blobs
 from tokenmill.stages.blobs import Blob
@@ -20,8 +21,7 @@ from tokenmill.stages.build import Build, timed
 from tokenmill.stages.extract import Part
 from tokenmill.stages.jobs import Job, receipt_path
 from tokenmill.stages.select import Selected, read_verdicts
-from tokenmill.threads import ahead
-from tokenmill.tokenizer.texts import Texts, chosen
+from tokenmill.threads import prefetch_map
 
 
 class Piece(Struct, frozen=True):
@@ -170,9 +170,9 @@ def plan_shards(
             blobs.put_detail(store, dataset_path, "origins.json", msgspec.json.encode(origins)),
         )
 
-    width = storage.width(store)
-    stream = ahead(documents_of, range(len(parts)), width)
-    return Plans(list(ahead(plan, _shards(stream, most), width)))
+    width = storage.io_concurrency(store)
+    stream = prefetch_map(documents_of, range(len(parts)), width)
+    return Plans(list(prefetch_map(plan, _shards(stream, most), width)))
 
 
 def texts_in(store: str, piece: Piece, split: int) -> Texts:

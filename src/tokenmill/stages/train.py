@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from tokenmill import progress, storage
 from tokenmill.display import byte_size, redact
+from tokenmill.documents.texts import Texts, chosen
 from tokenmill.errors import DatasetError
 from tokenmill.format.hashing import key, sha256
 from tokenmill.format.manifest import Manifest
@@ -28,7 +29,6 @@ from tokenmill.tokenizer.files import tokenizer_files
 from tokenmill.tokenizer.layout import check_layout
 from tokenmill.tokenizer.loading import load
 from tokenmill.tokenizer.model import Tokenizer
-from tokenmill.tokenizer.texts import Texts, chosen
 
 _MOST_COUNT_JOBS = 16
 _LEAST_COUNT_BYTES = 32 << 20

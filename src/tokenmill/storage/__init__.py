@@ -1,11 +1,12 @@
 """The one storage layer: folders and S3 to read and write; HTTP and any fsspec URL to read."""
 
-from tokenmill.storage.entry import Entry, Login
 from tokenmill.storage.objects import (
     Draft,
     abort_upload,
+    compare_and_swap,
     create_bucket,
     draft,
+    io_concurrency,
     open_uploads,
     read,
     read_if_present,
@@ -16,19 +17,20 @@ from tokenmill.storage.objects import (
     sizes,
     stat,
     stream,
-    swap,
     walk,
-    width,
     write,
 )
+from tokenmill.storage.records import FileInfo, S3Login
 
 __all__ = [
     "Draft",
-    "Entry",
-    "Login",
+    "FileInfo",
+    "S3Login",
     "abort_upload",
+    "compare_and_swap",
     "create_bucket",
     "draft",
+    "io_concurrency",
     "open_uploads",
     "read",
     "read_if_present",
@@ -39,8 +41,6 @@ __all__ = [
     "sizes",
     "stat",
     "stream",
-    "swap",
     "walk",
-    "width",
     "write",
 ]

@@ -3,12 +3,12 @@
 from typing import Any, Literal, NamedTuple
 
 from tokenmill.storage import access
-from tokenmill.storage.entry import Entry
-from tokenmill.storage.faults import retrying
+from tokenmill.storage.records import FileInfo
+from tokenmill.storage.retry import with_retries
 
 
 class HubFile(NamedTuple):
-    entry: Entry
+    entry: FileInfo
     sha256: str | None  # the Hub knows it for large files
 
 
@@ -23,7 +23,7 @@ def repository(kind: Literal["model", "dataset"], name: str, revision: str | Non
 
     root = f"hf://datasets/{name}" if kind == "dataset" else f"hf://{name}"
     access.require("SOURCES", root)
-    info: Any = retrying(
+    info: Any = with_retries(
         "list",
         f"{root}@{revision or 'main'}",
         lambda: HfApi().repo_info(
@@ -32,6 +32,6 @@ def repository(kind: Literal["model", "dataset"], name: str, revision: str | Non
     )
     files = {}
     for file in info.siblings or ():
-        entry = Entry(f"{root}@{info.sha}/{file.rfilename}", file.size, file.blob_id or info.sha)
+        entry = FileInfo(f"{root}@{info.sha}/{file.rfilename}", file.size, file.blob_id or info.sha)
         files[file.rfilename] = HubFile(entry, file.lfs.sha256 if file.lfs else None)
     return Repository(str(info.sha), info.card_data.to_dict() if info.card_data else {}, files)

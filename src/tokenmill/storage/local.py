@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from tokenmill.errors import StorageError
-from tokenmill.storage.entry import Entry
+from tokenmill.storage.records import FileInfo
 
 DRAFT_NAME = re.compile(r"\.tokenmill-[0-9a-f]{32}\.tmp")
 _READ_SIZE = 4 << 20
@@ -41,13 +41,13 @@ def sync(path: str) -> None:
         os.close(handle)
 
 
-def _entry(path: str, info: os.stat_result) -> Entry:
+def _entry(path: str, info: os.stat_result) -> FileInfo:
     stamp = f"{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}-{info.st_ino}"
-    return Entry(path, info.st_size, stamp, info.st_mtime)
+    return FileInfo(path, info.st_size, stamp, info.st_mtime)
 
 
 class Disk:
-    def stat(self, url: str) -> Entry | None:
+    def stat(self, url: str) -> FileInfo | None:
         try:
             info = os.stat(url)
         except (FileNotFoundError, NotADirectoryError):
@@ -58,12 +58,12 @@ class Disk:
             raise StorageError(f"{url} is a pipe or a device. Save its content to a file first.")
         return _entry(url, info)
 
-    def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
+    def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, FileInfo]]:
         return self._walk(folder, "", enter, frozenset())
 
     def _walk(
         self, folder: str, prefix: str, enter: Callable[[str], bool], above: frozenset[str]
-    ) -> Iterator[tuple[str, Entry]]:
+    ) -> Iterator[tuple[str, FileInfo]]:
         real = os.path.realpath(folder)
         if real in above or not os.path.isdir(real):
             return
@@ -78,14 +78,14 @@ class Disk:
                 with suppress(FileNotFoundError):  # removed since the scan
                     yield name, _entry(child.path, child.stat())
             elif child.is_symlink():  # broken: whoever reads it is told so
-                yield name, Entry(child.path, None, None)
+                yield name, FileInfo(child.path, None, None)
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
         with open(url, "rb") as file:
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)
 
-    def stream(self, entry: Entry, start: int) -> Iterator[bytes]:
+    def stream(self, entry: FileInfo, start: int) -> Iterator[bytes]:
         with open(entry.url, "rb", buffering=0) as file:
             file.seek(start)
             while chunk := file.read(_READ_SIZE):
@@ -111,7 +111,7 @@ class Disk:
                 self.remove(file.name)
                 raise
 
-    def swap(self, url: str, data: bytes, stamp: str | None) -> bool:
+    def compare_and_swap(self, url: str, data: bytes, stamp: str | None) -> bool:
         folder = os.path.dirname(url)
         os.makedirs(folder, exist_ok=True)
         with locked(folder):

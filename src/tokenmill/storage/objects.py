@@ -8,19 +8,19 @@ from contextlib import contextmanager, suppress
 
 from tokenmill.errors import InputError, MissingError, StorageError, UsageError
 from tokenmill.storage import urls
-from tokenmill.storage.entry import Entry, Login
-from tokenmill.storage.faults import Backoff, retrying
 from tokenmill.storage.local import Disk
+from tokenmill.storage.records import FileInfo, S3Login
 from tokenmill.storage.remote import Remote
+from tokenmill.storage.retry import Backoff, with_retries
 from tokenmill.storage.s3 import S3
 from tokenmill.storage.web import Web
-from tokenmill.threads import ahead
+from tokenmill.threads import prefetch_map
 
-_ENVIRONMENT = Login()
+_ENVIRONMENT = S3Login()
 _WORTH_A_LISTING = 32
 
 
-def _readable(url: str, login: Login = _ENVIRONMENT) -> Disk | S3 | Web | Remote:
+def _readable(url: str, login: S3Login = _ENVIRONMENT) -> Disk | S3 | Web | Remote:
     if urls.is_local(url):
         return Disk()
     if urls.scheme(url) == "s3":
@@ -40,21 +40,21 @@ def require_writable(url: str) -> None:
     _writable(url)
 
 
-def width(url: str) -> int:
+def io_concurrency(url: str) -> int:
     """How many small requests to `url`'s storage are worth overlapping."""
     return 1 if urls.is_local(url) else 16
 
 
-def stat(url: str, login: Login = _ENVIRONMENT) -> Entry | None:
+def stat(url: str, login: S3Login = _ENVIRONMENT) -> FileInfo | None:
     """Describes a file; None for a folder, or if there is nothing."""
-    return retrying("read", url, lambda: _readable(url, login).stat(url))
+    return with_retries("read", url, lambda: _readable(url, login).stat(url))
 
 
 def walk(
-    folder: str, login: Login = _ENVIRONMENT, enter: Callable[[str], bool] = lambda _: True
-) -> dict[str, Entry]:
+    folder: str, login: S3Login = _ENVIRONMENT, enter: Callable[[str], bool] = lambda _: True
+) -> dict[str, FileInfo]:
     """All files below a folder, by relative name. Subfolders that fail `enter` may be left out."""
-    return retrying("list", folder, lambda: dict(_readable(folder, login).walk(folder, enter)))
+    return with_retries("list", folder, lambda: dict(_readable(folder, login).walk(folder, enter)))
 
 
 def sizes(locations: Iterable[str]) -> dict[str, int | None]:
@@ -64,18 +64,18 @@ def sizes(locations: Iterable[str]) -> dict[str, int | None]:
         by_folder[urls.split(url)[0]].add(url)
     found: dict[str, int | None] = {}
     for folder, wanted in by_folder.items():
-        entries: Iterable[Entry | None]
+        entries: Iterable[FileInfo | None]
         if urls.scheme(folder) == "s3" and len(wanted) > _WORTH_A_LISTING:
             entries = walk(folder).values()
         else:
-            entries = ahead(stat, wanted, width(folder))
+            entries = prefetch_map(stat, wanted, io_concurrency(folder))
         known = {entry.url: entry.size for entry in entries if entry}
         found |= {url: known.get(url) for url in wanted}
     return found
 
 
 def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
-    return retrying("read", url, lambda: _readable(url).read(url, start, stop))
+    return with_retries("read", url, lambda: _readable(url).read(url, start, stop))
 
 
 def read_if_present(url: str) -> bytes | None:
@@ -85,7 +85,7 @@ def read_if_present(url: str) -> bytes | None:
         return None
 
 
-def read_small(url: str, limit: int, what: str, login: Login = _ENVIRONMENT) -> bytes:
+def read_small(url: str, limit: int, what: str, login: S3Login = _ENVIRONMENT) -> bytes:
     """Reads a file that a user named, which may be something else altogether."""
     entry = stat(url, login)
     if entry is None:
@@ -98,7 +98,7 @@ def read_small(url: str, limit: int, what: str, login: Login = _ENVIRONMENT) -> 
     return bytes(data)
 
 
-def stream(entry: Entry, login: Login = _ENVIRONMENT) -> Iterator[bytes]:
+def stream(entry: FileInfo, login: S3Login = _ENVIRONMENT) -> Iterator[bytes]:
     """Yields a file's bytes, resuming after faults. The caller checks its size or its hash."""
     backend = _readable(entry.url, login)
     backoff = Backoff("read", entry.url)
@@ -137,10 +137,10 @@ def _after(size: int, digest: bytes, chunks: Iterator[bytes], url: str) -> Itera
 
 def write(url: str, data: bytes, *, durable: bool = True) -> None:
     """Replaces an object whole or not at all. `durable` writes also survive a power cut."""
-    retrying("write", url, lambda: _writable(url).write(url, data, durable))
+    with_retries("write", url, lambda: _writable(url).write(url, data, durable))
 
 
-def swap(url: str, data: bytes, stamp: str | None) -> bool:
+def compare_and_swap(url: str, data: bytes, stamp: str | None) -> bool:
     """Writes only if the object still has this stamp or, given None, does not exist.
 
     A write that landed but lost its reply is refused on the retry, so the object is read back.
@@ -150,7 +150,7 @@ def swap(url: str, data: bytes, stamp: str | None) -> bool:
         if swapped := (current and current.stamp) == stamp:
             write(url, data)
         return swapped
-    swapped = retrying("write", url, lambda: _writable(url).swap(url, data, stamp))
+    swapped = with_retries("write", url, lambda: _writable(url).compare_and_swap(url, data, stamp))
     return swapped or read_if_present(url) == data
 
 
@@ -162,11 +162,13 @@ def require_conditional_writes(url: str, data: bytes) -> None:
 
     def honoured() -> bool:
         try:
-            return not any(backend.swap(url, data, stamp) for stamp in (None, f'"{"0" * 32}"'))
+            return not any(
+                backend.compare_and_swap(url, data, stamp) for stamp in (None, f'"{"0" * 32}"')
+            )
         except NotImplementedError:
             return False
 
-    if not retrying("write", url, honoured):
+    if not with_retries("write", url, honoured):
         raise StorageError(
             f"The server of {urls.split(url)[0]} does not honour conditional writes (If-Match and "
             "If-None-Match), so two runs could overwrite each other's versions. Use one that does, "
@@ -177,22 +179,22 @@ def require_conditional_writes(url: str, data: bytes) -> None:
 def create_bucket(url: str) -> None:
     """Creates the bucket of an S3 URL, unless it exists."""
     if isinstance(backend := _writable(url), S3):
-        retrying("create the bucket of", url, lambda: backend.create_bucket(url))
+        with_retries("create the bucket of", url, lambda: backend.create_bucket(url))
 
 
 def remove(url: str) -> None:
-    retrying("remove", url, lambda: _writable(url).remove(url))
+    with_retries("remove", url, lambda: _writable(url).remove(url))
 
 
 def open_uploads(folder: str) -> list[tuple[str, str]]:
     backend = _writable(folder)
     if isinstance(backend, Disk):
         return []
-    return retrying("list uploads in", folder, lambda: list(backend.open_uploads(folder)))
+    return with_retries("list uploads in", folder, lambda: list(backend.open_uploads(folder)))
 
 
 def abort_upload(url: str, upload: str) -> None:
-    retrying("abort the upload of", url, lambda: S3(_ENVIRONMENT).abort(url, upload))
+    with_retries("abort the upload of", url, lambda: S3(_ENVIRONMENT).abort(url, upload))
 
 
 class Draft:
@@ -201,7 +203,7 @@ class Draft:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._backend = _writable(folder)
-        self._file = retrying("write to", folder, lambda: self._backend.scratch(folder))
+        self._file = with_retries("write to", folder, lambda: self._backend.scratch(folder))
         self._hash = hashlib.sha256()
         self.size = 0
 
@@ -211,12 +213,12 @@ class Draft:
 
     def write(self, data: bytes | memoryview) -> None:
         self._hash.update(data)
-        self.size += retrying("write to", self._folder, lambda: self._file.write(data))
+        self.size += with_retries("write to", self._folder, lambda: self._file.write(data))
 
     def commit(self, name: str, *, durable: bool = True) -> None:
         url = urls.join(self._folder, name)
-        retrying("write", url, self._file.flush)
-        retrying("write", url, lambda: self._backend.place(self._file, url, durable))
+        with_retries("write", url, self._file.flush)
+        with_retries("write", url, lambda: self._backend.place(self._file, url, durable))
 
     def discard(self) -> None:
         with suppress(OSError):  # closing flushes, which fails again on a full disk

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenmill.errors import UsageError
 from tokenmill.storage import urls, web
-from tokenmill.storage.entry import Entry
+from tokenmill.storage.records import FileInfo
 
 _READ_SIZE = 8 << 20
 _STAMP_KEYS = ("ETag", "etag", "blob_id", "generation", "md5Hash", "sha", "CRC", "mtime", "modify")
@@ -22,13 +22,13 @@ def _open(url: str) -> tuple[Any, str]:
     return filesystem, path
 
 
-def _entry(url: str, info: dict[str, Any]) -> Entry:
+def _entry(url: str, info: dict[str, Any]) -> FileInfo:
     stamp = next((f"{info['size']}-{info[key]}" for key in _STAMP_KEYS if info.get(key)), None)
-    return Entry(url, info["size"], stamp)
+    return FileInfo(url, info["size"], stamp)
 
 
 class Remote:
-    def stat(self, url: str) -> Entry | None:
+    def stat(self, url: str) -> FileInfo | None:
         try:
             filesystem, path = _open(url)
             info = filesystem.info(path)
@@ -36,7 +36,7 @@ class Remote:
             return None
         return None if info["type"] == "directory" else _entry(url, info)
 
-    def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
+    def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, FileInfo]]:
         filesystem, root = _open(folder)
         for path, info in filesystem.find(root, detail=True).items():
             name = path.lstrip("/")[len(root.strip("/")) :].lstrip("/")
@@ -47,7 +47,7 @@ class Remote:
         filesystem, path = _open(url)
         return bytes(filesystem.cat_file(path, start or None, stop))
 
-    def stream(self, entry: Entry, start: int) -> Iterator[bytes]:
+    def stream(self, entry: FileInfo, start: int) -> Iterator[bytes]:
         filesystem, path = _open(entry.url)
         if urls.scheme(entry.url) == "hf":  # one request a file, where fsspec makes one a block
             from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from tokenmill import progress
-from tokenmill.storage import faults
-from tokenmill.storage.entry import Entry, Login
-from tokenmill.threads import ahead
+from tokenmill.storage import retry
+from tokenmill.storage.records import FileInfo, S3Login
+from tokenmill.threads import prefetch_map
 
 _READ_SIZE = 8 << 20
 _PART_SIZE = 16 << 20
@@ -28,7 +28,7 @@ def _forget_connections() -> None:
 os.register_at_fork(after_in_child=_forget_connections)
 
 
-def _connect(login: Login) -> Any:
+def _connect(login: S3Login) -> Any:
     """One client for each process and identity, shared by all threads."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
     identity = (os.getpid(), login, *settings)
@@ -62,14 +62,14 @@ def _split(url: str) -> tuple[str, str]:
 
 
 class S3:
-    def __init__(self, login: Login) -> None:
+    def __init__(self, login: S3Login) -> None:
         self._login = login
 
     def _call(self, method: str, url: str, **arguments: Any) -> Any:
         bucket, key = _split(url)
         return _connect(self._login).call_s3(method, Bucket=bucket, Key=key, **arguments)
 
-    def stat(self, url: str) -> Entry | None:
+    def stat(self, url: str) -> FileInfo | None:
         if not _split(url)[1]:
             return None
         try:
@@ -79,9 +79,9 @@ class S3:
         except PermissionError:
             self.read(url, 0, 1)  # the answer to HEAD has no body, so ask again for the reason
             raise
-        return Entry(url, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
+        return FileInfo(url, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
 
-    def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
+    def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, FileInfo]]:
         bucket, key = _split(folder)
         prefix = key and key + "/"
         page = {"Bucket": bucket, "Prefix": prefix}
@@ -90,7 +90,7 @@ class S3:
             for item in answer.get("Contents", ()):
                 if not item["Key"].endswith("/"):
                     url, modified = f"s3://{bucket}/{item['Key']}", item["LastModified"].timestamp()
-                    entry = Entry(url, item["Size"], item["ETag"], modified)
+                    entry = FileInfo(url, item["Size"], item["ETag"], modified)
                     yield item["Key"].removeprefix(prefix), entry
             if not answer.get("IsTruncated"):
                 return
@@ -100,18 +100,18 @@ class S3:
         try:
             data: bytes = _connect(self._login).cat_file(url, start=start or None, end=stop)
         except OSError as error:
-            if faults.status(error) == 416:  # the range starts past the end
+            if retry.status(error) == 416:  # the range starts past the end
                 return b""
             raise
         return data
 
-    def stream(self, entry: Entry, start: int) -> Iterator[bytes]:
+    def stream(self, entry: FileInfo, start: int) -> Iterator[bytes]:
         size = entry.size or 0
 
         def part(at: int) -> bytes:
             return self.read(entry.url, at, min(at + _READ_SIZE, size))
 
-        return ahead(part, range(start, size, _READ_SIZE), 3 if size > _READ_SIZE else 1)
+        return prefetch_map(part, range(start, size, _READ_SIZE), 3 if size > _READ_SIZE else 1)
 
     def scratch(self, folder: str) -> BinaryIO:
         return tempfile.TemporaryFile()
@@ -128,11 +128,13 @@ class S3:
             progress.advance(0)
             body = os.pread(file.fileno(), part_size, (number - 1) * part_size)
             part = {"UploadId": upload, "PartNumber": number, "Body": body}
-            answer = faults.retrying("write", url, lambda: self._call("upload_part", url, **part))
+            answer = retry.with_retries(
+                "write", url, lambda: self._call("upload_part", url, **part)
+            )
             return {"PartNumber": number, "ETag": answer["ETag"]}
 
         try:
-            parts = {"Parts": list(ahead(send, range(1, -(-size // part_size) + 1), 3))}
+            parts = {"Parts": list(prefetch_map(send, range(1, -(-size // part_size) + 1), 3))}
             self._call("complete_multipart_upload", url, UploadId=upload, MultipartUpload=parts)
         except BaseException:
             with suppress(Exception):  # gc aborts what is left open
@@ -142,14 +144,14 @@ class S3:
     def write(self, url: str, data: bytes, durable: bool) -> None:
         self._call("put_object", url, Body=data)
 
-    def swap(self, url: str, data: bytes, stamp: str | None) -> bool:
+    def compare_and_swap(self, url: str, data: bytes, stamp: str | None) -> bool:
         condition = {"IfNoneMatch": "*"} if stamp is None else {"IfMatch": stamp}
         try:
             self._call("put_object", url, Body=data, **condition)
         except OSError as error:
-            if faults.status(error) == 412 or (stamp and faults.status(error) == 404):
+            if retry.status(error) == 412 or (stamp and retry.status(error) == 404):
                 return False
-            if faults.status(error) == 501:
+            if retry.status(error) == 501:
                 raise NotImplementedError("the server has no conditional writes") from None
             raise
         return True

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from tokenmill.errors import StorageError
 from tokenmill.storage import access, urls
-from tokenmill.storage.entry import Entry
+from tokenmill.storage.records import FileInfo
 
 _READ_SIZE = 1 << 20
 _TIMEOUT = 60
@@ -67,7 +67,7 @@ def download(url: str, start: int, headers: dict[str, str], trusted: bool) -> It
 
 
 class Web:
-    def stat(self, url: str) -> Entry | None:
+    def stat(self, url: str) -> FileInfo | None:
         try:
             response = _request("HEAD", url, {})
         except urllib.error.HTTPError as error:
@@ -79,9 +79,9 @@ class Web:
         with response:
             length = response.headers.get("Content-Length", "")
             tag = response.headers["ETag"] or response.headers["Last-Modified"]
-        return Entry(url, int(length) if length.isdigit() else None, tag and f"{length}-{tag}")
+        return FileInfo(url, int(length) if length.isdigit() else None, tag and f"{length}-{tag}")
 
-    def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, Entry]]:
+    def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, FileInfo]]:
         raise StorageError(f"Cannot list {folder}: HTTP has no folders. Name each file instead.")
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
@@ -90,5 +90,5 @@ class Web:
         with _request("GET", url, {"range": f"bytes={start}-{stop - 1}"}) as response:
             return response.read() if response.status == 206 else response.read()[start:stop]
 
-    def stream(self, entry: Entry, start: int) -> Iterator[bytes]:
+    def stream(self, entry: FileInfo, start: int) -> Iterator[bytes]:
         return download(entry.url, start, {}, trusted=False)

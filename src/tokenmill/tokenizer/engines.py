@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.documents.texts import Texts, buffers, texts_of
 from tokenmill.tokenizer.bytelevel import GPT4_PATTERN, LETTERS
-from tokenmill.tokenizer.texts import Texts, buffers, texts_of
-from tokenmill.tokenizer.traits import Traits, traits
+from tokenmill.tokenizer.spec import TokenizerSpec, spec_of
 
 # gigatoken's word cache has no bound. It grows by at most 130 MB for each second of work.
 _RENEW_AFTER_SECONDS = 2.0
@@ -35,7 +35,7 @@ class Reference:
     document_limit = 32 * 10**6
     may_yield_special = True
 
-    def __init__(self, of: Traits) -> None:
+    def __init__(self, of: TokenizerSpec) -> None:
         self._traits = of
 
     def encode(self, texts: Texts, parallel: bool) -> Tokens:
@@ -52,7 +52,7 @@ class Fast:
     batch_bytes = 4 << 20
     document_limit = 2**31 - 3  # what an index can hold; extract has the lower limit
 
-    def __init__(self, of: Traits) -> None:
+    def __init__(self, of: TokenizerSpec) -> None:
         import gigatoken
 
         self._traits = of
@@ -80,10 +80,10 @@ class Fast:
 def engine(file: bytes) -> Fast | Reference:
     """This thread's engine for a tokenizer.json."""
     if fallback_reason(file):
-        return Reference(traits(file))
+        return Reference(spec_of(file))
     if getattr(_local, "file", None) != file or _local.fast.seconds_used > _RENEW_AFTER_SECONDS:
         _local.file = _local.fast = None  # frees the old one first
-        _local.fast, _local.file = Fast(traits(file)), file
+        _local.fast, _local.file = Fast(spec_of(file)), file
     fast: Fast = _local.fast
     return fast
 
@@ -96,7 +96,7 @@ def engine_versions() -> dict[str, str]:
 @functools.lru_cache(maxsize=4)
 def fallback_reason(file: bytes) -> str | None:
     """Why gigatoken cannot be used. It accepts more than it gets right, hence the list."""
-    of = traits(file)
+    of = spec_of(file)
     if of.model["type"] != "BPE":
         return f"it is a {of.model['type']} model"
     if len(of.lacking_bytes):
@@ -129,7 +129,7 @@ def _proven_split(splitters: list[dict[str, Any]]) -> bool:
     return False
 
 
-def _entangled(token: dict[str, Any], of: Traits) -> bool:
+def _entangled(token: dict[str, Any], of: TokenizerSpec) -> bool:
     """Whether an added token could match differently once the special ones are taken out."""
     text = token["content"]
     tails = (special[at:] for special in of.special for at in range(len(special)))
@@ -137,20 +137,20 @@ def _entangled(token: dict[str, Any], of: Traits) -> bool:
 
 
 @functools.lru_cache(maxsize=4)
-def _for_gigatoken(of: Traits) -> tuple[str, bool]:
+def _for_gigatoken(of: TokenizerSpec) -> tuple[str, bool]:
     """Its NFC differs from the reference's, so it gets no normalizer, and text that is normal."""
     spec = of.spec | {"added_tokens": of.plain_added, "normalizer": None, "post_processor": None}
     return msgspec.json.encode(spec).decode(), _can_spell_special(of)
 
 
-def _can_spell_special(of: Traits) -> bool:
+def _can_spell_special(of: TokenizerSpec) -> bool:
     if of.model["ignore_merges"]:
         return not of.special.keys().isdisjoint(of.model["vocab"])
     spelled = itertools.chain(LETTERS.values(), map("".join, of.model["merges"]))
     return not of.special.keys().isdisjoint(spelled)
 
 
-def normalized(of: Traits, texts: Texts) -> Texts:
+def normalized(of: TokenizerSpec, texts: Texts) -> Texts:
     """Applies NFC or NFKC as `tokenizers` does, which is slow, only to the lines that need it."""
     form: Any = of.normalizers[0]
 
@@ -165,7 +165,7 @@ def normalized(of: Traits, texts: Texts) -> Texts:
     return texts_of([normal(document) for document in texts.to_pylist()])
 
 
-def lost_bytes(of: Traits, texts: Texts) -> int:
+def lost_bytes(of: TokenizerSpec, texts: Texts) -> int:
     """How much of the text the model leaves out."""
     if not of.drops_text:
         return 0

@@ -3,10 +3,10 @@
 from tokenmill import storage
 from tokenmill.display import quoted
 from tokenmill.errors import InputError, MissingError, StorageError, TransientError
-from tokenmill.format import folder as dataset_folder
-from tokenmill.format.manifest import Stored
+from tokenmill.format.manifest import StoredObject
 from tokenmill.recipe import TokenizerSettings
 from tokenmill.storage import access, hub, urls
+from tokenmill.store import datasets
 
 FILE = "tokenizer.json"
 CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
@@ -47,16 +47,16 @@ def _configs(folder: str) -> dict[str, bytes]:
 
 
 def _from_dataset(where: str) -> dict[str, bytes]:
-    folder, url = dataset_folder.locate(where)
+    folder, url = datasets.locate(where)
     access.require("SOURCES", url)
-    manifest = dataset_folder.read_manifest(url)
+    manifest = datasets.read_manifest(url)
     files = {
-        FILE: Stored(manifest.tokenizer_path, manifest.tokenizer_sha256),
-        CONFIGS[0]: Stored(manifest.tokenizer_config_path, manifest.tokenizer_config_sha256),
+        FILE: StoredObject(manifest.tokenizer_path, manifest.tokenizer_sha256),
+        CONFIGS[0]: StoredObject(manifest.tokenizer_config_path, manifest.tokenizer_config_sha256),
     }
     for stored in files.values():
         access.require("SOURCES", urls.join(folder, stored.path))
-    return {name: dataset_folder.read_object(folder, stored) for name, stored in files.items()}
+    return {name: datasets.read_object(folder, stored) for name, stored in files.items()}
 
 
 def _from_hub(model: str, revision: str | None) -> dict[str, bytes]:

@@ -7,12 +7,12 @@ from tokenmill.errors import DatasetError, InputError
 from tokenmill.format.roles import Framing
 from tokenmill.recipe import TokenizerSettings
 from tokenmill.tokenizer.model import Tokenizer
-from tokenmill.tokenizer.traits import traits
+from tokenmill.tokenizer.spec import spec_of
 
 
 def misplaced_roles(tokenizer: Tokenizer) -> Iterator[str]:
     """Two roles can pass with one id only if they were declared with one spelling."""
-    special = traits(tokenizer.file).special
+    special = spec_of(tokenizer.file).special
     for role, number in tokenizer.special_tokens.ids.items():
         spelling = tokenizer.special_tokens.spellings[role]
         if spelling not in special:
@@ -22,7 +22,7 @@ def misplaced_roles(tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _departures(tokenizer: Tokenizer, settings: TokenizerSettings) -> Iterator[str]:
-    special = traits(tokenizer.file).special
+    special = spec_of(tokenizer.file).special
     for role, spelling in settings.spellings.items():
         if tokenizer.special_tokens.spellings.get(role) != spelling:
             yield f"{role} is not spelled {quoted(spelling)}"

@@ -12,7 +12,7 @@ from tokenmill.format.roles import ROLES, Role, fit
 from tokenmill.recipe import TokenizerSettings
 from tokenmill.tokenizer.files import CONFIGS, FILE
 from tokenmill.tokenizer.model import Tokenizer
-from tokenmill.tokenizer.traits import Traits, traits
+from tokenmill.tokenizer.spec import TokenizerSpec, spec_of
 
 _STAND_INS = {"bos": "cls_token", "eos": "sep_token"}
 
@@ -21,7 +21,7 @@ def load(files: Mapping[str, bytes], settings: TokenizerSettings) -> Tokenizer:
     original = files[FILE]
     try:
         plain = original.decode(json.detect_encoding(original)).encode()
-        found = traits(plain)
+        found = spec_of(plain)
     except BaseException as error:  # a Rust panic is not an Exception
         if isinstance(error, KeyboardInterrupt | SystemExit):
             raise
@@ -40,10 +40,10 @@ def load(files: Mapping[str, bytes], settings: TokenizerSettings) -> Tokenizer:
     length = settings.model_max_length or (
         length if type(length) is int and length < 2**63 else None
     )
-    return Tokenizer(file, traits(file).roles(roles), length, changed)
+    return Tokenizer(file, spec_of(file).roles(roles), length, changed)
 
 
-def usual_roles(of: Traits) -> dict[Role, str]:
+def usual_roles(of: TokenizerSpec) -> dict[Role, str]:
     """The roles that spellings alone show."""
     added = [token["content"] for token in of.spec["added_tokens"]]
     roles: dict[Role, str] = {}
@@ -77,7 +77,7 @@ def _declared(config: Mapping[str, Any]) -> dict[Role, str]:
     return roles
 
 
-def _mended(of: Traits, special: Iterable[str]) -> bytes | None:
+def _mended(of: TokenizerSpec, special: Iterable[str]) -> bytes | None:
     """The file with the changes that it needs; None if it needs none."""
     spec: dict[str, Any] = of.spec | {"truncation": None, "padding": None, "model": dict(of.model)}
     if spec["model"].get("dropout"):

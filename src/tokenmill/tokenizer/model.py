@@ -13,7 +13,7 @@ from tokenmill.errors import InputError, UsageError
 from tokenmill.format.hashing import sha256
 from tokenmill.format.roles import ROLES, Framing, SpecialTokens, with_added_tokens
 from tokenmill.storage import urls
-from tokenmill.tokenizer.traits import traits
+from tokenmill.tokenizer.spec import spec_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         """The largest id plus one."""
-        return traits(self.file).vocab_size
+        return spec_of(self.file).vocab_size
 
     def id(self, role: str) -> int:
         return self.special_tokens.id(role)
@@ -52,7 +52,7 @@ class Tokenizer:
         if framing not in get_args(Framing):
             raise UsageError(f"The framing must be one of {listed(get_args(Framing))}.")
         before, after = self.special_tokens.frame(framing)
-        ids = traits(self.file).encode([text])[0].ids
+        ids = spec_of(self.file).encode([text])[0].ids
         if found := reserved(self).keys() & ids:
             raise InputError(f"Cannot encode {quoted(text)}: {yields_reserved(self, min(found))}")
         return [*before, *ids, *after]
@@ -61,7 +61,7 @@ class Tokenizer:
         numbers = list(map(operator.index, ids))
         if numbers and not 0 <= min(numbers) <= max(numbers) < self.vocab_size:
             raise UsageError(f"Cannot decode ids outside 0 to {self.vocab_size - 1:,}.")
-        return str(traits(self.file).reference.decode(numbers, skip_special_tokens))
+        return str(spec_of(self.file).reference.decode(numbers, skip_special_tokens))
 
     def save(self, folder: urls.Location) -> None:
         """Writes a folder that `load_tokenizer` and `AutoTokenizer` load."""
@@ -87,7 +87,7 @@ def config_file(tokenizer: Tokenizer) -> bytes:
 
 def own_unk(tokenizer: Tokenizer) -> int | None:
     """The id that the model gives to unknown text, unless another role shares it."""
-    unk = traits(tokenizer.file).unk
+    unk = spec_of(tokenizer.file).unk
     roles = [role for role, number in tokenizer.special_tokens.ids.items() if number == unk]
     return unk if roles in ([], ["unk"]) else None
 
@@ -96,7 +96,7 @@ def reserved(tokenizer: Tokenizer) -> dict[int, str]:
     """The ids that no document may hold, with their spellings."""
     unk = own_unk(tokenizer)
     return {
-        number: text for text, number in traits(tokenizer.file).special.items() if number != unk
+        number: text for text, number in spec_of(tokenizer.file).special.items() if number != unk
     }
 
 

@@ -8,13 +8,13 @@ import pyarrow as pa
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from tokenmill.documents.texts import Texts, batches, buffers
 from tokenmill.recipe import TokenizerSettings, Training
 from tokenmill.recipe.tokenizer import NAMED_PATTERNS
 from tokenmill.tokenizer.bytelevel import GPT4_PATTERN, LETTERS, token_bytes
 from tokenmill.tokenizer.engines import normalized
 from tokenmill.tokenizer.model import Tokenizer
-from tokenmill.tokenizer.texts import Texts, batches, buffers
-from tokenmill.tokenizer.traits import traits
+from tokenmill.tokenizer.spec import spec_of
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer.bpe.count import Words
@@ -73,7 +73,7 @@ def count_words(sample: Iterable[Texts], training: Training) -> "Words":
     """The first step of our trainer. Parts of a sample can be counted apart."""
     from tokenmill.tokenizer.bpe.count import Tally
 
-    blank = traits(_pipeline(training, models.BPE()).to_str().encode())
+    blank = spec_of(_pipeline(training, models.BPE()).to_str().encode())
     tally = Tally()
     for texts in sample:
         for batch in batches(texts, _BATCH_BYTES):
@@ -133,4 +133,4 @@ def _pipeline(training: Training, model: models.BPE) -> tokenizers.Tokenizer:
 
 def _finished(trained: tokenizers.Tokenizer, settings: TokenizerSettings) -> Tokenizer:
     file = trained.to_str(pretty=True).encode()
-    return Tokenizer(file, traits(file).roles(settings.spellings), settings.model_max_length)
+    return Tokenizer(file, spec_of(file).roles(settings.spellings), settings.model_max_length)

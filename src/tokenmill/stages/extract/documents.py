@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
+from tokenmill.documents.texts import texts_of
 from tokenmill.recipe import Join
 from tokenmill.stages.extract.filters import filtered
 from tokenmill.stages.extract.plain import BLANK
@@ -16,7 +17,6 @@ from tokenmill.stages.extract.records import (
     Reading,
     Record,
 )
-from tokenmill.tokenizer.texts import texts_of
 
 Outcome = tuple[int, bytes | Bad | Dropped]
 

@@ -19,7 +19,7 @@ from tokenmill.stages.extract.documents import documents
 from tokenmill.stages.extract.formats import open_records
 from tokenmill.stages.extract.records import Bad, Dropped, Reading, Unreadable
 from tokenmill.stages.extract.stream import Stream
-from tokenmill.threads import ahead
+from tokenmill.threads import prefetch_map
 
 _REJECTS_IN_A_BLOB = 50_000
 EXAMPLES_OF_A_REASON = 3
@@ -83,8 +83,8 @@ def leaves_of(stream: Stream, name: str, size: int, orders: Orders) -> Generator
 
 def extract_files(store: str, files: list[tuple[str, Blob]], orders: Orders) -> Extracted:
     extraction = _Extraction(store, orders)
-    width = min(len(files), storage.width(store))
-    opened = ahead(lambda file: blobs.open_file(store, file[1]), files, width)
+    width = min(len(files), storage.io_concurrency(store))
+    opened = prefetch_map(lambda file: blobs.open_file(store, file[1]), files, width)
     reached = 0
     for (name, blob), file in zip(files, opened, strict=True):
         with file:

@@ -13,8 +13,8 @@ from tokenmill.stages.blobs import Blob
 from tokenmill.stages.build import Build, timed
 from tokenmill.stages.fetch.listing import Listed, Listing, login_of
 from tokenmill.stages.jobs import Job, intact, read_receipt, receipt_path
-from tokenmill.storage import Login, urls
-from tokenmill.threads import ahead
+from tokenmill.storage import S3Login, urls
+from tokenmill.threads import prefetch_map
 
 _JOB_BYTES = 8 << 20
 _JOB_FILES = 2000
@@ -61,7 +61,9 @@ def fetched_before(store: str, listing: Listing, files: list[Listed]) -> dict[st
     folder = f"work/fetch/{listing.root}"
     entries = storage.walk(urls.join(store, folder))
     paths = [f"{folder}/{name}" for name in sorted(entries, key=lambda n: entries[n].modified)]
-    receipts = ahead(partial(read_receipt, store, kind=Fetched), paths, storage.width(store))
+    receipts = prefetch_map(
+        partial(read_receipt, store, kind=Fetched), paths, storage.io_concurrency(store)
+    )
     latest = {
         identity: (blob, path)
         for path, receipt in zip(paths, receipts, strict=True)
@@ -89,14 +91,18 @@ def _groups(files: list[Listed]) -> Iterator[list[Listed]]:
         yield group
 
 
-def copy_files(store: str, files: list[Listed], login: Login, pinned: bool) -> Fetched:
+def copy_files(store: str, files: list[Listed], login: S3Login, pinned: bool) -> Fetched:
     """Files that are `pinned` to a commit cannot change."""
-    width = min(len(files), 8, max(storage.width(store), storage.width(files[0].entry.url)))
-    blobs = ahead(partial(_copy, store, login, pinned), files, width)
+    width = min(
+        len(files),
+        8,
+        max(storage.io_concurrency(store), storage.io_concurrency(files[0].entry.url)),
+    )
+    blobs = prefetch_map(partial(_copy, store, login, pinned), files, width)
     return Fetched({file.identity: blob for file, blob in zip(files, blobs, strict=True)})
 
 
-def _copy(store: str, login: Login, pinned: bool, file: Listed) -> Blob:
+def _copy(store: str, login: S3Login, pinned: bool, file: Listed) -> Blob:
     entry = file.entry
     with storage.draft(urls.join(store, "raw")) as draft:
         for chunk in storage.stream(entry, login):

@@ -12,13 +12,13 @@ from tokenmill.stages import filenames
 from tokenmill.stages.build import Build, timed
 from tokenmill.stages.fetch.hub import splits_of_files
 from tokenmill.stages.fetch.paths import Found, find, read_url_list
-from tokenmill.storage import Entry, Login, access, hub, urls
-from tokenmill.threads import ahead
+from tokenmill.storage import FileInfo, S3Login, access, hub, urls
+from tokenmill.threads import prefetch_map
 
 
 class Listed(Struct, frozen=True):
     name: str
-    entry: Entry
+    entry: FileInfo
     identity: str  # the same as long as the file is known to be the same
     sha256: str | None  # what it must have
     split: str | None  # None for train less the holdout
@@ -33,8 +33,8 @@ class Listing(NamedTuple):
     scripts: list[str]  # which lie beside its files of records, and are passed over
 
 
-def login_of(source: Source) -> Login:
-    return Login(source.profile, source.endpoint)
+def login_of(source: Source) -> S3Login:
+    return S3Login(source.profile, source.endpoint)
 
 
 @timed("fetch")
@@ -110,7 +110,7 @@ def _at_paths(source: Source, store: str) -> Listing:
         return (found, []) if source.format == "code" else _data_among(found)
 
     width = 1 if all(map(urls.is_local, hashes)) else 8
-    places, passed_over = zip(*ahead(files_at, hashes, width), strict=True)
+    places, passed_over = zip(*prefetch_map(files_at, hashes, width), strict=True)
     scripts = sorted(name for names in passed_over for name in names)
     roots = _common_roots([found.root for found in places])
     named = {

@@ -12,17 +12,17 @@ from tokenmill import storage
 from tokenmill.display import quoted
 from tokenmill.errors import InputError
 from tokenmill.stages import filenames
-from tokenmill.storage import Entry, Login, access, urls
+from tokenmill.storage import FileInfo, S3Login, access, urls
 
 _MAX_LIST_BYTES = 256 * 10**6
 
 
 class Found(NamedTuple):
     root: str
-    files: dict[str, Entry]  # by name below the root
+    files: dict[str, FileInfo]  # by name below the root
 
 
-def find(path: str, login: Login, store: str) -> Found:
+def find(path: str, login: S3Login, store: str) -> Found:
     """A name that exists is taken as it is, even if it looks like a glob."""
     access.require("SOURCES", path)
     if entry := storage.stat(path, login):
@@ -59,7 +59,7 @@ def matches(pattern: str, name: str, folders: bool = True) -> bool:
     return any(expression.match(name[:end]) for end in ends)
 
 
-def _split_glob(path: str, login: Login) -> tuple[str, str | None]:
+def _split_glob(path: str, login: S3Login) -> tuple[str, str | None]:
     """The folder before the first wildcard, and the rest."""
     first, chained, rest = path.partition("::") if urls.scheme(path) else (path, "", "")
     for wildcard in re.finditer(r"[*?\[]", first):
@@ -70,14 +70,16 @@ def _split_glob(path: str, login: Login) -> tuple[str, str | None]:
     return path, None
 
 
-def _is_folder(path: str, login: Login) -> bool:
+def _is_folder(path: str, login: S3Login) -> bool:
     if urls.scheme(path) != "s3":
         return urls.is_local(path) and os.path.isdir(path)
     access.require("SOURCES", path)
     return bool(storage.walk(path, login))
 
 
-def _walk(folder: str, login: Login, store: str, enter: Callable[[str], bool]) -> dict[str, Entry]:
+def _walk(
+    folder: str, login: S3Login, store: str, enter: Callable[[str], bool]
+) -> dict[str, FileInfo]:
     """The files below a folder, less those of the store, should that lie inside."""
     own = tuple(urls.join(store, name, "") for name in ("raw", "work", "datasets", "leases"))
 
@@ -88,7 +90,7 @@ def _walk(folder: str, login: Login, store: str, enter: Callable[[str], bool]) -
     return {name: entry for name, entry in files.items() if outside_store(name)}
 
 
-def read_url_list(url: str, login: Login) -> dict[str, str | None]:
+def read_url_list(url: str, login: S3Login) -> dict[str, str | None]:
     """Each URL in a list, with its SHA-256 if the list gives one."""
     access.require("SOURCES", url)
     data = storage.read_small(url, _MAX_LIST_BYTES, "list of URLs", login)

@@ -27,8 +27,8 @@ from tokenmill.stages.select.verdicts import (
     Verdicts,
     first_verdicts,
 )
-from tokenmill.storage.faults import retrying
-from tokenmill.threads import ahead
+from tokenmill.storage.retry import with_retries
+from tokenmill.threads import prefetch_map
 
 _EXCERPT_BYTES = 240
 
@@ -62,7 +62,7 @@ def judge(store: str, parts: list[Part], hits: list[Blob | None], rules: Rules) 
             court.judge_copies()
             return court.record()
 
-    return retrying("write to", tempfile.gettempdir(), in_scratch_folder)
+    return with_retries("write to", tempfile.gettempdir(), in_scratch_folder)
 
 
 class _Court:
@@ -80,8 +80,8 @@ class _Court:
         self._sampled: Counter[tuple[object, ...]] = Counter()
 
     def _each_part(self) -> Iterator[tuple[int, Part, Rows, Verdicts]]:
-        width = storage.width(self._store)
-        tables = ahead(lambda part: read_rows(self._store, part.block), self._parts, width)
+        width = storage.io_concurrency(self._store)
+        tables = prefetch_map(lambda part: read_rows(self._store, part.block), self._parts, width)
         for number, (part, rows) in enumerate(zip(self._parts, tables, strict=True)):
             yield (
                 number,
@@ -157,8 +157,8 @@ class _Court:
                             self._sample(part, rows, int(row), reason)
                 yield verdicts.tobytes()
 
-        width = storage.width(self._store)
-        written = list(ahead(lambda data: blobs.put(self._store, data), tallied(), width))
+        width = storage.io_concurrency(self._store)
+        written = list(prefetch_map(lambda data: blobs.put(self._store, data), tallied(), width))
         return Selection(
             written,
             present,

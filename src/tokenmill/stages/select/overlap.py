@@ -10,10 +10,10 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import progress
+from tokenmill.documents.texts import Texts, batches, buffers
 from tokenmill.stages import blobs
 from tokenmill.stages.blobs import Blob
 from tokenmill.stages.blocks import Block, read_rows, read_texts
-from tokenmill.tokenizer.texts import Texts, batches, buffers
 
 _BATCH_BYTES = 1 << 20
 

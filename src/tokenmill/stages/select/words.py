@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.tokenizer.kernels import Bytes, Ints, code_point, frozen, kernel
-from tokenmill.tokenizer.texts import Texts, buffers
+from tokenmill.documents.texts import Texts, buffers
+from tokenmill.kernels import Bytes, Ints, code_point, frozen, kernel
 
 Hashes = NDArray[np.uint64]
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from tokenmill import progress
 from tokenmill.errors import InputError
+from tokenmill.kernels import Bytes, Ints, frozen, kernel, step, wide
 from tokenmill.tokenizer.bpe.split import character_classes, word_bounds
-from tokenmill.tokenizer.kernels import Bytes, Ints, frozen, kernel, step, wide
 
 Bounds = NDArray[np.uint32]
 

@@ -10,9 +10,9 @@ import heapq
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.kernels import Bytes, Ints, frozen, kernel, prefetch, step, wide
 from tokenmill.tokenizer.bpe.count import Words
 from tokenmill.tokenizer.bytelevel import LETTERS
-from tokenmill.tokenizer.kernels import Bytes, Ints, frozen, kernel, prefetch, step, wide
 
 Table = NDArray[np.int32]
 

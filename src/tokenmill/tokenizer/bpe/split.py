@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from tokenmill.tokenizer.kernels import Bytes, Ints, code_point, kernel, step, wide
+from tokenmill.kernels import Bytes, Ints, code_point, kernel, step, wide
 
 OTHER, LETTER, NUMBER, SPACE = range(4)
 _BLANK, _QUOTE, _LONG_S = 0x20, 0x27, 0x17F

@@ -1,0 +1,224 @@
+"""The commands that take a recipe: init, plan, build and train-tokenizer."""
+
+import os
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tokenmill.cli.options import Json, Store
+from tokenmill.cli.output import progress_bars, say, say_json, say_summary, warn
+from tokenmill.display import byte_size, counted, listed
+from tokenmill.errors import UsageError
+from tokenmill.service import NO_TELEMETRY
+
+if TYPE_CHECKING:
+    from tokenmill.recipe import Recipe
+
+Inputs = Annotated[
+    list[str],
+    Argument(metavar="RECIPE", help="A recipe file; or files, folders and globs to read."),
+]
+Name = Annotated[str | None, Option(help="The dataset's name. Default: from the first path.")]
+Load = Annotated[
+    str | None, Option(help="Load this tokenizer: a file, folder, URL, Hub model or dataset.")
+]
+VocabSize = Annotated[int | None, Option(help="How many tokens to train. Default: 32768.")]
+MinFrequency = Annotated[int | None, Option(help="How often a pair must occur. Default: 2.")]
+MaxTokenLength = Annotated[int | None, Option(help="The most bytes in a token. Default: 64.")]
+Workers = Annotated[
+    int | None, Option(help="How many tasks run at once. Default: one for each core.")
+]
+Executor = Annotated[str, Option(help="auto, threads, processes, or a Dask scheduler's address.")]
+Retrain = Annotated[
+    bool, Option("--retrain", help="Train or load the tokenizer again. Ids can change.")
+]
+Refresh = Annotated[bool, Option("--refresh", help="Fetch every file again.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show Prefect's log.")]
+
+
+def init(
+    paths: Annotated[list[str], Argument(metavar="PATH", help="Files, folders or globs.")],
+    output: Annotated[
+        str, Option(help="Where to write it; - for standard output.")
+    ] = "recipe.yaml",
+) -> None:
+    """Look at some data, and write a commented recipe for it."""
+    from tokenmill import storage
+    from tokenmill.scaffold import recipe_for
+    from tokenmill.storage import urls
+
+    if output == "-":
+        print(recipe_for(paths, None), end="")
+        return
+    if storage.stat(url := urls.absolute(output)):
+        raise UsageError(f"{output} exists. Remove it, or give another --output.")
+    storage.write(url, recipe_for(paths, url).encode())
+    say(f"Wrote {output}. Read it, then run: tokenmill build {output}")
+
+
+def plan(
+    inputs: Inputs,
+    store: Store = None,
+    retrain: Retrain = False,
+    refresh: Refresh = False,
+    name: Name = None,
+    tokenizer: Load = None,
+    vocab_size: VocabSize = None,
+    min_frequency: MinFrequency = None,
+    max_token_length: MaxTokenLength = None,
+    json: Json = False,
+) -> None:
+    """Say what a build would fetch, train and encode, and why."""
+    from tokenmill.plan import plan
+    from tokenmill.stages.build import store_of
+
+    recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
+    found = plan(recipe, store_of(recipe, store), retrain, refresh)
+    if json:
+        say_json(found)
+        return
+    say(
+        f"dataset    {found.dataset}"
+        + (f", at version {found.version[:12]}" if found.version else "")
+    )
+    for source, reason in Counter((item.source, item.reason) for item in found.fetch):
+        files = [item for item in found.fetch if (item.source, item.reason) == (source, reason)]
+        amount = f"{counted(len(files), 'file')}, {byte_size(sum(f.size or 0 for f in files))}"
+        say(f"fetch      {amount} of {source} ({reason}): {listed((f.file for f in files), 3)}")
+    if not found.fetch:
+        say("fetch      nothing")
+    say(f"tokenizer  {found.tokenizer.action}: {found.tokenizer.reason}")
+    shards, of, exact = found.encode.shards, found.encode.of, found.encode.exact
+    amount = (
+        "all shards"
+        if shards is None
+        else f"{'' if exact else 'about '}{shards:,} of {counted(of or 0, 'shard')}"
+    )
+    say(f"encode     {amount}: {found.encode.reason}")
+    if found.held:
+        say("publish    nothing: the dataset is held")
+
+
+def build(
+    inputs: Inputs,
+    store: Store = None,
+    workers: Workers = None,
+    executor: Executor = "auto",
+    retrain: Retrain = False,
+    refresh: Refresh = False,
+    allow_shrink: Annotated[
+        bool, Option("--allow-shrink", help="Publish even if a source has lost over half its data.")
+    ] = False,
+    repair: Annotated[
+        bool, Option("--repair", help="Verify the current version, and make again what is damaged.")
+    ] = False,
+    name: Name = None,
+    tokenizer: Load = None,
+    vocab_size: VocabSize = None,
+    min_frequency: MinFrequency = None,
+    max_token_length: MaxTokenLength = None,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Build a dataset and publish it."""
+    from tokenmill.store.datasets import locate, read_manifest, version_url
+
+    _configure_prefect(verbose)
+    recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
+    switches = {
+        "retrain": retrain,
+        "refresh": refresh,
+        "allow_shrink": allow_shrink,
+        "repair": repair,
+    }
+    result = _run(
+        "build_dataset", recipe, store=store, workers=workers, executor=executor, **switches
+    )
+    if json:
+        say_json(result)
+        return
+    headlines = {"published": "Published", "unchanged": "Nothing new in", "held": "Held:"}
+    say(f"{headlines[result.status]} {recipe.name}, version {result.version}")
+    say_summary(read_manifest(version_url(locate(result.manifest)[0], result.version)))
+    say(f"manifest   {result.manifest}")
+    say(f"report     {result.report}")
+
+
+def train_tokenizer(
+    inputs: Inputs,
+    output: Annotated[str, Option(help="The folder in which to save it.")],
+    store: Store = None,
+    workers: Workers = None,
+    executor: Executor = "auto",
+    retrain: Retrain = False,
+    refresh: Refresh = False,
+    name: Name = None,
+    tokenizer: Load = None,
+    vocab_size: VocabSize = None,
+    min_frequency: MinFrequency = None,
+    max_token_length: MaxTokenLength = None,
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Train a recipe's tokenizer and save it, without building the dataset."""
+    _configure_prefect(verbose)
+    recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
+    options = {"store": store, "workers": workers, "executor": executor}
+    result = _run(
+        "train_tokenizer", recipe, output=output, retrain=retrain, refresh=refresh, **options
+    )
+    if json:
+        say_json(result)
+    else:
+        say(f"Saved a tokenizer of {result.vocab_size:,} ids in {result.output}")
+        say(f"SHA-256 {result.sha256}")
+
+
+def _configure_prefect(verbose: bool) -> None:
+    """Through the environment, so that worker processes follow."""
+    quiet = {} if verbose else {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+    for variable, value in (NO_TELEMETRY | quiet).items():
+        os.environ.setdefault(variable, value)
+
+
+def _run(flow: str, recipe: "Recipe", **parameters: Any) -> Any:
+    from tokenmill.api import run_flow
+
+    with progress_bars() as display:
+        result = run_flow(flow, recipe, display, **parameters)
+    warn(result.warnings)
+    return result
+
+
+def _recipe(
+    inputs: list[str],
+    name: str | None,
+    load: str | None,
+    vocab_size: int | None,
+    min_frequency: int | None,
+    max_token_length: int | None,
+) -> "Recipe":
+    """The flags override a recipe file's settings."""
+    from tokenmill.recipe import Recipe, load_recipe, validated
+    from tokenmill.recipe.loading import is_recipe_file, name_for
+
+    if len(inputs) == 1 and is_recipe_file(inputs[0]):
+        fields = load_recipe(inputs[0]).model_dump(exclude_defaults=True)
+    else:
+        fields = {"name": name_for(inputs[0]), "sources": [{"path": inputs}]}
+    flags = {
+        "vocab_size": vocab_size,
+        "min_frequency": min_frequency,
+        "max_token_length": max_token_length,
+    }
+    training = {flag: value for flag, value in flags.items() if value is not None}
+    if training and load:
+        raise UsageError(
+            "--tokenizer loads a tokenizer, so it cannot go with flags for training one."
+        )
+    if training or load:
+        settings = fields.setdefault("tokenizer", {})
+        trained = settings.pop("train", {}) | training
+        settings |= {"load": load} if load else {"train": trained, "load": None}
+    return validated(Recipe, fields | ({} if name is None else {"name": name}), "The arguments")

@@ -1,0 +1,1 @@
+"""Documents in memory: batches of text, and the ledger of what was dropped."""

@@ -1,0 +1,140 @@
+"""Our trainer writes the file that the trainer of `tokenizers` writes."""
+
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from support.building import build
+from support.corpora import jsonl, texts, write
+from tokenmill.documents.texts import buffers, texts_of
+from tokenmill.kernels import frozen
+from tokenmill.recipe import TokenizerSettings
+from tokenmill.tokenizer import training
+from tokenmill.tokenizer.bpe.count import Words, summed
+from tokenmill.tokenizer.bpe.merge import learn_merges
+from tokenmill.tokenizer.bpe.split import character_classes, word_bounds
+from tokenmill.tokenizer.bytelevel import GPT4_PATTERN
+
+TRICKY = [*"ab sStTdlLrRevm'1٣½\n\r\t.!\xa0\u3000\x85\x1céſK東🙂\u0301", "'ll", "'RE", "  "]
+
+
+def our_words(text, pattern):
+    data, offsets = buffers(texts_of([text.encode()]))
+    bounds = word_bounds(frozen(data), frozen(offsets), character_classes(), pattern == "gpt4")
+    return np.diff(bounds).tolist()
+
+
+def their_words(text, pattern):
+    if pattern == "gpt2":
+        return [
+            len(word)
+            for word, _ in tokenizers.pre_tokenizers.ByteLevel(
+                add_prefix_space=False
+            ).pre_tokenize_str(text)
+        ]
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(GPT4_PATTERN), "isolated")
+    return [len(word.encode()) for word, _ in split.pre_tokenize_str(text)]
+
+
+@settings(max_examples=1000)
+@given(st.lists(st.sampled_from(TRICKY), max_size=12).map("".join))
+def test_words_are_split_as_the_patterns_split_them(text):
+    for pattern in ("gpt2", "gpt4"):
+        assert our_words(text, pattern) == their_words(text, pattern)
+
+
+def test_every_code_point_has_the_class_that_the_pattern_gives_it():
+    """A class's members form one word with a known member. White space breaks any such word."""
+    points = np.array([point for point in range(0x110000) if not 0xD800 <= point < 0xE000])
+    for kind, known in enumerate(".a1\t"):
+        members = "".join(map(chr, points[character_classes()[points] == kind]))
+        for start in range(0, len(members), 5000):
+            assert len(their_words(known + members[start : start + 5000], "gpt2")) == 1
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("pattern", ["gpt2", "gpt4"])
+def test_every_code_point_splits_alike_in_every_place(pattern):
+    points = [chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000]
+    for start in range(0, len(points), 200):
+        text = "".join(
+            f"a{c}1{c}.{c} {c}\n'{c}e'l{c}'{c}l'r{c}" for c in points[start : start + 200]
+        )
+        assert our_words(text, pattern) == their_words(text, pattern)
+
+
+def both(documents, special=("<eos>",), **settings):
+    checked = TokenizerSettings(
+        train=settings, special_tokens=[], extra_special_tokens=list(special)
+    )
+    parts = [texts_of([text.encode() for text in documents[n::2]]) for n in range(2)]
+    ours = training.train_on_counts(
+        [training.count_words([part], checked.training) for part in parts], checked
+    )
+    return ours.file.decode(), training.train_with_reference(parts, checked).file.decode()
+
+
+@settings(max_examples=300)
+@given(
+    documents=st.lists(
+        st.text("aaab c\n", max_size=40)
+        | st.lists(st.sampled_from(TRICKY), max_size=30).map("".join),
+        min_size=1,
+        max_size=12,
+    ),
+    special=st.lists(
+        st.sampled_from(["<eos>", "aa", "ab", "aaa", "Ġa", "aab"]), unique=True, max_size=3
+    ),
+    vocab_size=st.integers(260, 330),
+    min_frequency=st.integers(1, 3),
+    max_token_length=st.none() | st.integers(2, 7),
+    normalizer=st.sampled_from(["none", "nfc", "nfkc"]),
+    split_pattern=st.sampled_from(["gpt2", "gpt4"]),
+)
+@example(["a" * n for n in range(1, 40)], [], 300, 1, 5, "none", "gpt2")
+@example(["abc", "abc", "xbc", "abx", "ab", "bc", "abcabc"], ["abc"], 300, 1, None, "none", "gpt2")
+def test_the_files_are_equal(
+    documents, special, vocab_size, min_frequency, max_token_length, normalizer, split_pattern
+):
+    ours, theirs = both(
+        documents,
+        special,
+        vocab_size=vocab_size,
+        min_frequency=min_frequency,
+        max_token_length=max_token_length,
+        normalizer=normalizer,
+        split_pattern=split_pattern,
+    )
+    assert ours == theirs
+
+
+def test_the_files_are_equal_when_the_tables_have_to_grow():
+    rng = np.random.default_rng(0)
+    words = ["".join(rng.choice(list("abcdefgh"), rng.integers(2, 40))) for _ in range(70_000)]
+    ours, theirs = both([" ".join(words), ""], vocab_size=500)
+    assert ours == theirs
+
+
+def test_the_length_limit_is_inclusive():
+    ours, _ = both(["a" * 64] * 4, vocab_size=300, max_token_length=8)
+    assert max(map(len, tokenizers.Tokenizer.from_str(ours).get_vocab())) == 8
+
+
+def test_counts_past_32_bits():
+    data, bounds = np.frombuffer(b"abcd", np.uint8), np.array([0, 2, 4], np.uint32)
+    words = summed([Words(data, bounds, np.array([9, 2**31]))] * 2)
+    assert words.counts.tolist() == [18, 2**32]
+    assert learn_merges(words, [], 257, 2, None) == [(ord("c") - 33, ord("d") - 33, 256)]
+
+
+def test_a_build_gives_one_version_with_either_trainer(tmp_path, data, monkeypatch):
+    write(data, {f"{n}.jsonl": jsonl(texts(200, n)) for n in range(3)})
+    monkeypatch.setattr("tokenmill.stages.blocks.BLOCK_BYTES", 20_000)
+    theirs = build(tmp_path / "a", data)
+    monkeypatch.setattr(training, "WORTH_COMPILING", 0)
+    monkeypatch.setattr("tokenmill.stages.train._LEAST_COUNT_BYTES", 50_000)
+    ours = build(tmp_path / "b", data)
+    assert (ours.version, theirs.ran["train"]) == (theirs.version, 1)
+    assert ours.ran["train"] > 3
