@@ -1,6 +1,7 @@
-"""Writes a demo corpus, Python's standard library, and its recipe: `python -m ... PLACE`.
+"""Writes a demo corpus, which is Python's standard library, and a recipe for it.
 
-PLACE is a folder or an S3 bucket, which is created if need be. Running it again changes nothing.
+Run it as `python -m tokenmill.deployments.demo LOCATION`. LOCATION is a folder or an S3 bucket,
+which is created if need be. Running it again changes nothing.
 """
 
 import json
@@ -28,7 +29,8 @@ dedup: true
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 
 
-def modules() -> Iterator[tuple[str, str]]:
+def stdlib_modules() -> Iterator[tuple[str, str]]:
+    """Yields the path and the source code of each module that can be decoded."""
     root = Path(sysconfig.get_path("stdlib"))
     for path in sorted(root.rglob("*.py")):
         name = path.relative_to(root)
@@ -37,15 +39,21 @@ def modules() -> Iterator[tuple[str, str]]:
                 yield name.as_posix(), file.read()
 
 
-def write_demo(place: str) -> str:
-    """Returns the recipe's location."""
-    place = urls.absolute(place)
-    storage.create_bucket(place)
-    corpus = "".join(json.dumps({"id": name, "text": text}) + "\n" for name, text in modules())
-    for path, text in {"corpora/stdlib.jsonl": corpus, "recipes/demo.yaml": RECIPE}.items():
-        if storage.read_if_present(url := urls.join(place, path)) != text.encode():
-            storage.write(url, text.encode())
-    return url
+def write_demo(location: str) -> str:
+    """Writes the corpus and the recipe, and returns the recipe's URL."""
+    root = urls.absolute(location)
+    storage.create_bucket(root)
+    lines = (json.dumps({"id": name, "text": text}) + "\n" for name, text in stdlib_modules())
+    recipe_url = urls.join(root, "recipes/demo.yaml")
+    _write_if_changed(urls.join(root, "corpora/stdlib.jsonl"), "".join(lines).encode())
+    _write_if_changed(recipe_url, RECIPE.encode())
+    return recipe_url
+
+
+def _write_if_changed(url: str, data: bytes) -> None:
+    """Leaves an equal file alone, since a build would take a rewritten one for new."""
+    if storage.read_if_present(url) != data:
+        storage.write(url, data)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Makes values fit to show to a person: no secrets, no control characters, round numbers."""
+"""Formats values for people to read, without secrets or control characters."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 _PASSWORD = re.compile(r"(\b\w+://)[^/\s:@]*:[^/\s]*@|(\b(?:https?|ftp)://)[^/\s]+@", re.I)
 _QUERY = re.compile(r"(\b(?:https?|abfss?|az|gs)://[^\s?]+)\?\S*?(?=[\"'):,.]*(?:\s|$))", re.I)
-# C0 and C1 controls but for tab and newline, direction overrides, and lone surrogates.
+# This matches control characters (except tab and newline), direction overrides and surrogates.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -21,21 +21,28 @@ def printable(text: str) -> str:
 
 
 def quoted(text: str, limit: int = 80) -> str:
+    """Returns text in double quotes, with escapes, and cut off after `limit` characters."""
     shown = json.dumps(text if len(text) <= limit else text[:limit] + "…", ensure_ascii=False)
     return printable(shown)
 
 
 def listed(names: Iterable[str], limit: int = 12) -> str:
+    """Returns the first names in quotes, as in `"a", "b" and 3 more`, or else `none`."""
     shown = [quoted(name) for name in names]
-    rest = f" and {len(shown) - limit:,} more" if len(shown) > limit else ""
-    return ", ".join(shown[:limit]) + rest or "none"
+    if not shown:
+        return "none"
+    if len(shown) > limit:
+        return f"{', '.join(shown[:limit])} and {len(shown) - limit:,} more"
+    return ", ".join(shown)
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, as in `1 file` or `2,000 files`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def byte_size(size: float) -> str:
+    """Returns a rounded size in decimal units, as in `1.23 MB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"
@@ -43,7 +50,13 @@ def byte_size(size: float) -> str:
     return f"{size:,.1f} TB"
 
 
-def place(file: str, member: str | None = None, record: int | None = None, unit: str = "") -> str:
-    """Names a record: `web/03.tar, member a.jsonl, line 812`."""
-    parts = [file, member and f"member {member}", record and f"{unit or 'record'} {record}"]
-    return ", ".join(part for part in parts if part)
+def record_location(
+    file: str, member: str | None = None, record: int | None = None, unit: str = ""
+) -> str:
+    """Says where a record is, as in `web/03.tar, member a.jsonl, line 812`."""
+    parts = [file] if file else []
+    if member:
+        parts.append(f"member {member}")
+    if record:
+        parts.append(f"{unit or 'record'} {record}")
+    return ", ".join(parts)

@@ -1,4 +1,4 @@
-"""Compiles hot loops with Numba, and holds the steps that they share."""
+"""Compiles hot loops with Numba, and holds the small functions that they share."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -14,20 +14,23 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int64]
-# In a kernel, mixing signed and unsigned numbers would give floats.
-wide = cast(Callable[[Any], int], np.int64)
+# Kernels convert unsigned numbers with this, since Numba makes floats of mixed arithmetic.
+to_int64 = cast(Callable[[Any], int], np.int64)
 
 
 def kernel(function: F) -> F:
-    """A loop that runs without the GIL, and is compiled once for each installation."""
+    """Compiles a function to run without the GIL, and caches the machine code on disk."""
     try:
         return cast(F, numba.njit(nogil=True, cache=True)(function))
-    except RuntimeError:  # there is no folder in which to keep it
+    except RuntimeError:  # Numba found no folder that it may write its cache to.
         return cast(F, numba.njit(nogil=True)(function))
 
 
-def step(function: F) -> F:
-    """A part of a kernel. It allocates nothing, so it need not count references to arrays."""
+def inline_kernel(function: F) -> F:
+    """Compiles a function that is inlined into the kernels that call it.
+
+    It must allocate nothing, because reference counting of arrays is turned off for speed.
+    """
     return cast(F, numba.njit(forceinline=True, _nrt=False)(function))
 
 
@@ -42,7 +45,8 @@ def prefetch(_: Any, table: Any, row: Any) -> Any:
             context.get_constant(numba.intp, 0),
         ]
         address = cgutils.get_item_pointer(context, builder, table, array, index)
-        flags = [cgutils.int32_t(flag) for flag in (1, 3, 1)]  # to write, soon, data
+        # The flags tell LLVM that this is data, which will be written, and soon.
+        flags = [cgutils.int32_t(flag) for flag in (1, 3, 1)]
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), *flags])
@@ -50,21 +54,26 @@ def prefetch(_: Any, table: Any, row: Any) -> Any:
     return numba.void(table, row), emit
 
 
-def frozen(array: NDArray[Any]) -> NDArray[Any]:
-    """Read-only and writable arrays are two types to Numba, which would compile for each."""
+def read_only(array: NDArray[Any]) -> NDArray[Any]:
+    """Returns a read-only view, so that Numba need not compile a kernel for writable arrays too."""
     view = array.view()
     view.flags.writeable = False
     return view
 
 
-@step
+@inline_kernel
 def code_point(data: Bytes, at: int) -> tuple[int, int]:
-    """The code point that starts at `at` in valid UTF-8, and where the next one starts."""
-    lead = wide(data[np.uint64(at)])
+    """Returns the code point that starts at `at` in valid UTF-8, and where the next one starts."""
+    lead = to_int64(data[np.uint64(at)])
     if lead < 0x80:
         return lead, at + 1
-    size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
+    if lead < 0xE0:
+        size = 2
+    elif lead < 0xF0:
+        size = 3
+    else:
+        size = 4
     point = lead & (0x7F >> size)
     for following in range(at + 1, at + size):
-        point = (point << 6) | (wide(data[np.uint64(following)]) & 0x3F)
+        point = (point << 6) | (to_int64(data[np.uint64(following)]) & 0x3F)
     return point, at + size

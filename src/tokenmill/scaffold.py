@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenmill import storage
-from tokenmill.display import byte_size, counted, place, printable
+from tokenmill.display import byte_size, counted, printable, record_location
 from tokenmill.errors import InputError, UsageError
 from tokenmill.recipe import Source
 from tokenmill.recipe.loading import name_for
@@ -69,7 +69,7 @@ def _look(listing: Listing, settings: dict[str, Any]) -> _Look:
                     if not _read(look, stream, file.name, member, reading):
                         return look
         except Unreadable as error:
-            look.failure = f"{place(file.name, member, error.line, 'line')}: {error}"
+            look.failure = f"{record_location(file.name, member, error.line, 'line')}: {error}"
             look.present = error.present if isinstance(error, NoTextField) else ()
             return look
     look.whole = len(listing.files) <= _FILES
@@ -83,7 +83,7 @@ def _read(look: _Look, stream: Stream, name: str, member: str | None, reading: R
     look.formats[kind] += 1
     for record, outcome in documents(records, unit, reading):
         if isinstance(outcome, Bad):
-            look.bad.append(f"{place(name, member, record, unit)}: {outcome.cause}")
+            look.bad.append(f"{record_location(name, member, record, unit)}: {outcome.cause}")
         elif isinstance(outcome, bytes):
             look.texts.append(outcome)
             look.size += len(outcome)

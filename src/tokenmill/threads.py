@@ -1,4 +1,4 @@
-"""Overlaps slow calls, in order and in bounded memory."""
+"""Runs slow calls on threads, keeping their order and using bounded memory."""
 
 import os
 from collections import deque
@@ -12,23 +12,23 @@ R = TypeVar("R")
 
 
 def available_cores() -> int:
-    """The cores that this process may use."""
+    """Returns the number of cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
-def prefetch_map(function: Callable[[T], R], items: Iterable[T], width: int) -> Iterator[R]:
-    """Like `map`, with up to `width` calls under way."""
-    if width <= 1:
+def prefetch_map(function: Callable[[T], R], items: Iterable[T], concurrency: int) -> Iterator[R]:
+    """Works like `map`, but keeps up to `concurrency` calls running ahead on threads."""
+    if concurrency <= 1:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(width)
+    pool = ThreadPoolExecutor(concurrency)
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(copy_context().run, function, item))
-            if len(pending) >= width:
+            if len(pending) >= concurrency:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -1,1 +1,1 @@
-"""The published format, tokenmill-v1, as docs/format.md describes it."""
+"""Reads and writes the published format, tokenmill-v1, which docs/format.md describes."""

@@ -1,4 +1,4 @@
-"""The files under details/: chunk hashes, statistics, origins and examples of drops."""
+"""Defines a version's detail files: chunk hashes, statistics, origins and examples of drops."""
 
 from typing import TypeVar
 
@@ -18,42 +18,50 @@ _MOST_CHUNKS = 4096
 
 
 def chunk_size(file_size: int) -> int:
-    """The least power of two that keeps a shard's list of chunk hashes short."""
+    """Returns how many bytes each hash covers in a shard of this size.
+
+    It is the smallest power of two that keeps the shard's list of hashes short.
+    """
     return max(_LEAST_CHUNK, 1 << ((file_size - 1) // _MOST_CHUNKS).bit_length())
 
 
 def chunk_hashes(data: bytes | memoryview, size: int) -> bytes:
-    """XXH3-64 of each chunk. At ten times SHA-256's speed, a loader can check every read."""
+    """Returns the XXH3-64 hashes of chunks of `size` bytes, joined together.
+
+    XXH3 is ten times as fast as SHA-256, so a loader can afford to check every read.
+    """
     view = memoryview(data)
     return b"".join(xxhash.xxh3_64_digest(view[at : at + size]) for at in range(0, len(view), size))
 
 
 class Statistics(Struct, frozen=True):
-    token_counts: list[int]  # by id
-    length_counts: list[int]  # entry k: documents of more than 2**(k-1) and at most 2**k tokens
+    """Counts the tokens and the document lengths of one shard."""
+
+    token_counts: list[int]  # Entry k says how often id k occurs.
+    # Entry k counts the documents of more than 2**(k-1) and at most 2**k tokens.
+    length_counts: list[int]
 
 
 class Origins(Struct, frozen=True):
-    """Where a shard's documents came from, as runs of consecutive records."""
+    """Says where a shard's documents came from. Each entry is a run of consecutive records."""
 
-    file: list[int]  # counted from the shard's `first_file` among its source's files
-    member: list[str | None]  # the name inside an archive
-    record: list[int]  # the run's first line or row, from 1
+    file: list[int]  # The source's files are numbered from the shard's `first_file`.
+    member: list[str | None]  # This is the name inside the file, if that is an archive.
+    record: list[int]  # This is the run's first line or row, counted from 1.
     count: list[int]
 
     def find(self, document: int) -> tuple[int, str | None, int]:
+        """Returns the file, member and record of a document, given its number in the shard."""
         ends = np.cumsum(self.count)
         run = int(np.searchsorted(ends, document, "right"))
-        return (
-            self.file[run],
-            self.member[run],
-            self.record[run] + document - int(ends[run] - self.count[run]),
-        )
+        first_document = int(ends[run] - self.count[run])
+        return self.file[run], self.member[run], self.record[run] + document - first_document
 
 
 def origins_of(
     files: NDArray[np.int64], members: NDArray[np.object_], records: NDArray[np.int64]
 ) -> Origins:
+    """Compresses the file, member and record of each document into runs."""
     breaks = (np.diff(files) != 0) | (np.diff(records) != 1) | (members[1:] != members[:-1])
     firsts = np.flatnonzero(np.concatenate([[True], breaks]))
     counts = np.diff(firsts, append=len(files))
@@ -62,7 +70,7 @@ def origins_of(
     )
 
 
-class Example(Struct, frozen=True):
+class DropExample(Struct, frozen=True):
     """A record that was dropped, or that overlaps an evaluation file."""
 
     source: str
@@ -70,11 +78,13 @@ class Example(Struct, frozen=True):
     file: str
     member: str | None
     record: int
-    text: str  # its start, the cause if it is bad, or the words that it shares
+    # This is the start of its text, or why it is bad, or the words that it shares.
+    text: str
     evaluation_file: str | None = None
 
 
 def decode(data: bytes, kind: type[T], where: str) -> T:
+    """Parses JSON as the type `kind`, or raises a DatasetError that names the file at `where`."""
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

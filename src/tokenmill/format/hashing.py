@@ -1,4 +1,4 @@
-"""Names things by their content."""
+"""Hashes bytes and values, so that files and cached work can be named by their content."""
 
 import hashlib
 import json
@@ -11,9 +11,10 @@ def sha256(data: bytes | memoryview) -> str:
 
 
 def canonical(value: object) -> bytes:
-    """JSON with sorted keys, no spaces and only ASCII: the same bytes on every machine."""
+    """Returns JSON with sorted keys, no spaces and only ASCII, which is the same everywhere."""
     return json.dumps(msgspec.to_builtins(value), sort_keys=True, separators=(",", ":")).encode()
 
 
 def key(*parts: object) -> str:
+    """Returns the SHA-256 of some values' canonical JSON, for use as a cache key or a seed."""
     return sha256(canonical(parts))

@@ -1,4 +1,8 @@
-"""A shard's .idx file, which is Megatron's index."""
+"""Reads and writes a shard's .idx file, which has the format of Megatron's index.
+
+After the header come each document's length in tokens, each document's offset in bytes, and the
+numbers from 0 to the count of documents.
+"""
 
 import struct
 
@@ -9,11 +13,13 @@ from tokenmill.errors import DatasetError
 
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
-_TYPE_CODES = {2: 8, 4: 4}  # by bytes per token. Megatron has no uint32; its int32 is the same.
+# These are Megatron's codes by bytes per token. It has no uint32, but its int32 is the same here.
+_TYPE_CODES = {2: 8, 4: 4}
+_BYTES_PER_DOCUMENT = 4 + 8 + 8
 
 
 def index_size(document_count: int) -> int:
-    return _HEADER.size + 20 * document_count + 8
+    return _HEADER.size + _BYTES_PER_DOCUMENT * document_count + 8
 
 
 def encode_index(lengths: NDArray[np.int64], token_size: int) -> bytes:
@@ -29,8 +35,8 @@ def encode_index(lengths: NDArray[np.int64], token_size: int) -> bytes:
 
 
 def decode_index(data: bytes, token_size: int, where: str) -> NDArray[np.int64]:
-    """The token offset of each document, and then of the shard's end."""
-    count = (len(data) - index_size(0)) // 20
+    """Returns the token offset at which each document starts, followed by the token count."""
+    count = (len(data) - index_size(0)) // _BYTES_PER_DOCUMENT
     if count > 0:
         lengths = np.frombuffer(data, "<i4", count, _HEADER.size).astype(np.int64)
         # The lengths decide every other byte, so writing the index again checks all of them.

@@ -1,4 +1,7 @@
-"""The manifest: everything that one version of a dataset consists of."""
+"""Defines the manifest, which lists everything that one version of a dataset consists of.
+
+The names of these fields are stored and hashed, so renaming one would change the format.
+"""
 
 import json
 import re
@@ -22,10 +25,12 @@ Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Count = Annotated[int, Meta(ge=0, le=2**60)]
 Positive = Annotated[int, Meta(ge=1, le=2**60)]
 
-_INSIDE = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+_RELATIVE_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
 class ShardRecord(Struct, frozen=True, cache_hash=True):
+    """One shard's files and counts. Its paths start at the dataset's folder."""
+
     source: str
     path: str
     sha256: Hash
@@ -35,7 +40,7 @@ class ShardRecord(Struct, frozen=True, cache_hash=True):
     document_count: Positive
     text_bytes: Count
     first_file: Count
-    # These three are named by their SHA-256.
+    # These three files are named by their SHA-256, so they need no field for it.
     chunks_path: str
     statistics_path: str
     origins_path: str
@@ -54,15 +59,15 @@ class InputFile(Struct, frozen=True):
 
 
 class SourceRecord(Struct, frozen=True):
-    """A source's files and accounts: records_read = documents_published + all of dropped."""
+    """A source's files and its accounts. Every record read is either published or dropped."""
 
     name: str
-    revision: str | None  # the Hub commit
+    revision: str | None  # This is the commit, if the source is on the Hub.
     records_read: Count
     text_bytes_read: Count
     documents_published: Count
     dropped: dict[str, Count]
-    counted: dict[str, Count]  # what was noticed in documents, and did not drop them
+    counted: dict[str, Count]  # These things were noticed in documents, but dropped none.
     files: list[InputFile]
 
 
@@ -73,11 +78,11 @@ class Overlap(Struct, frozen=True):
     file: str
     sha256: Hash
     documents: Count
-    short_records: Count  # records with too few words to be looked for
+    short_records: Count  # These records had too few words to be looked for.
 
 
 class StoredObject(Struct, frozen=True):
-    """An object that a version needs."""
+    """A file that a version needs, with its hash and, where the manifest implies it, its size."""
 
     path: str
     sha256: str
@@ -85,6 +90,8 @@ class StoredObject(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
+    """One version of a dataset. `version` is the hash of all other fields."""
+
     format: str = FORMAT
     name: str
     version: str = ""
@@ -121,9 +128,13 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return [shard for split in self.splits.values() for shard in split.shards]
 
     def objects(self) -> Iterator[StoredObject]:
+        """Yields every file that this version needs, apart from the manifest itself."""
         yield StoredObject(self.tokenizer_path, self.tokenizer_sha256)
         yield StoredObject(self.tokenizer_config_path, self.tokenizer_config_sha256)
-        yield from map(detail, filter(None, [self.examples_path, self.rejects_path]))
+        if self.examples_path:
+            yield detail_object(self.examples_path)
+        if self.rejects_path:
+            yield detail_object(self.rejects_path)
         for shard in self.shards():
             size = shard.token_count * self.token_type.itemsize
             chunks = -(-size // details.chunk_size(size))
@@ -131,25 +142,28 @@ class Manifest(Struct, frozen=True, kw_only=True):
             yield StoredObject(
                 shard.index_path, shard.index_sha256, index_size(shard.document_count)
             )
-            yield detail(shard.chunks_path, chunks * details.CHUNK_HASH_SIZE)
-            yield from map(detail, [shard.statistics_path, shard.origins_path])
+            yield detail_object(shard.chunks_path, chunks * details.CHUNK_HASH_SIZE)
+            yield detail_object(shard.statistics_path)
+            yield detail_object(shard.origins_path)
 
 
 def token_type_for(vocab_size: int) -> np.dtype[Any]:
+    """Returns the narrowest type that the format has for this many ids."""
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
-def detail(path: str, size: int | None = None) -> StoredObject:
+def detail_object(path: str, size: int | None = None) -> StoredObject:
+    """Describes a detail file, whose name begins with its SHA-256."""
     return StoredObject(path, path.rpartition("/")[2].partition(".")[0], size)
 
 
-def _version(fields: dict[str, Any]) -> str:
+def _hash_fields(fields: dict[str, Any]) -> str:
     return sha256(canonical({name: value for name, value in fields.items() if name != "version"}))
 
 
-def sealed(manifest: Manifest) -> Manifest:
-    """The manifest with its version filled in."""
-    return msgspec.structs.replace(manifest, version=_version(msgspec.to_builtins(manifest)))
+def with_version(manifest: Manifest) -> Manifest:
+    """Returns a copy of the manifest whose `version` is the hash of its other fields."""
+    return msgspec.structs.replace(manifest, version=_hash_fields(msgspec.to_builtins(manifest)))
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -157,26 +171,15 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def decode_manifest(data: bytes, where: str) -> Manifest:
+    """Parses a manifest, and raises a DatasetError that names `where` if it cannot be trusted."""
     fields = details.decode(data, dict[str, Any], where)
-    found = fields.get("format")
-    if found != FORMAT:
-        if isinstance(found, str) and re.fullmatch(r"tokenmill-v\d+", found):
-            raise DatasetError(
-                f"{where} has the format {found}, which is newer than this tokenmill's {FORMAT}. "
-                "Upgrade tokenmill."
-            )
-        raise DatasetError(f'{where} is not a tokenmill manifest: its "format" is not {FORMAT}.')
+    _require_known_format(fields.get("format"), where)
     try:
         manifest = msgspec.convert(fields, Manifest)
-        version = _version(fields)
+        version = _hash_fields(fields)  # This covers any fields that a later release has added.
     except (msgspec.ValidationError, RecursionError) as error:
         raise DatasetError(f"{where} is damaged: {error}.") from None
-    for stored in manifest.objects():
-        if not _INSIDE.fullmatch(stored.path):
-            raise DatasetError(
-                f"{where} names {quoted(stored.path)}, which is not a path inside the dataset's "
-                "folder. tokenmill did not write this manifest; do not use it."
-            )
+    _require_relative_paths(manifest, where)
     if manifest.version != version:
         raise DatasetError(
             f"{where} was changed after it was published: its content does not hash to its "
@@ -187,8 +190,29 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
     return manifest
 
 
+def _require_known_format(found: object, where: str) -> None:
+    if found == FORMAT:
+        return
+    if isinstance(found, str) and re.fullmatch(r"tokenmill-v\d+", found):
+        raise DatasetError(
+            f"{where} has the format {found}, which is newer than this tokenmill's {FORMAT}. "
+            "Upgrade tokenmill."
+        )
+    raise DatasetError(f'{where} is not a tokenmill manifest: its "format" is not {FORMAT}.')
+
+
+def _require_relative_paths(manifest: Manifest, where: str) -> None:
+    """Refuses a manifest that would lead its reader to files outside the dataset's folder."""
+    for stored in manifest.objects():
+        if not _RELATIVE_PATH.fullmatch(stored.path):
+            raise DatasetError(
+                f"{where} names {quoted(stored.path)}, which is not a path inside the dataset's "
+                "folder. tokenmill did not write this manifest; do not use it."
+            )
+
+
 def disagreements(manifest: Manifest) -> Iterator[str]:
-    """The figures of a manifest that do not add up."""
+    """Yields a clause for each way in which a manifest's figures contradict each other."""
     published = dict.fromkeys((source.name for source in manifest.sources), 0)
     for name, split in manifest.splits.items():
         tokens = sum(shard.token_count for shard in split.shards)

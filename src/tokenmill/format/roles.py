@@ -1,4 +1,4 @@
-"""The roles of special tokens, their usual spellings, and the framings that use them."""
+"""Defines the roles of special tokens, their usual spellings, and the framings that use them."""
 
 import re
 from collections.abc import Mapping
@@ -14,65 +14,86 @@ Role = Literal["pad", "unk", "bos", "eos", "mask"]
 Framing = Literal["eos", "bos", "bos+eos", "none"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
-# "[MASK]" and "<eos>" occur in real text. This namespace does not.
+# "[MASK]" and "<eos>" occur in real text, so the default spellings have a random prefix.
 DEFAULT_SPELLINGS: dict[Role, str] = {role: f"<|tm7c41e9b05d:{role}|>" for role in ROLES}
 
-# Best first. GPT-2 and its heirs have one token for eos, bos and unk.
-_USUAL: dict[Role, tuple[str, ...]] = {
+# The likeliest spelling comes first. GPT-2 and its heirs have one token for eos, bos and unk.
+_USUAL_SPELLINGS: dict[Role, tuple[str, ...]] = {
     "pad": ("[PAD]", "<pad>", "<|pad|>", "<|padding|>"),
     "unk": ("[UNK]", "<unk>", "<|unk|>", "<|endoftext|>"),
     "bos": ("[BOS]", "<bos>", "<|bos|>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]"),
     "eos": ("[EOS]", "<eos>", "<|eos|>", "</s>", "<|end_of_text|>", "<|endoftext|>", "[SEP]"),
     "mask": ("[MASK]", "<mask>", "<|mask|>"),
 }
-_USUAL["bos"] += ("<|endoftext|>",)
+_USUAL_SPELLINGS["bos"] += ("<|endoftext|>",)
 
 
-def fit(role: Role, spelling: str) -> int | None:
-    """How usual a spelling is for a role: 0 is best, and None is not at all."""
+def spelling_rank(role: Role, spelling: str) -> int | None:
+    """Ranks a spelling as a sign of a role. Zero is the surest, and None means no sign at all."""
     if re.fullmatch(rf"<\|.*:{role}\|>", spelling, re.IGNORECASE):
         return 0
-    usual = [known.lower() for known in _USUAL[role]]
+    usual = [known.lower() for known in _USUAL_SPELLINGS[role]]
     return usual.index(spelling.lower()) + 1 if spelling.lower() in usual else None
 
 
-class _Added(msgspec.Struct):
+class _AddedToken(msgspec.Struct):
     id: int
     content: str
 
 
 class _TokenizerFile(msgspec.Struct):
-    added_tokens: list[_Added] = []
+    added_tokens: list[_AddedToken] = []
 
 
 @dataclass(frozen=True)
 class SpecialTokens:
-    """Finds a special token by its role, by its spelling, or by any usual spelling of its role."""
+    """Looks up a tokenizer's special tokens.
+
+    `id`, `spelling` and `in` take a role ("eos" or "eos_token"), a token's own spelling, or a usual
+    spelling of its role ("</s>"). The roles are pad, unk, bos, eos and mask.
+
+    Attributes:
+        ids: The id of each role that the tokenizer has.
+        spellings: The text of each role's token.
+    """
 
     ids: Mapping[str, int]
     spellings: Mapping[str, str]
-    _others: Mapping[str, int] = field(default_factory=dict, repr=False)  # those with no role
+    # These are the ids of the added tokens that have no role, by their spelling.
+    _others: Mapping[str, int] = field(default_factory=dict, repr=False)
 
     def id(self, role: str) -> int:
-        return self._others[role] if self._is_other(role) else self.ids[self._require(role)]
+        """Returns the id for a role or a spelling, or raises UsageError if there is none."""
+        if self._has_no_role(role):
+            return self._others[role]
+        return self.ids[self._require_role(role)]
 
     def spelling(self, role: str) -> str:
-        return role if self._is_other(role) else self.spellings[self._require(role)]
+        """Returns this tokenizer's text for a role or a spelling, or raises UsageError."""
+        if self._has_no_role(role):
+            return role
+        return self.spellings[self._require_role(role)]
 
     def __contains__(self, role: str) -> bool:
-        return self._is_other(role) or self._role(role) in self.ids
+        return self._has_no_role(role) or self._find_role(role) in self.ids
 
-    def _is_other(self, name: str) -> bool:
+    def _has_no_role(self, name: str) -> bool:
         return name in self._others and name not in ROLES
 
-    def _role(self, name: str) -> str | None:
-        own = (role for role, spelling in self.spellings.items() if spelling == name)
-        usual = (role for role in reversed(ROLES) if fit(role, name) is not None)
+    def _find_role(self, name: str) -> str | None:
         bare = name.lower().removesuffix("_token")
-        return bare if bare in ROLES else next(own, None) or next(usual, None)
+        if bare in ROLES:
+            return bare
+        for role, spelling in self.spellings.items():
+            if spelling == name:
+                return role
+        for role in reversed(ROLES):  # In this order, "<|endoftext|>" stands for eos.
+            if spelling_rank(role, name) is not None:
+                return role
+        return None
 
-    def _require(self, name: str) -> str:
-        role = self._role(name)
+    def _require_role(self, name: str) -> str:
+        role = self._find_role(name)
         if role is None or role not in self.ids:
             raise UsageError(
                 f"The tokenizer has no token for {quoted(name)} (its roles: {listed(self.ids)}). "
@@ -81,13 +102,19 @@ class SpecialTokens:
         return role
 
     def frame(self, framing: Framing) -> tuple[list[int], list[int]]:
-        """The ids before and after each document."""
+        """Returns the ids that a framing, such as "bos+eos", puts before and after a document."""
         before = [self.id("bos")] if "bos" in framing else []
-        return before, [self.id("eos")] if "eos" in framing else []
+        after = [self.id("eos")] if "eos" in framing else []
+        return before, after
 
 
 def with_added_tokens(roles: SpecialTokens, file: bytes) -> SpecialTokens:
-    """Where a tokenizer.json has a [SEP] of its own, that spelling must not stand for eos."""
+    """Returns `roles` together with the added tokens of a tokenizer.json that have no role.
+
+    Without them, a tokenizer's own [SEP] would be taken for a usual spelling of eos.
+    """
     added = msgspec.json.decode(file, type=_TokenizerFile).added_tokens
-    others = {t.content: t.id for t in added if t.content not in roles.spellings.values()}
+    others = {
+        token.content: token.id for token in added if token.content not in roles.spellings.values()
+    }
     return SpecialTokens(roles.ids, roles.spellings, others)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tokenmill.display import place
-from tokenmill.format.details import Example, Origins
+from tokenmill.display import record_location
+from tokenmill.format.details import DropExample, Origins
 from tokenmill.format.manifest import InputFile, SourceRecord
 from tokenmill.stages import blobs
 from tokenmill.stages.build import Build
@@ -16,7 +16,7 @@ from tokenmill.stages.select import Selected
 
 
 class Reject(NamedTuple):
-    example: Example
+    example: DropExample
     unit: str
 
 
@@ -24,7 +24,7 @@ def _placed(text: SourceText, first_file: int, note: Note) -> Reject:
     name = text.files[first_file + note.file].name
     source = text.listing.source.label
     return Reject(
-        Example(source, note.reason, name, note.member, note.record, note.cause), note.unit
+        DropExample(source, note.reason, name, note.member, note.record, note.cause), note.unit
     )
 
 
@@ -60,7 +60,7 @@ def first_bad(
     store: str, sources: list[SourceText], shards: Sequence[Shard], count: int, allowed: object
 ) -> Exception:
     first, unit = next(rejects(store, sources, shards))
-    where = place(first.file, first.member, first.record, unit)
+    where = record_location(first.file, first.member, first.record, unit)
     return too_many_bad(where, first.text, count, allowed)
 
 
@@ -92,7 +92,7 @@ def source_records(selected: Selected, shards: list[Shard]) -> list[SourceRecord
     return records
 
 
-def examples(store: str, selected: Selected, shards: list[Shard]) -> list[Example]:
+def examples(store: str, selected: Selected, shards: list[Shard]) -> list[DropExample]:
     """The first few records of each source that were dropped for each reason."""
     sources = selected.sources
     found = [
@@ -107,10 +107,12 @@ def examples(store: str, selected: Selected, shards: list[Shard]) -> list[Exampl
         number = sample.evaluation_file
         overlap = None if number is None else selected.overlaps[number].file
         found.append(
-            Example(source, sample.reason, name, sample.member, sample.record, sample.text, overlap)
+            DropExample(
+                source, sample.reason, name, sample.member, sample.record, sample.text, overlap
+            )
         )
     found += [r.example for shard in shards for r in _dropped_by_encode(store, sources, shard)]
-    kinds: dict[object, list[Example]] = {}
+    kinds: dict[object, list[DropExample]] = {}
     for example in found:
         kind = example.source, example.reason, example.evaluation_file or ""
         kinds.setdefault(kind, []).append(example)

@@ -101,7 +101,7 @@ def assemble(
             f"The accounts do not add up: {problem}. Nothing was published. "
             "Delete the store's work/ folder and build again."
         )
-    return Version(format.sealed(manifest), files)
+    return Version(format.with_version(manifest), files)
 
 
 def _split(shards: list[format.ShardRecord]) -> SplitRecord:

@@ -8,7 +8,7 @@ from typing import BinaryIO
 from msgspec import Struct
 
 from tokenmill import progress, storage
-from tokenmill.display import place
+from tokenmill.display import record_location
 from tokenmill.errors import InputError
 from tokenmill.recipe import Source
 from tokenmill.stages import blobs, filenames
@@ -127,7 +127,9 @@ class _Extraction:
                             return
                     member = None
         except Unreadable as error:
-            raise InputError(f"{place(name, member, error.line, 'line')}: {error}") from None
+            raise InputError(
+                f"{record_location(name, member, error.line, 'line')}: {error}"
+            ) from None
         finally:
             progress.advance(size - done)
 
@@ -141,7 +143,10 @@ class _Extraction:
         if count <= EXAMPLES_OF_A_REASON and reason != "joined":
             self._examples.append(note)
         if cause:
-            where, tolerance = place(name, at.member, at.record, note.unit), self._orders.tolerance
+            where, tolerance = (
+                record_location(name, at.member, at.record, note.unit),
+                self._orders.tolerance,
+            )
             if self._orders.evaluation:
                 raise InputError(
                     f"{where}: {cause} This is evaluation data, of which no record may be "

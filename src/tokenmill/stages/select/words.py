@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.documents.texts import Texts, buffers
-from tokenmill.kernels import Bytes, Ints, code_point, frozen, kernel
+from tokenmill.kernels import Bytes, Ints, code_point, kernel, read_only
 
 Hashes = NDArray[np.uint64]
 
@@ -88,5 +88,5 @@ def _rolled(words: Hashes, bounds: Ints, length: int) -> Hashes:
 
 def runs_of(texts: Texts, length: int) -> Runs:
     data, offsets = buffers(texts)
-    words, places, bounds = _words(frozen(data), frozen(offsets), _folding())
+    words, places, bounds = _words(read_only(data), read_only(offsets), _folding())
     return Runs(words, places, bounds, _rolled(words, bounds, length))
