@@ -18,7 +18,7 @@ import tokenmill
 from support.building import build
 from support.corpora import jsonl, texts, write
 from tokenmill import UsageError
-from tokenmill.loader.order import Layout, key_of, permute, windows_at
+from tokenmill.loader.order import StripeLayout, key_of, permute, windows_at
 from tokenmill.loader.packing import best_fit
 
 
@@ -47,14 +47,16 @@ def test_permute_is_a_bijection(size, seed):
 
 @given(st.integers(1, 20_000), st.integers(1, 200), st.integers(0, 10**9))
 def test_each_window_comes_once_in_any_epoch_of_any_layout(count, stripe, epoch):
-    windows = windows_at(np.arange(count) + epoch * count, Layout.of(count, 12, stripe), key_of(0))
+    windows = windows_at(
+        np.arange(count) + epoch * count, StripeLayout.for_items(count, 12, stripe), key_of(0)
+    )
     assert np.array_equal(np.sort(windows), np.arange(count))
 
 
 def test_the_order_is_frozen():
     """These values are part of the format. If they change, running jobs resume wrongly."""
     assert permute(np.arange(10), 10, key_of(0, "train")).tolist() == [1, 2, 3, 0, 5, 8, 9, 7, 4, 6]
-    layout = Layout.of(7_000_000_001, 4096, 512 << 10)
+    layout = StripeLayout.for_items(7_000_000_001, 4096, 512 << 10)
     assert layout == (7000000001, 1536, 393237)
     assert windows_at(
         np.array([0, 1, 2, 7_000_000_000, 7_000_000_001, 2**50]), layout, key_of(7, "train")
@@ -128,7 +130,7 @@ def test_a_state_loaded_while_iterating_takes_effect(train):
 
 @pytest.mark.parametrize("name", ["version", "split", "seq_len", "seed", "order"])
 def test_a_state_is_refused_by_any_other_loader(train, name):
-    with pytest.raises(UsageError, match=f"the saved {name} is 'other', but this loader's is"):
+    with pytest.raises(UsageError, match=f"saved with {name} 'other', and this loader has"):
         train.loader(64, 4).load_state_dict(train.loader(64, 4).state_dict() | {name: "other"})
 
 
@@ -250,10 +252,25 @@ def test_a_mixture_refuses_another_tokenizer_and_odd_weights(train, store, data,
         tokenmill.mix({train: 1, build(store, data, name="other").open()["train"]: 1})
     same = build(store, data, name="same", tokenizer={"load": shared.folder}).open()["train"]
     loader = tokenmill.mix({train: 1, same: 1}).loader(8, 2)
-    with pytest.raises(UsageError, match="the saved shares"):
-        tokenmill.mix({train: 1, same: 2}).loader(8, 2).load_state_dict(loader.state_dict())
+    with pytest.raises(UsageError, match=r"weights 0.5, 0.5, and this mixture has 0.25, 0.75\."):
+        tokenmill.mix({train: 1, same: 3}).loader(8, 2).load_state_dict(loader.state_dict())
     with pytest.raises(UsageError, match="must be a positive number"):
         tokenmill.mix({train: 0})
+
+
+def test_a_state_with_other_weights_is_refused_in_terms_of_weights(shared, train):
+    parts = [train.source("web"), train.source("books"), shared.open()["validation"]]
+    state = tokenmill.mix(zip(parts, [6, 3, 1], strict=True)).loader(8, 2).state_dict()
+    loader = tokenmill.mix(zip(parts, [0.2, 0.3, 0.5], strict=True)).loader(8, 2)
+    assert state["shares"] == ["3/5", "3/4", "1"]
+    with pytest.raises(UsageError) as refused:
+        loader.load_state_dict(state)
+    assert (
+        "The state was saved with weights 0.6, 0.3, 0.1, and this mixture has 0.2, 0.3, 0.5."
+        in str(refused.value)
+    )
+    with pytest.raises(UsageError, match="saved with shares None"):
+        loader.load_state_dict(state | {"shares": None})
 
 
 def test_a_sample_leads_back_to_its_records(shared, train):

@@ -10,7 +10,7 @@ import pytest
 import tokenmill
 from support.building import build, contents, flip
 from support.corpora import jsonl, texts, write
-from tokenmill.loader.order import Layout, key_of, windows_at
+from tokenmill.loader.order import StripeLayout, key_of, windows_at
 
 
 @pytest.fixture
@@ -96,6 +96,6 @@ def test_a_cache_of_a_fifth_downloads_little_more_than_the_dataset(
 
 @pytest.mark.parametrize(("gigabytes", "page"), [(1, 128 << 10), (1000, 512 << 10)])
 def test_a_batch_mixes_many_places(gigabytes, page):
-    layout = Layout.of(gigabytes * 10**9 // 4096, 4096, page)
+    layout = StripeLayout.for_items(gigabytes * 10**9 // 4096, 4096, page)
     batches = windows_at(np.arange(64 * 100), layout, key_of(0)).reshape(100, 64)
     assert min(len(set(batch * 1000 // layout.total)) for batch in batches) >= 24

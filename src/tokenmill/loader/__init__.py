@@ -1,4 +1,9 @@
-"""Reads a published dataset. It imports nothing that only a build needs."""
+"""Reads a published dataset. It imports nothing that only a build needs.
+
+A `Dataset` holds `Split`s, and each split is a `TokenStream` over the version's files. A
+`SampleOrder` says which tokens each sample number stands for, and a `Loader` reads those tokens
+into `Batch`es.
+"""
 
 from tokenmill.loader.batch import Batch
 from tokenmill.loader.dataset import Dataset, open_dataset

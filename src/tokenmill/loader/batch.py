@@ -1,70 +1,111 @@
 """Gathers rows of tokens into the arrays that a model takes."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.format.manifest import Manifest
 from tokenmill.loader.order import Ints
-from tokenmill.loader.samples import Row
+from tokenmill.loader.samples import BatchRow
 from tokenmill.loader.stream import TokenStream
 
-IGNORED = -100  # the target that PyTorch's losses skip
+IGNORED = -100  # PyTorch's losses skip this target.
 
 
 @dataclass(frozen=True)
 class Batch:
+    """One rank's rows of a training step, as NumPy arrays.
+
+    Attributes:
+        inputs: The token ids, as int64 with the shape (rows, seq_len).
+        targets: The token that follows each input, or -100 where there is none to predict.
+        lengths: How many inputs of each row are not padding.
+        consumed: How many samples all ranks have taken once this batch is used. Pass it as a
+            loader's `start` to resume.
+        position_ids: Each input's position, which restarts at 0 with every document and row.
+            It is None unless the loader has `boundaries=True`.
+        cu_seqlens: The offsets in the flattened batch at which the positions restart, followed by
+            the batch's size. It is None unless the loader has `boundaries=True`.
+    """
+
     inputs: Ints
-    targets: Ints  # the next token of each input; -100 where there is none
-    lengths: Ints  # how many inputs of each row are not padding
-    consumed: int  # samples taken by all ranks with this batch: the `start` to resume from
-    position_ids: Ints | None = None  # from 0 in each document and row
-    cu_seqlens: NDArray[np.int32] | None = None  # where those start in the flat batch, and its end
+    targets: Ints
+    lengths: Ints
+    consumed: int
+    position_ids: Ints | None = None
+    cu_seqlens: NDArray[np.int32] | None = None
 
     def as_hf(self) -> dict[str, Ints]:
-        """Keyword arguments for a Hugging Face model, which shifts `labels` itself.
+        """Returns keyword arguments for a Hugging Face model, which shifts `labels` itself.
 
-        A model parts documents by their `position_ids` only if it gets no `attention_mask`.
+        A batch with `position_ids` gives no `attention_mask`, because a model keeps documents
+        apart by their positions only if it gets no mask.
         """
-        real = np.arange(self.inputs.shape[1]) < self.lengths[:, None]
-        labels = np.where(real, self.inputs, IGNORED)
+        is_token = np.arange(self.inputs.shape[1]) < self.lengths[:, None]
+        labels = np.where(is_token, self.inputs, IGNORED)
         labels[:, 1:][self.targets[:, :-1] == IGNORED] = IGNORED
-        block = {"input_ids": self.inputs, "labels": labels}
+        arguments = {"input_ids": self.inputs, "labels": labels}
         if self.position_ids is None:
-            return block | {"attention_mask": real.astype(np.int64)}
-        return block | {"position_ids": self.position_ids}
+            return arguments | {"attention_mask": is_token.astype(np.int64)}
+        return arguments | {"position_ids": self.position_ids}
 
 
 def padding_id(manifest: Manifest) -> int:
+    """Returns the id that fills short rows: pad if the tokenizer has it, else eos, else 0."""
     ids = manifest.special_token_ids
     return ids.get("pad", ids.get("eos", 0))
 
 
-def gather(
-    rows: list[Row], seq_len: int, like: TokenStream, consumed: int, boundaries: bool
+def make_batch(
+    rows: list[BatchRow], seq_len: int, any_stream: TokenStream, consumed: int, boundaries: bool
 ) -> Batch:
-    """`like` is any of the tapes: they share a tokenizer."""
-    if all(len(row) == 1 and row[0][3] and row[0][2] - row[0][1] == seq_len for row in rows):
-        parts = [tape.read(start, stop + 1) for ((tape, start, stop, _),) in rows]
-        windows = np.frombuffer(b"".join(parts), like.token_type).reshape(len(rows), seq_len + 1)
-        inputs, targets = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
-        lengths = np.full(len(rows), seq_len)
+    """Reads the tokens of some rows into a batch.
+
+    `any_stream` gives the token type and the padding id, which all streams of a loader share.
+    """
+    if _are_full_windows(rows, seq_len):
+        inputs, targets, lengths = _read_windows(rows, seq_len, any_stream)
     else:
-        inputs, targets, lengths = _padded(rows, seq_len, like)
-    extras: Any = _boundaries(rows, seq_len) if boundaries else ()
-    return Batch(inputs, targets, lengths, consumed, *extras)
+        inputs, targets, lengths = _read_padded(rows, seq_len, any_stream)
+    if boundaries:
+        return Batch(inputs, targets, lengths, consumed, *_boundaries(rows, seq_len))
+    return Batch(inputs, targets, lengths, consumed)
 
 
-def _padded(rows: list[Row], seq_len: int, like: TokenStream) -> tuple[Ints, Ints, Ints]:
-    inputs = np.full((len(rows), seq_len), padding_id(like.manifest), np.int64)
+def _are_full_windows(rows: list[BatchRow], seq_len: int) -> bool:
+    """Says whether each row is one span that needs neither padding nor a masked target."""
+    for row in rows:
+        if len(row) != 1:
+            return False
+        ((_, start, stop, continues),) = row
+        if not continues or stop - start != seq_len:
+            return False
+    return True
+
+
+def _read_windows(
+    rows: list[BatchRow], seq_len: int, any_stream: TokenStream
+) -> tuple[Ints, Ints, Ints]:
+    """Returns the inputs, targets and lengths of full windows, converting all rows at once."""
+    parts = [stream.read(start, stop + 1) for ((stream, start, stop, _),) in rows]
+    windows = np.frombuffer(b"".join(parts), any_stream.token_type).reshape(len(rows), seq_len + 1)
+    inputs, targets = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
+    return inputs, targets, np.full(len(rows), seq_len)
+
+
+def _read_padded(
+    rows: list[BatchRow], seq_len: int, any_stream: TokenStream
+) -> tuple[Ints, Ints, Ints]:
+    """Returns the inputs, targets and lengths of rows that hold any number of spans."""
+    inputs = np.full((len(rows), seq_len), padding_id(any_stream.manifest), np.int64)
     targets = np.full((len(rows), seq_len), IGNORED, np.int64)
     lengths = np.zeros(len(rows), np.int64)
     for number, row in enumerate(rows):
         at = 0
-        for tape, start, stop, goes_on in row:
-            tokens = np.frombuffer(tape.read(start, stop + goes_on), like.token_type)
+        for stream, start, stop, continues in row:
+            data = stream.read(start, stop + 1 if continues else stop)
+            tokens = np.frombuffer(data, any_stream.token_type)
             inputs[number, at : at + stop - start] = tokens[: stop - start]
             targets[number, at : at + len(tokens) - 1] = tokens[1:]
             at += stop - start
@@ -72,13 +113,14 @@ def _padded(rows: list[Row], seq_len: int, like: TokenStream) -> tuple[Ints, Int
     return inputs, targets, lengths
 
 
-def _boundaries(rows: list[Row], seq_len: int) -> tuple[Ints, NDArray[np.int32]]:
-    """Padding counts as a document of its own."""
+def _boundaries(rows: list[BatchRow], seq_len: int) -> tuple[Ints, NDArray[np.int32]]:
+    """Returns `position_ids` and `cu_seqlens`. A row's padding counts as a document of its own."""
     starts = np.zeros((len(rows), seq_len + 1), bool)
     for number, row in enumerate(rows):
         at = 0
-        for tape, start, stop, _ in row:
-            starts[number, tape.starts_in(start, stop) - start + at] = starts[number, at] = True
+        for stream, start, stop, _ in row:
+            starts[number, at] = True
+            starts[number, stream.document_starts_in(start, stop) - start + at] = True
             at += stop - start
         starts[number, at] = True
     edges = np.append(np.flatnonzero(starts[:, :-1]), len(rows) * seq_len)

@@ -10,9 +10,10 @@ from tokenmill.storage.local import locked
 from tokenmill.storage.retry import with_retries
 
 DEFAULT_SIZE = 20 * 10**9
-_OURS = re.compile(r"[0-9a-f]{64}(-\d+-\d+)?|draft")
-_LOCKS = 256
-_EVICT_TO = 0.85
+# Eviction removes only files with these names, since the folder may also hold a user's own.
+_CACHE_FILE = re.compile(r"[0-9a-f]{64}(-\d+-\d+)?|draft")
+_LOCK_COUNT = 256
+_EVICT_TO = 0.85  # A full cache shrinks to this share of its size, so that it is seldom listed.
 
 
 def default_folder() -> str:
@@ -20,13 +21,17 @@ def default_folder() -> str:
     return os.environ.get("TOKENMILL_CACHE") or os.path.join(base, "tokenmill")
 
 
-class Cache:
-    """A file's time says when it was last used. Its readers check its content."""
+class DiskCache:
+    """Keeps downloads in a folder, and evicts the least recently used ones when it is full.
+
+    A file's modification time records its last use. Callers must check the content that they read.
+    """
 
     def __init__(self, folder: str, size: int) -> None:
         self._folder, self._size = folder, size
 
     def has(self, name: str) -> bool:
+        """Says whether a file is in the cache, and marks it as just used."""
         try:
             os.utime(os.path.join(self._folder, name))
         except OSError:
@@ -34,30 +39,39 @@ class Cache:
         return True
 
     def read(self, name: str, start: int, stop: int) -> bytes:
-        """Comes back short if the file is not there."""
+        """Returns a range of a file's bytes, or no bytes if the file is not in the cache."""
         try:
             handle = os.open(os.path.join(self._folder, name), os.O_RDONLY)
         except OSError:
             return b""
         try:
-            with suppress(PermissionError):  # another user's file
+            with suppress(PermissionError):  # The file may belong to another user.
                 os.utime(handle)
             return os.pread(handle, stop - start, start)
         finally:
             os.close(handle)
 
     def fill(
-        self, name: str, size: int, sound: Callable[[bytes], bool], download: Callable[[], bytes]
+        self,
+        name: str,
+        size: int,
+        is_intact: Callable[[bytes], bool],
+        download: Callable[[], bytes],
     ) -> bytes:
-        """The whole file. Of the processes that want it at once, one downloads it."""
+        """Returns a whole file, after downloading it if the cache has no intact copy.
 
-        def once() -> bytes:
-            with self._lock(f"{zlib.crc32(name.encode()) % _LOCKS}"):
-                if not sound(data := self.read(name, 0, size)):
-                    self._put(name, data := download())
+        When several processes want it at once, one downloads it while the others wait.
+        """
+
+        def read_or_download() -> bytes:
+            with self._lock(f"{zlib.crc32(name.encode()) % _LOCK_COUNT}"):
+                data = self.read(name, 0, size)
+                if not is_intact(data):
+                    data = download()
+                    self._put(name, data)
                 return data
 
-        return with_retries("write to the cache in", self._folder, once)
+        return with_retries("write to the cache in", self._folder, read_or_download)
 
     def _lock(self, name: str) -> AbstractContextManager[int]:
         path = os.path.join(self._folder, "locks", name)
@@ -67,17 +81,21 @@ class Cache:
         return locked(path)
 
     def _put(self, name: str, data: bytes) -> None:
+        """Stores a file, unless it is larger than the room that one eviction frees.
+
+        The lock file named "size" also holds the number of bytes in the cache.
+        """
         if len(data) > self._size * (1 - _EVICT_TO):
             return
         with (
             self._lock("size"),
             open(os.path.join(self._folder, "locks", "size"), "r+b") as counter,
         ):
-            known = counter.read(8)
-            used = int.from_bytes(known) if known else self._evict(self._size)
+            recorded = counter.read(8)
+            used = int.from_bytes(recorded) if recorded else self._evict(self._size)
             if used + len(data) > self._size:
                 used = self._evict(int(self._size * _EVICT_TO))
-            # Counted first, so that a crash can only make the count too high.
+            # The count is written first, so that a crash can only leave it too high.
             os.pwrite(counter.fileno(), (used + len(data)).to_bytes(8), 0)
             with open(draft := os.path.join(self._folder, "draft"), "wb") as file:
                 file.write(data)
@@ -86,7 +104,7 @@ class Cache:
     def _evict(self, target: int) -> int:
         """Removes the least recently used files, and returns the size of the rest."""
         with os.scandir(self._folder) as scan:
-            files = [(item.stat(), item.path) for item in scan if _OURS.fullmatch(item.name)]
+            files = [(item.stat(), item.path) for item in scan if _CACHE_FILE.fullmatch(item.name)]
         used = sum(info.st_size for info, _ in files)
         for info, path in sorted(files, key=lambda file: file[0].st_mtime_ns):
             if used <= target:

@@ -11,8 +11,8 @@ from tokenmill.errors import DatasetError, UsageError
 from tokenmill.format.manifest import Manifest, StoredObject
 from tokenmill.format.roles import SpecialTokens, with_added_tokens
 from tokenmill.loader.arguments import require_int
-from tokenmill.loader.cache import DEFAULT_SIZE, Cache, default_folder
-from tokenmill.loader.files import Files
+from tokenmill.loader.cache import DEFAULT_SIZE, DiskCache, default_folder
+from tokenmill.loader.files import VersionFiles
 from tokenmill.loader.split import Split
 from tokenmill.loader.stream import TokenStream
 from tokenmill.storage import urls
@@ -20,13 +20,25 @@ from tokenmill.store.datasets import locate, read_manifest, read_object, version
 
 
 class NoSuchSplit(UsageError, KeyError):
-    __str__ = Exception.__str__  # KeyError would put the message in quotes
+    """An unknown split's name. It is a KeyError too, so that `in` and `get` work on a dataset."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
 
 class Dataset(Mapping[str, Split]):
-    """A version's splits, by name."""
+    """One version of a dataset, which maps the names of its splits to `Split`s.
 
-    def __init__(self, files: Files, special_tokens: SpecialTokens) -> None:
+    Attributes:
+        name: The dataset's name.
+        version: The version's hash.
+        url: The location of this version's manifest. Give it to every rank and to a resumed
+            job, since the dataset's folder may move on to a newer version.
+        tokenizer_sha256: The hash of the tokenizer.json that encoded the text.
+        vocab_size: The tokenizer's largest id plus one.
+        special_tokens: The ids and spellings of the special tokens.
+    """
+
+    def __init__(self, files: VersionFiles, special_tokens: SpecialTokens) -> None:
         manifest = files.manifest
         self._files = files
         self.name, self.version = manifest.name, manifest.version
@@ -36,6 +48,7 @@ class Dataset(Mapping[str, Split]):
 
     @property
     def manifest(self) -> dict[str, Any]:
+        """A copy of the version's manifest, as plain dicts and lists."""
         fields: dict[str, Any] = msgspec.to_builtins(self._files.manifest)
         return fields
 
@@ -65,10 +78,17 @@ def open_dataset(
     cache_dir: urls.Location | None = None,
     cache_size: int = DEFAULT_SIZE,
 ) -> Dataset:
-    """Opens a dataset's folder, or one of its manifests, and stays on that version.
+    """Opens a dataset for reading, and stays on that version even if a newer one is published.
 
-    `tokenizer_sha256` and `vocab_size` are what the model expects. The cache serves loaders of a
-    remote dataset; its size is in bytes, and 0 turns it off.
+    Args:
+        where: The dataset's folder, for its current version, or one of its manifests. It may be a
+            local path or a URL.
+        tokenizer_sha256: The hash of the tokenizer that the model expects. Any other is refused.
+        vocab_size: The size of the model's vocabulary. A dataset with more ids is refused.
+        check_hashes: Whether tokens are checked against their hashes as they are read.
+        cache_dir: Where loaders keep the parts of a remote dataset that they have downloaded.
+            The default is TOKENMILL_CACHE, or else ~/.cache/tokenmill.
+        cache_size: The most bytes that the cache may hold. A size of 0 turns it off.
     """
     folder, url = locate(where)
     manifest = read_manifest(url)
@@ -83,10 +103,13 @@ def open_dataset(
             f"{vocab_size:,}. Give the model at least {manifest.vocab_size:,}."
         )
     special_tokens = with_added_tokens(manifest.roles, tokenizer_file(folder, manifest))
-    place = os.path.abspath(os.path.expanduser(cache_dir or default_folder()))
-    cache = Cache(place, cache_size) if require_int("cache_size", cache_size, 0) else None
-    return Dataset(Files(folder, manifest, check_hashes, cache), special_tokens)
+    cache_folder = os.path.abspath(os.path.expanduser(cache_dir or default_folder()))
+    cache = (
+        DiskCache(cache_folder, cache_size) if require_int("cache_size", cache_size, 0) else None
+    )
+    return Dataset(VersionFiles(folder, manifest, check_hashes, cache), special_tokens)
 
 
 def tokenizer_file(folder: str, manifest: Manifest) -> bytes:
+    """Reads a version's tokenizer.json, and checks it against its hash."""
     return read_object(folder, StoredObject(manifest.tokenizer_path, manifest.tokenizer_sha256))

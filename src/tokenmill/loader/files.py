@@ -1,4 +1,8 @@
-"""Reads a version's files, checked: shards are mapped if local, else fetched by the page."""
+"""Reads a version's files and checks them. Local shards are mapped, and remote ones are fetched.
+
+A chunk is the part of a shard that one hash covers. A page is the run of whole chunks that a loader
+downloads and caches at once.
+"""
 
 import functools
 import os
@@ -13,120 +17,141 @@ from tokenmill.format import details
 from tokenmill.format.details import CHUNK_HASH_SIZE, Origins
 from tokenmill.format.hashing import sha256
 from tokenmill.format.index import decode_index, index_size
-from tokenmill.format.manifest import Manifest, ShardRecord, StoredObject, detail
-from tokenmill.loader.cache import Cache
-from tokenmill.loader.mapping import mapped
+from tokenmill.format.manifest import Manifest, ShardRecord, StoredObject, detail_object
+from tokenmill.loader.cache import DiskCache
+from tokenmill.loader.mapping import map_file
 from tokenmill.storage import urls
 from tokenmill.storage.retry import with_retries
 from tokenmill.store.datasets import REPAIR, read_object
 
-_OPEN_SHARDS = 300  # more than one group of stripes can touch
-_DOWNLOADS = 3
+_OPEN_SHARDS = 300  # One group of stripes (see order.py) touches fewer shards than this.
+_DOWNLOAD_ATTEMPTS = 3
 
 
-def page_name(shard: ShardRecord, base: int, page: int) -> str:
-    return f"{shard.sha256}-{page}-{base // page}"
+def page_name(shard: ShardRecord, page_start: int, page_size: int) -> str:
+    """Returns the name of a page's file in the cache."""
+    return f"{shard.sha256}-{page_size}-{page_start // page_size}"
 
 
-class _Chunked:
-    def __init__(self, files: "Files", shard: ShardRecord) -> None:
+class _CheckedShard:
+    """A shard's size and chunk hashes, with which both kinds of reader check its bytes."""
+
+    def __init__(self, files: "VersionFiles", shard: ShardRecord) -> None:
         self.url = urls.join(files.folder, shard.path)
         self.size = shard.token_count * files.manifest.token_type.itemsize
-        self.chunk = details.chunk_size(self.size)
+        self.chunk_size = details.chunk_size(self.size)
         self._hashes = None
         if files.check_hashes:
-            size = -(-self.size // self.chunk) * CHUNK_HASH_SIZE
-            self._hashes = files.read(detail(shard.chunks_path, size))
+            size = -(-self.size // self.chunk_size) * CHUNK_HASH_SIZE
+            self._hashes = files.read(detail_object(shard.chunks_path, size))
 
-    def around(self, start: int, stop: int) -> tuple[int, int]:
-        """The whole chunks that hold these bytes."""
-        return start - start % self.chunk, min(self.size, stop + -stop % self.chunk)
+    def enclosing_chunks(self, start: int, stop: int) -> tuple[int, int]:
+        """Widens a range of bytes to the whole chunks that hold it."""
+        return start - start % self.chunk_size, min(self.size, stop + -stop % self.chunk_size)
 
-    def is_sound(self, start: int, stop: int, data: bytes | memoryview) -> bool:
-        if len(data) != stop - start or self._hashes is None:
-            return len(data) == stop - start
-        found = details.chunk_hashes(data, self.chunk)
-        return self._hashes.startswith(found, start // self.chunk * CHUNK_HASH_SIZE)
+    def is_intact(self, start: int, stop: int, data: bytes | memoryview) -> bool:
+        """Says whether `data` has the length and the hashes of this range of whole chunks."""
+        if len(data) != stop - start:
+            return False
+        if self._hashes is None:
+            return True
+        found = details.chunk_hashes(data, self.chunk_size)
+        return self._hashes.startswith(found, start // self.chunk_size * CHUNK_HASH_SIZE)
 
-    def damaged(self, problem: str) -> DatasetError:
+    def damage_error(self, problem: str) -> DatasetError:
         return DatasetError(f"{self.url} {problem}. {REPAIR}")
 
-    def mismatch(self, start: int, stop: int) -> DatasetError:
-        return self.damaged(f"is damaged: bytes {start:,} to {stop:,} do not match their hashes")
+    def hash_error(self, start: int, stop: int) -> DatasetError:
+        return self.damage_error(
+            f"is damaged: bytes {start:,} to {stop:,} do not match their hashes"
+        )
 
 
-class MappedShard(_Chunked):
-    """Each chunk is checked when it is first read."""
+class MappedShard(_CheckedShard):
+    """A local shard, mapped into memory. Each chunk is checked when it is first read."""
 
-    def __init__(self, files: "Files", shard: ShardRecord) -> None:
+    def __init__(self, files: "VersionFiles", shard: ShardRecord) -> None:
         super().__init__(files, shard)
         try:
             self._view = with_retries("read", self.url, self._map)
         except MissingError:
-            raise self.damaged("is missing") from None
-        self._unchecked = bytearray([files.check_hashes]) * -(-self.size // self.chunk)
+            raise self.damage_error("is missing") from None
+        chunk_count = -(-self.size // self.chunk_size)
+        # Each chunk has one byte here, which is 1 for as long as the chunk needs checking.
+        self._unchecked = bytearray([1 if files.check_hashes else 0]) * chunk_count
 
     def _map(self) -> memoryview:
         with open(self.url, "rb") as file:
             if (found := os.fstat(file.fileno()).st_size) != self.size:
-                raise self.damaged(f"has {found:,} bytes, not {self.size:,}")
-            return mapped(file.fileno(), self.size)
+                raise self.damage_error(f"has {found:,} bytes, not {self.size:,}")
+            return map_file(file.fileno(), self.size)
 
-    def read(self, start: int, stop: int, page: int = 0) -> bytes | memoryview:
-        first, last = start // self.chunk, (stop - 1) // self.chunk + 1
+    def read(self, start: int, stop: int, page_size: int = 0) -> bytes | memoryview:
+        """Returns a range of bytes. It takes `page_size` only to match `RemoteShard.read`."""
+        first, last = start // self.chunk_size, (stop - 1) // self.chunk_size + 1
         if (first := self._unchecked.find(1, first, last)) >= 0:
-            low, high = self.around(first * self.chunk, stop)
-            if not self.is_sound(low, high, self._view[low:high]):
-                raise self.mismatch(low, high)
+            low, high = self.enclosing_chunks(first * self.chunk_size, stop)
+            if not self.is_intact(low, high, self._view[low:high]):
+                raise self.hash_error(low, high)
             self._unchecked[first:last] = bytes(last - first)
         return self._view[start:stop]
 
 
-class RemoteShard(_Chunked):
-    """Every read is checked, whether it comes from the store or from the cache."""
+class RemoteShard(_CheckedShard):
+    """A shard behind a URL. Every read is checked, whether it is downloaded or cached."""
 
-    def __init__(self, files: "Files", shard: ShardRecord) -> None:
+    def __init__(self, files: "VersionFiles", shard: ShardRecord) -> None:
         super().__init__(files, shard)
         self._cache, self._shard = files.cache, shard
 
-    def read(self, start: int, stop: int, page: int = 0) -> bytes | memoryview:
-        """With a page size, it reads through the cache."""
-        low, high = self.around(start, stop)
-        if not (page and self._cache):
+    def read(self, start: int, stop: int, page_size: int = 0) -> bytes | memoryview:
+        """Returns a range of bytes, through the cache if a page size is given."""
+        low, high = self.enclosing_chunks(start, stop)
+        if not (page_size and self._cache):
             return memoryview(self._download(low, high))[start - low : stop - low]
         parts = []
-        for base in range(low - low % page, high, page):
-            first, last = max(low, base), min(high, base + page)
-            part = self._cache.read(page_name(self._shard, base, page), first - base, last - base)
-            if not self.is_sound(first, last, part):
-                part = self.fetch_page(base, page)[first - base : last - base]
+        for page_start in range(low - low % page_size, high, page_size):
+            first, last = max(low, page_start), min(high, page_start + page_size)
+            name = page_name(self._shard, page_start, page_size)
+            part = self._cache.read(name, first - page_start, last - page_start)
+            if not self.is_intact(first, last, part):
+                page = self.fetch_page(page_start, page_size)
+                part = page[first - page_start : last - page_start]
             parts.append(part)
         return memoryview(b"".join(parts))[start - low : stop - low]
 
-    def fetch_page(self, base: int, page: int) -> bytes:
+    def fetch_page(self, page_start: int, page_size: int) -> bytes:
+        """Returns a whole page, and downloads it into the cache if no intact copy is there."""
         assert self._cache
-        stop = min(self.size, base + page)
-        sound = functools.partial(self.is_sound, base, stop)
-        download = functools.partial(self._download, base, stop)
-        return self._cache.fill(page_name(self._shard, base, page), stop - base, sound, download)
+        stop = min(self.size, page_start + page_size)
+        is_intact = functools.partial(self.is_intact, page_start, stop)
+        download = functools.partial(self._download, page_start, stop)
+        return self._cache.fill(
+            page_name(self._shard, page_start, page_size), stop - page_start, is_intact, download
+        )
 
     def _download(self, start: int, stop: int) -> bytes:
-        for _ in range(_DOWNLOADS):
+        for _ in range(_DOWNLOAD_ATTEMPTS):
             try:
-                if self.is_sound(start, stop, data := storage.read(self.url, start, stop)):
-                    return data
+                data = storage.read(self.url, start, stop)
             except MissingError:
-                raise self.damaged(
+                raise self.damage_error(
                     "is missing. If gc removed its version, open a newer one"
                 ) from None
-        raise self.mismatch(start, stop)
+            if self.is_intact(start, stop, data):
+                return data
+        raise self.hash_error(start, stop)
 
 
-class Files:
-    """Keeps a bounded number of shards and indexes open. A copy opens its own."""
+class VersionFiles:
+    """Opens the files of one version on demand, and keeps a bounded number of them open.
+
+    Given a shard's record, `shard` returns its reader, `offsets` returns where its documents start,
+    and `origins` returns where they came from. A pickled copy opens its own files.
+    """
 
     def __init__(
-        self, folder: str, manifest: Manifest, check_hashes: bool, cache: Cache | None
+        self, folder: str, manifest: Manifest, check_hashes: bool, cache: DiskCache | None
     ) -> None:
         self.folder, self.manifest, self.check_hashes = folder, manifest, check_hashes
         self.cache = None if urls.is_local(folder) else cache
@@ -135,9 +160,10 @@ class Files:
         self.origins = functools.lru_cache(8)(self._origins)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Files, (self.folder, self.manifest, self.check_hashes, self.cache)
+        return VersionFiles, (self.folder, self.manifest, self.check_hashes, self.cache)
 
     def read(self, stored: StoredObject) -> bytes:
+        """Returns the checked bytes of a whole object, through the cache if its size is known."""
         download = functools.partial(read_object, self.folder, stored)
         if not (self.cache and stored.size):
             return download()
@@ -146,7 +172,9 @@ class Files:
         )
 
     def _shard(self, shard: ShardRecord) -> MappedShard | RemoteShard:
-        return (MappedShard if urls.is_local(self.folder) else RemoteShard)(self, shard)
+        if urls.is_local(self.folder):
+            return MappedShard(self, shard)
+        return RemoteShard(self, shard)
 
     def _offsets(self, shard: ShardRecord) -> NDArray[np.int64]:
         url = urls.join(self.folder, shard.index_path)
@@ -160,4 +188,4 @@ class Files:
 
     def _origins(self, shard: ShardRecord) -> Origins:
         url = urls.join(self.folder, shard.origins_path)
-        return details.decode(self.read(detail(shard.origins_path)), Origins, url)
+        return details.decode(self.read(detail_object(shard.origins_path)), Origins, url)

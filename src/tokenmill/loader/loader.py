@@ -1,33 +1,44 @@
-"""Batches for one rank. All of its state is one number: the samples that all ranks have taken."""
+"""Gives one rank its batches. Its position is one number: the samples that all ranks have taken."""
 
 import itertools
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from tokenmill.errors import UsageError
-from tokenmill.loader.arguments import require_int
-from tokenmill.loader.batch import Batch, gather
+from tokenmill.loader.arguments import NO_LIMIT, require_int
+from tokenmill.loader.batch import Batch, make_batch
 from tokenmill.loader.order import Ints, derive, key_of
 from tokenmill.loader.prefetch import Prefetcher
-from tokenmill.loader.samples import Row, Samples
+from tokenmill.loader.samples import BatchRow, SampleOrder
+from tokenmill.loader.shares import weights_of
 from tokenmill.loader.stream import Origin
 
-_PLANNED_ROWS = 4096
-_MOST_AHEAD = 32768  # rows
-_Step = tuple[int, list[Row]]  # the samples consumed after it, and this rank's rows
+_PLANNED_ROWS = 4096  # This many rows are planned at once, to spread the cost of calling NumPy.
+_MOST_PREFETCHED_ROWS = 32768
+
+# A batch that has not been read yet is its `consumed` and this rank's rows.
+_PlannedBatch = tuple[int, list[BatchRow]]
 
 
 class Loader:
-    """Iterating goes on from `start`, and moves it."""
+    """An iterable of one rank's `Batch`es, made by `Split.loader` or `Mixture.loader`.
+
+    Attributes:
+        start: How many samples all ranks have consumed. Iterating goes on from here and moves it
+            along. Set it to jump to any sample.
+        seq_len: The number of inputs in a row.
+        global_batch_size: The number of rows in one step, over all ranks.
+    """
 
     def __init__(
         self,
-        samples: Samples,
+        order: SampleOrder,
         seq_len: int,
         global_batch_size: int,
         rank: int,
@@ -40,25 +51,26 @@ class Loader:
         self.global_batch_size = require_int("global_batch_size", global_batch_size, 1)
         world_size = require_int("world_size", world_size, 1)
         self._rank = require_int("rank", rank, 0, world_size - 1)
-        self._rows, rest = divmod(self.global_batch_size, world_size)
+        self._rank_rows, rest = divmod(self.global_batch_size, world_size)
         if rest:
             raise UsageError(
                 f"global_batch_size {global_batch_size} is not a multiple of "
-                f"world_size {world_size}."
+                f"world_size {world_size}. Choose one that gives every rank as many rows."
             )
-        self._samples, self._boundaries = samples, boundaries
-        self._end = (
-            None if epochs is None else require_int("epochs", epochs, 1) * samples.epoch_size()
-        )
+        self._order, self._boundaries = order, boundaries
+        self._end: int | None = None
+        if epochs is not None:
+            self._end = require_int("epochs", epochs, 1) * order.epoch_size()
         self._draws, self._ran_out = 0, False
         self.start = require_int("start", start, 0)
 
     @property
     def samples_per_epoch(self) -> int:
-        return self._samples.epoch_size()
+        """The number of samples in one pass over the split. A mixture has no such number."""
+        return self._order.epoch_size()
 
     def __iter__(self) -> Iterator[Batch]:
-        """Starts anew from `start` if someone else has moved it."""
+        """Yields batches from `start` on, and follows `start` if it is set between two batches."""
         if self._ran_out and self.start == self._end:
             warnings.warn(
                 "This loader has given all of its epochs, and gives no more batches. "
@@ -78,89 +90,139 @@ class Loader:
                     return
 
     def share(self, worker: int, workers: int) -> Generator[Batch, None, None]:
-        """One worker's batches: every `workers`-th from `start`, which it leaves as it is."""
-        stride = self.global_batch_size * workers
-        steps = self._steps(self.start + worker * self.global_batch_size, stride)
-        if any(tape.files.cache for tape in self._samples.tapes):
-            depth = min(self._samples.lookahead // stride, _MOST_AHEAD // self._rows)
-            steps = _prefetched(steps, depth)
-        with closing(steps):
-            for consumed, rows in steps:
-                yield gather(rows, self.seq_len, self._samples.tapes[0], consumed, self._boundaries)
+        """Yields one worker's part of the batches from `start` on, without moving `start`.
 
-    def _steps(self, first: int, stride: int) -> Generator[_Step, None, None]:
-        """Past the last epoch's end, a batch is filled with empty rows: all ranks stay in step."""
-        own = np.arange(self._rows) + self._rank * self._rows
-        count = max(1, _PLANNED_ROWS // self._rows)
+        Args:
+            worker: This worker's number, from 0.
+            workers: How many workers take turns at this rank's batches.
+        """
+        stride = self.global_batch_size * workers
+        planned = self._plan_batches(self.start + worker * self.global_batch_size, stride)
+        if any(stream.files.cache for stream in self._order.streams):
+            depth = min(self._order.lookahead // stride, _MOST_PREFETCHED_ROWS // self._rank_rows)
+            planned = _prefetched(planned, depth)
+        with closing(planned):
+            for consumed, rows in planned:
+                yield self._read(rows, consumed, self._boundaries)
+
+    def _read(self, rows: list[BatchRow], consumed: int, boundaries: bool) -> Batch:
+        return make_batch(rows, self.seq_len, self._order.streams[0], consumed, boundaries)
+
+    def _plan_batches(self, first: int, stride: int) -> Generator[_PlannedBatch, None, None]:
+        """Plans the batches that start at the sample `first` and at every `stride` after it.
+
+        The last batch of the last epoch is filled with empty rows, so that every rank takes the
+        same number of steps.
+        """
+        offsets = np.arange(self._rank_rows) + self._rank * self._rank_rows
+        count = max(1, _PLANNED_ROWS // self._rank_rows)
         end = 2**63 - 1 if self._end is None else self._end
         for base in itertools.count(first, count * stride):
-            bases = range(base, min(end, base + count * stride), stride)
-            if not bases:
+            batch_starts = range(base, min(end, base + count * stride), stride)
+            if not batch_starts:
                 return
-            samples = (np.array(bases)[:, None] + own).ravel()
-            rows = itertools.chain(self._samples.rows(samples[samples < end]), itertools.repeat(()))
-            for begin in bases:
-                consumed = min(end, begin + self.global_batch_size)
-                yield consumed, list(itertools.islice(rows, self._rows))
+            samples = (np.array(batch_starts)[:, None] + offsets).ravel()
+            rows = itertools.chain(self._order.rows(samples[samples < end]), itertools.repeat(()))
+            for batch_start in batch_starts:
+                consumed = min(end, batch_start + self.global_batch_size)
+                yield consumed, list(itertools.islice(rows, self._rank_rows))
 
     def sample(self, number: int) -> Batch:
-        """One sample, as a batch of one row. `start` does not move."""
-        row = self._row(number)
-        return gather([row], self.seq_len, self._samples.tapes[0], number + 1, self._boundaries)
+        """Returns one sample as a batch of one row, without moving `start`.
+
+        Args:
+            number: The sample's place in the order, counted from 0 over all ranks and epochs.
+        """
+        return self._read([self._row(number)], number + 1, self._boundaries)
 
     def origins(self, number: int) -> list[Origin]:
-        """Where the inputs of a sample came from, document by document."""
+        """Returns the origin of each document that has inputs in a sample.
+
+        Args:
+            number: The sample's place in the order, counted from 0 over all ranks and epochs.
+        """
         return [
-            tape.origin(document)
-            for tape, start, stop, _ in self._row(number)
-            for document in range(tape.document_at(start), tape.document_at(stop - 1) + 1)
+            stream.origin(document)
+            for stream, start, stop, _ in self._row(number)
+            for document in range(stream.document_at(start), stream.document_at(stop - 1) + 1)
         ]
 
-    def _row(self, number: int) -> Row:
-        most = 2**62 if self._end is None else self._end - 1
-        [row] = self._samples.rows(np.array([require_int("The sample's number", number, 0, most)]))
+    def _row(self, number: int) -> BatchRow:
+        most = NO_LIMIT if self._end is None else self._end - 1
+        [row] = self._order.rows(np.array([require_int("The sample's number", number, 0, most)]))
         return row
 
     def get_batch(self, batch_size: int) -> tuple[Ints, Ints]:
-        """Inputs and targets drawn at random, with replacement. `start` does not move."""
+        """Returns inputs and targets drawn at random with replacement, without moving `start`.
+
+        Args:
+            batch_size: How many rows to draw. The draws follow from the seed and the rank.
+        """
         numbers = np.arange(require_int("batch_size", batch_size, 1)) + self._draws
         self._draws += batch_size
-        draws = derive(key_of(self._samples.identity["seed"], self._rank, "draws"), numbers)
-        rows = self._samples.rows((draws >> np.uint64(16)).astype(np.int64))  # from any epoch
-        batch = gather(list(rows), self.seq_len, self._samples.tapes[0], self.start, False)
+        draws = derive(key_of(self._order.identity["seed"], self._rank, "draws"), numbers)
+        # Any number of 48 bits is a sample of some epoch.
+        rows = self._order.rows((draws >> np.uint64(16)).astype(np.int64))
+        batch = self._read(list(rows), self.start, boundaries=False)
         return batch.inputs, batch.targets
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values, the same on every rank."""
+        """Returns the position and settings to checkpoint, as plain values that all ranks share."""
         state = {"start": self.start, "draws": self._draws, "seq_len": self.seq_len}
-        return state | self._samples.identity
+        return state | self._order.identity
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The batch size and the number of ranks may differ. Nothing else may."""
-        for name, value in ({"seq_len": self.seq_len} | self._samples.identity).items():
+        """Moves to the position in a checkpoint.
+
+        Args:
+            state: What `state_dict` returned. The batch size and the number of ranks may have
+                changed since. Any other setting that differs raises UsageError.
+        """
+        for name, value in ({"seq_len": self.seq_len} | self._order.identity).items():
             if state.get(name) != value:
                 raise UsageError(
-                    f"Cannot resume: the saved {name} is {state.get(name)!r}, but this loader's is "
-                    f"{value!r}. Use the same settings, and open the same version, "
-                    "DATASET/versions/VERSION.json."
+                    f"Cannot resume. {_explain_mismatch(name, state.get(name), value)}"
                 )
         self.start = require_int("The saved start", state.get("start"), 0)
         self._draws = require_int("The saved draws", state.get("draws"), 0)
 
 
-class Evaluation(Loader):
-    """Iterating leaves `start` alone, so that each evaluation sees the same batches."""
+class EvaluationLoader(Loader):
+    """A loader that never moves `start`, so that each evaluation sees the same batches."""
 
     def __iter__(self) -> Iterator[Batch]:
         return self.share(0, 1)
 
 
-def _prefetched(steps: Iterator[_Step], depth: int) -> Generator[_Step, None, None]:
-    waiting: deque[_Step] = deque()
+def _explain_mismatch(name: str, saved: Any, current: Any) -> str:
+    """Says how a setting in a saved state differs from the loader's, and what to do about it."""
+    if name == "shares":
+        # Shares that are not a list of fractions get the general message below.
+        with suppress(TypeError, ValueError, ArithmeticError):
+            return (
+                f"The state was saved with weights {_format_weights(saved)}, and this mixture has "
+                f"{_format_weights(current)}. Use the same weights, in the same order."
+            )
+    remedy = "Make the loader with the same settings."
+    if name == "version":
+        remedy = "Open the saved version, which is at DATASET/versions/VERSION.json."
+    return f"The state was saved with {name} {saved!r}, and this loader has {current!r}. {remedy}"
+
+
+def _format_weights(shares: list[str]) -> str:
+    weights = weights_of([Fraction(share) for share in shares])
+    return ", ".join(f"{float(weight):.9g}" for weight in weights)
+
+
+def _prefetched(
+    planned: Iterator[_PlannedBatch], depth: int
+) -> Generator[_PlannedBatch, None, None]:
+    """Yields the same batches, while the pages of the next `depth` are downloaded."""
+    waiting: deque[_PlannedBatch] = deque()
     with closing(Prefetcher()) as prefetcher:
-        for step in steps:
-            prefetcher.want(step[1])
-            waiting.append(step)
+        for consumed, rows in planned:
+            prefetcher.request(rows)
+            waiting.append((consumed, rows))
             if len(waiting) > depth:
                 yield waiting.popleft()
         yield from waiting

@@ -17,11 +17,12 @@ _libc.munmap.argtypes = [c_void_p, c_size_t]
 _FAILED = c_void_p(-1).value
 
 
-def mapped(handle: int, size: int) -> memoryview:
-    """The mapping ends when the last view of it is dropped."""
+def map_file(handle: int, size: int) -> memoryview:
+    """Maps an open file for reading. The mapping ends when the last view of it is dropped."""
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, handle, 0)
     if address == _FAILED:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
     array = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(array, _libc.munmap, address, size).atexit = False
     return memoryview(array).cast("B").toreadonly()

@@ -1,7 +1,7 @@
 """Mixes splits by weight. Each part keeps its own order and its own epochs."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 
 import numpy as np
@@ -10,63 +10,54 @@ from tokenmill.errors import UsageError
 from tokenmill.loader.arguments import require_int
 from tokenmill.loader.loader import Loader
 from tokenmill.loader.order import Ints
-from tokenmill.loader.samples import Row, Samples
-from tokenmill.loader.split import Split, shuffled, tape_of
-
-_FINEST = 10**9  # the largest denominator of a share
+from tokenmill.loader.samples import BatchRow, SampleOrder
+from tokenmill.loader.shares import assign_samples, samples_taken, shares_of
+from tokenmill.loader.split import Split, shuffled_order, stream_of
+from tokenmill.loader.stream import TokenStream
 
 
 def mix(weights: Mapping[Split, float] | Iterable[tuple[Split, float]]) -> "Mixture":
-    """Weights are shares of the samples, and need not add up to one."""
+    """Mixes splits that have the same tokenizer, so that one loader reads from all of them.
+
+    Args:
+        weights: Each split with its weight, as a mapping or as pairs. A split gives samples in
+            proportion to its weight. The weights must be positive, and need not add up to one.
+    """
     return Mixture(list(weights.items() if isinstance(weights, Mapping) else weights))
 
 
-def _taken(counts: Ints, share: Fraction) -> Ints:
-    """How many of so many samples go to a part with this share, rounded, without overflow."""
-    above, below = share.as_integer_ratio()
-    return counts // below * above + (counts % below * above + below // 2) // below
-
-
-def _deal(samples: Ints, shares: list[Fraction]) -> Iterator[tuple[Ints, Ints]]:
-    """For each part, which of the samples it gets and their numbers in its own order.
-
-    The first part takes its share, evenly spaced. The next takes its share of what is left.
-    """
-    places = np.arange(len(samples))
-    for share in shares:
-        before = _taken(samples, share)
-        ours = _taken(samples + 1, share) > before
-        yield places[ours], before[ours]
-        places, samples = places[~ours], (samples - before)[~ours]
-
-
 class Mixture:
+    """Splits with weights, as `mix` returns them.
+
+    Samples are interleaved in a fixed pattern rather than drawn at random. With three parts,
+    each is never more than 1.5 samples from its exact share.
+    """
+
     def __init__(self, parts: list[tuple[Split, float]]) -> None:
         if not parts or not all(isinstance(split, Split) for split, _ in parts):
-            raise UsageError('Mix splits, as in mix({dataset["train"].source("web"): 0.7, ...}).')
-        self._tapes = [tape_of(split) for split, _ in parts]
-        self._names = [f"{tape.manifest.name}/{tape.name}" for tape in self._tapes]
-        if len(set(self._names)) < len(parts):  # two versions of a dataset
-            self._names = [
-                f"{n}@{t.manifest.version[:12]}"
-                for n, t in zip(self._names, self._tapes, strict=True)
-            ]
-        first = self._tapes[0].manifest
-        for name, tape, (_, weight) in zip(self._names, self._tapes, parts, strict=True):
+            raise UsageError(
+                "A mixture needs splits with weights, as in "
+                'mix({dataset["train"].source("web"): 0.7, ...}).'
+            )
+        self._streams = [stream_of(split) for split, _ in parts]
+        self._names = _part_names(self._streams)
+        weights = [weight for _, weight in parts]
+        self._check_parts(weights)
+        self._shares = shares_of(weights)
+
+    def _check_parts(self, weights: list[float]) -> None:
+        first_tokenizer = self._streams[0].manifest.tokenizer_sha256
+        for name, stream, weight in zip(self._names, self._streams, weights, strict=True):
             if not (weight > 0 and math.isfinite(weight)):
                 raise UsageError(f"The weight of {name} must be a positive number. It is {weight}.")
             if self._names.count(name) > 1:
                 raise UsageError(f"{name} is in the mixture twice. Give it one weight.")
-            if tape.manifest.tokenizer_sha256 != first.tokenizer_sha256:
+            if stream.manifest.tokenizer_sha256 != first_tokenizer:
                 raise UsageError(
-                    f"Cannot mix {name}, whose tokenizer is {tape.manifest.tokenizer_sha256}, with "
-                    f"{self._names[0]}, whose tokenizer is {first.tokenizer_sha256}. "
+                    f"Cannot mix {name}, whose tokenizer is {stream.manifest.tokenizer_sha256}, "
+                    f"with {self._names[0]}, whose tokenizer is {first_tokenizer}. "
                     "Build one with the other as its tokenizer.load."
                 )
-        exact = [Fraction(repr(float(weight))) for _, weight in parts]
-        self._shares = [
-            (w / sum(exact[n:])).limit_denominator(_FINEST) for n, w in enumerate(exact)
-        ]
 
     def loader(
         self,
@@ -80,38 +71,69 @@ class Mixture:
         packing: bool = False,
         boundaries: bool = False,
     ) -> Loader:
-        parts = [shuffled(tape, seq_len, seed, packing) for tape in self._tapes]
-        samples = _Mixed(parts, self._shares)
+        """Returns an endless loader of the mixed samples.
+
+        The arguments are those of `Split.loader`. There is no `epochs`, because each part starts
+        its next epoch whenever it runs out.
+        """
+        parts = [shuffled_order(stream, seq_len, seed, packing) for stream in self._streams]
+        order = _MixedSamples(parts, self._shares)
         return Loader(
-            samples, int(seq_len), global_batch_size, rank, world_size, start, None, boundaries
+            order, int(seq_len), global_batch_size, rank, world_size, start, None, boundaries
         )
 
     def epochs(
         self, samples: int, seq_len: int, *, seed: int = 0, packing: bool = False
     ) -> dict[str, float]:
-        """How often each part is seen in a run of this many samples."""
-        left, seen = np.array([require_int("samples", samples, 0)]), {}
-        for name, tape, share in zip(self._names, self._tapes, self._shares, strict=True):
-            taken = _taken(left, share)
-            seen[name] = int(taken[0]) / shuffled(tape, seq_len, seed, packing).epoch_size()
+        """Returns how many epochs of each part a training run would see, by the part's name.
+
+        Args:
+            samples: The length of the run, which is its steps times its global batch size.
+            seq_len: The loader's `seq_len`.
+            seed: The loader's `seed`, which matters here only with packing.
+            packing: The loader's `packing`.
+        """
+        left = np.array([require_int("samples", samples, 0)])
+        epochs = {}
+        for name, stream, share in zip(self._names, self._streams, self._shares, strict=True):
+            taken = samples_taken(left, share)
+            epoch_size = shuffled_order(stream, seq_len, seed, packing).epoch_size()
+            epochs[name] = int(taken[0]) / epoch_size
             left = left - taken
-        return seen
+        return epochs
 
 
-class _Mixed:
-    def __init__(self, parts: list[Samples], shares: list[Fraction]) -> None:
+def _part_names(streams: list[TokenStream]) -> list[str]:
+    """Names each part by its dataset and split, and adds the versions if two names are equal."""
+    names = [f"{stream.manifest.name}/{stream.name}" for stream in streams]
+    if len(set(names)) == len(names):
+        return names
+    versions = [stream.manifest.version[:12] for stream in streams]
+    return [f"{name}@{version}" for name, version in zip(names, versions, strict=True)]
+
+
+class _MixedSamples:
+    """The `SampleOrder` that interleaves the orders of a mixture's parts."""
+
+    def __init__(self, parts: list[SampleOrder], shares: list[Fraction]) -> None:
         self._parts, self._shares = parts, shares
-        self.tapes = [tape for part in parts for tape in part.tapes]
-        each = {name: [part.identity[name] for part in parts] for name in ("version", "split")}
-        self.identity = parts[0].identity | each | {"shares": list(map(str, shares))}
+        self.streams = [stream for part in parts for stream in part.streams]
+        self.identity = parts[0].identity | {
+            "version": [part.identity["version"] for part in parts],
+            "split": [part.identity["split"] for part in parts],
+            "shares": [str(share) for share in shares],
+        }
         self.lookahead = min(part.lookahead for part in parts) * len(parts)
 
     def epoch_size(self) -> int:
-        raise UsageError("A mixture has no epochs of its own. Mixture.epochs gives its parts'.")
+        raise UsageError(
+            "A mixture has no epochs of its own. Call Mixture.epochs to get those of its parts."
+        )
 
-    def rows(self, samples: Ints) -> Iterable[Row]:
-        owners, rows = np.empty(len(samples), np.int64), []
-        for number, (places, own) in enumerate(_deal(samples, self._shares)):
-            owners[places] = number
-            rows.append(iter(self._parts[number].rows(own)))
-        return (next(rows[owner]) for owner in owners.tolist())
+    def rows(self, samples: Ints) -> Iterable[BatchRow]:
+        part_of_sample = np.empty(len(samples), np.int64)
+        rows_of_part = []
+        for part, (indexes, numbers) in enumerate(assign_samples(samples, self._shares)):
+            part_of_sample[indexes] = part
+            rows_of_part.append(iter(self._parts[part].rows(numbers)))
+        return (next(rows_of_part[part]) for part in part_of_sample.tolist())

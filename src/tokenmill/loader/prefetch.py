@@ -9,24 +9,26 @@ from contextlib import suppress
 from tokenmill.errors import TokenmillError
 from tokenmill.format.manifest import ShardRecord
 from tokenmill.loader.files import RemoteShard, page_name
-from tokenmill.loader.samples import Row
+from tokenmill.loader.samples import BatchRow
 from tokenmill.loader.stream import TokenStream
 
 _THREADS = 8
+
+# A page is given by its stream, its shard and the offset in that shard of its first byte.
 _Page = tuple[TokenStream, ShardRecord, int]
 
 
-def _pages(rows: Iterable[Row]) -> Iterator[_Page]:
-    for tape, start, stop, goes_on in itertools.chain.from_iterable(rows):
-        for shard, first, last in tape.stretches(start, stop + goes_on):
-            low, high = first * tape.token_size, last * tape.token_size
-            yield from (
-                (tape, shard, base) for base in range(low - low % tape.page, high, tape.page)
-            )
+def _pages(rows: Iterable[BatchRow]) -> Iterator[_Page]:
+    """Yields every page that these rows will read, perhaps more than once."""
+    for stream, start, stop, continues in itertools.chain.from_iterable(rows):
+        for shard, first, last in stream.shard_ranges(start, stop + 1 if continues else stop):
+            low, high = first * stream.token_size, last * stream.token_size
+            for page_start in range(low - low % stream.page_size, high, stream.page_size):
+                yield stream, shard, page_start
 
 
 class Prefetcher:
-    """Its threads are daemons, so a store that is down cannot keep a job from ending."""
+    """Downloads pages on daemon threads, so that a store that is down cannot keep a job alive."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[_Page | None] = queue.SimpleQueue()
@@ -35,20 +37,22 @@ class Prefetcher:
         for _ in range(_THREADS):
             threading.Thread(target=self._work, name="tokenmill-prefetch", daemon=True).start()
 
-    def want(self, rows: Iterable[Row]) -> None:
+    def request(self, rows: Iterable[BatchRow]) -> None:
+        """Queues the pages of these rows that are neither cached nor queued already."""
         for page in dict.fromkeys(_pages(rows)):
-            tape, shard, base = page
-            name = page_name(shard, base, tape.page)
-            if page not in self._pending and tape.files.cache and not tape.files.cache.has(name):
+            stream, shard, page_start = page
+            cache, name = stream.files.cache, page_name(shard, page_start, stream.page_size)
+            if page not in self._pending and cache and not cache.has(name):
                 self._pending.add(page)
                 self._queue.put(page)
 
     def _work(self) -> None:
         while (page := self._queue.get()) and not self._closed:
-            tape, shard, base = page
-            with suppress(TokenmillError):  # the loader tries again when it gets there, and raises
-                if isinstance(opened := tape.files.shard(shard), RemoteShard):
-                    opened.fetch_page(base, tape.page)
+            stream, shard, page_start = page
+            # If this fails, the loader tries again when it needs the page, and raises the error.
+            with suppress(TokenmillError):
+                if isinstance(opened := stream.files.shard(shard), RemoteShard):
+                    opened.fetch_page(page_start, stream.page_size)
             self._pending.discard(page)
 
     def close(self) -> None:

@@ -1,83 +1,100 @@
-"""Which tokens each sample number stands for."""
+"""Says which tokens each sample number stands for."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
 
 from tokenmill.display import quoted
 from tokenmill.errors import UsageError
-from tokenmill.loader.order import Ints, Layout, key_of, windows_at
+from tokenmill.loader.order import Ints, StripeLayout, key_of, windows_at
 from tokenmill.loader.stream import TokenStream
 
-# The inputs from one token to another, and whether the token after them is the last one's target.
-Span = tuple[TokenStream, int, int, bool]
-Row = tuple[Span, ...]
+# A span is (stream, start, stop, continues). Its inputs are the tokens from `start` up to `stop`.
+# If it continues, the token at `stop` is its last target, and otherwise that target is masked.
+# A row is the spans of one sample. Both are plain tuples, which are the quickest to make.
+TokenSpan = tuple[TokenStream, int, int, bool]
+BatchRow = tuple[TokenSpan, ...]
 
 
-class Samples(Protocol):
+class SampleOrder(Protocol):
+    """An endless sequence of samples, any of which can be found from its number alone."""
+
     @property
-    def tapes(self) -> list[TokenStream]: ...
+    def streams(self) -> list[TokenStream]:
+        """The streams that the samples are read from."""
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What a saved state must agree with."""
+        """The settings that decide the order. A saved state must have the same ones."""
 
     @property
     def lookahead(self) -> int:
-        """How many samples ahead to fetch, without crowding the cache."""
+        """How many samples can be prefetched without crowding the cache."""
 
-    def epoch_size(self) -> int: ...
+    def epoch_size(self) -> int:
+        """Returns the number of samples in one pass over the data."""
 
-    def rows(self, samples: Ints) -> Iterable[Row]:
-        """Best made one by one: thousands held at once set off full garbage collections."""
+    def rows(self, samples: Ints) -> Iterable[BatchRow]:
+        """Returns the row of each sample number.
+
+        Rows are best made lazily, since holding thousands sets off full garbage collections.
+        """
 
 
-def identity_of(tape: TokenStream, order: str, seed: int | None) -> dict[str, Any]:
-    return {"version": tape.manifest.version, "split": tape.name, "order": order, "seed": seed}
+def identity_of(stream: TokenStream, order: str, seed: int | None) -> dict[str, Any]:
+    """Returns the `identity` of an order over one stream. Checkpoints store it as it is."""
+    return {"version": stream.manifest.version, "split": stream.name, "order": order, "seed": seed}
 
 
-def require_tokens(tape: TokenStream, needed: int, seq_len: int) -> None:
-    if tape.token_count < needed:
+def require_tokens(stream: TokenStream, needed: int, seq_len: int) -> None:
+    if stream.token_count < needed:
         raise UsageError(
-            f"Split {quoted(tape.name)} has {tape.token_count:,} tokens, but seq_len {seq_len:,} "
-            f"needs at least {needed:,}. Use a shorter seq_len, or add data."
+            f"Split {quoted(stream.name)} has {stream.token_count:,} tokens, but seq_len "
+            f"{seq_len:,} needs at least {needed:,}. Use a shorter seq_len, or add data."
         )
 
 
-class Windows:
-    """Windows of seq_len + 1 tokens that overlap by one; each once an epoch."""
+class ShuffledWindows:
+    """The `SampleOrder` that gives each window once an epoch, in a new order each time.
 
-    def __init__(self, tape: TokenStream, seq_len: int, seed: int) -> None:
-        require_tokens(tape, seq_len + 1, seq_len)
-        self._tape, self._seq_len, self._key = tape, seq_len, key_of(seed, tape.name)
-        count = (tape.token_count - 1) // seq_len
-        self._layout = Layout.of(count, seq_len * tape.token_size, tape.page)
-        self.tapes, self.identity = [tape], identity_of(tape, "windows", seed)
-        self.lookahead = self._layout.group // 2
+    A window has seq_len + 1 tokens, and its last token is the first of the next window.
+    """
+
+    def __init__(self, stream: TokenStream, seq_len: int, seed: int) -> None:
+        require_tokens(stream, seq_len + 1, seq_len)
+        self._stream, self._seq_len, self._key = stream, seq_len, key_of(seed, stream.name)
+        count = (stream.token_count - 1) // seq_len
+        self._layout = StripeLayout.for_items(count, seq_len * stream.token_size, stream.page_size)
+        self.streams, self.identity = [stream], identity_of(stream, "windows", seed)
+        self.lookahead = self._layout.group_size // 2
 
     def epoch_size(self) -> int:
         return self._layout.total
 
-    def rows(self, samples: Ints) -> Iterable[Row]:
-        tape, length = self._tape, self._seq_len
+    def rows(self, samples: Ints) -> Iterable[BatchRow]:
+        stream, length = self._stream, self._seq_len
         starts = windows_at(samples, self._layout, self._key) * length
-        return (((tape, start, start + length, True),) for start in starts.tolist())
+        return (((stream, start, start + length, True),) for start in starts.tolist())
 
 
-class InOrder:
-    """The windows in order, and a short last one: every token but the first is a target."""
+class SequentialWindows:
+    """The `SampleOrder` for evaluation, in which every token but the first is a target once.
 
-    def __init__(self, tape: TokenStream, seq_len: int) -> None:
-        require_tokens(tape, 2, seq_len)
-        self._tape, self._seq_len = tape, seq_len
-        self.tapes, self.identity = [tape], identity_of(tape, "evaluation", None)
-        self.lookahead = 16 * tape.page // (seq_len * tape.token_size)
+    It gives the windows as they are stored, and the last of them may be short.
+    """
+
+    def __init__(self, stream: TokenStream, seq_len: int) -> None:
+        require_tokens(stream, 2, seq_len)
+        self._stream, self._seq_len = stream, seq_len
+        self.streams, self.identity = [stream], identity_of(stream, "evaluation", None)
+        self.lookahead = 16 * stream.page_size // (seq_len * stream.token_size)
 
     def epoch_size(self) -> int:
-        return -(-(self._tape.token_count - 1) // self._seq_len)
+        return -(-(self._stream.token_count - 1) // self._seq_len)
 
-    def rows(self, samples: Ints) -> Iterable[Row]:
-        tape, length = self._tape, self._seq_len
+    def rows(self, samples: Ints) -> Iterable[BatchRow]:
+        stream, length = self._stream, self._seq_len
         starts = (samples % self.epoch_size() * length).tolist()
         return (
-            ((tape, start, min(start + length, tape.token_count - 1), True),) for start in starts
+            ((stream, start, min(start + length, stream.token_count - 1), True),)
+            for start in starts
         )

@@ -7,25 +7,36 @@ from numpy.typing import NDArray
 from tokenmill.display import listed, quoted
 from tokenmill.errors import UsageError
 from tokenmill.loader.arguments import require_int
-from tokenmill.loader.loader import Evaluation, Loader
-from tokenmill.loader.packing import Packed
-from tokenmill.loader.samples import InOrder, Samples, Windows
+from tokenmill.loader.loader import EvaluationLoader, Loader
+from tokenmill.loader.packing import PackedSamples
+from tokenmill.loader.samples import SampleOrder, SequentialWindows, ShuffledWindows
 from tokenmill.loader.stream import Origin, TokenStream
 
 __all__ = ["Origin", "Split"]
 
 
-def shuffled(tape: TokenStream, seq_len: int, seed: int, packing: bool) -> Samples:
-    order = Packed if packing else Windows
-    return order(tape, require_int("seq_len", seq_len, 1), require_int("seed", seed, 0, 2**64 - 1))
+def shuffled_order(stream: TokenStream, seq_len: int, seed: int, packing: bool) -> SampleOrder:
+    """Checks a training loader's arguments, and returns the order of its samples."""
+    seq_len, seed = require_int("seq_len", seq_len, 1), require_int("seed", seed, 0, 2**64 - 1)
+    if packing:
+        return PackedSamples(stream, seq_len, seed)
+    return ShuffledWindows(stream, seq_len, seed)
 
 
 class Split:
-    def __init__(self, tape: TokenStream) -> None:
-        self._tape = tape
-        self.name = tape.name
-        self.token_count = tape.token_count
-        self.document_count = tape.document_starts[-1]
+    """The documents of one split, end to end. Documents and tokens are both numbered from 0.
+
+    Attributes:
+        name: The split's name, such as "train", or "train/web" for one source's part of it.
+        token_count: The number of tokens, including the special tokens around each document.
+        document_count: The number of documents.
+    """
+
+    def __init__(self, stream: TokenStream) -> None:
+        self._stream = stream
+        self.name = stream.name
+        self.token_count = stream.token_count
+        self.document_count = stream.document_starts[-1]
 
     def __repr__(self) -> str:
         return (
@@ -34,39 +45,42 @@ class Split:
 
     @property
     def sources(self) -> list[str]:
-        return list(dict.fromkeys(shard.source for shard in self._tape.shards))
+        """The names of the sources that have documents in this split."""
+        return list(dict.fromkeys(shard.source for shard in self._stream.shards))
 
     def source(self, name: str) -> "Split":
-        """The part that came from one source. It numbers its documents and tokens from 0."""
+        """Returns the part that came from the source `name`, as a split that is numbered from 0."""
         if name not in self.sources:
             raise UsageError(
                 f"Split {quoted(self.name)} has no source {quoted(name)}. "
                 f"It has {listed(self.sources)}."
             )
-        return Split(TokenStream(self._tape.files, self.name.partition("/")[0], name))
+        return Split(TokenStream(self._stream.files, self.name.partition("/")[0], name))
 
     def document(self, number: int) -> NDArray[Any]:
-        """A document's ids, with its framing."""
+        """Returns the ids of the document with this number, including any bos and eos around it."""
         return self.tokens(*self.document_span(number))
 
     def document_span(self, number: int) -> tuple[int, int]:
-        """The offsets at which a document's tokens start and stop."""
-        return self._tape.document_span(self._document(number))
+        """Returns the token offsets at which the document with this number starts and stops."""
+        return self._stream.document_span(self._require_document(number))
 
     def tokens(self, start: int, stop: int) -> NDArray[Any]:
+        """Returns a copy of the ids from the offset `start` up to, but not including, `stop`."""
         start = require_int("start", start, 0, self.token_count)
-        return self._tape.tokens(start, require_int("stop", stop, start, self.token_count))
+        return self._stream.tokens(start, require_int("stop", stop, start, self.token_count))
 
     def document_at(self, token: int) -> int:
-        """The number of the document that holds a token."""
-        return self._tape.document_at(
+        """Returns the number of the document that holds the token at this offset."""
+        return self._stream.document_at(
             require_int("The token's offset", token, 0, self.token_count - 1)
         )
 
     def origin(self, document: int) -> Origin:
-        return self._tape.origin(self._document(document))
+        """Returns the source, file and record that the document with this number came from."""
+        return self._stream.origin(self._require_document(document))
 
-    def _document(self, number: int) -> int:
+    def _require_document(self, number: int) -> int:
         return require_int("The document's number", number, 0, self.document_count - 1)
 
     def loader(
@@ -82,10 +96,25 @@ class Split:
         packing: bool = False,
         boundaries: bool = False,
     ) -> Loader:
-        """Shuffled batches, without end unless `epochs` is set."""
-        samples = shuffled(self._tape, seq_len, seed, packing)
+        """Returns a loader of shuffled batches for one rank of a training job.
+
+        Args:
+            seq_len: The number of inputs in a row.
+            global_batch_size: The number of rows in one step, over all ranks. It must be a multiple
+                of `world_size`.
+            rank: This process's number, from 0. Ranks take consecutive slices of each step's rows.
+            world_size: The number of ranks.
+            seed: The seed of the shuffle, which must be the same on every rank.
+            start: How many samples to skip. To resume, pass the last batch's `consumed`.
+            epochs: How many passes to make over the split. By default the loader never ends.
+            packing: Whether rows hold whole documents and then padding. By default they are windows
+                that run across the ends of documents.
+            boundaries: Whether batches have `position_ids` and `cu_seqlens`, with which a model can
+                keep attention within each document.
+        """
+        order = shuffled_order(self._stream, seq_len, seed, packing)
         return Loader(
-            samples, int(seq_len), global_batch_size, rank, world_size, start, epochs, boundaries
+            order, int(seq_len), global_batch_size, rank, world_size, start, epochs, boundaries
         )
 
     def evaluation(
@@ -97,12 +126,16 @@ class Split:
         world_size: int = 1,
         boundaries: bool = False,
     ) -> Loader:
-        """One pass in order, in which every token but the first is a target once."""
-        samples = InOrder(self._tape, require_int("seq_len", seq_len, 1))
-        return Evaluation(
-            samples, int(seq_len), global_batch_size, rank, world_size, 0, 1, boundaries
+        """Returns a loader that makes one pass in order, and starts anew each time it is iterated.
+
+        Every token but the first is a target exactly once. The arguments are those of `loader`.
+        """
+        order = SequentialWindows(self._stream, require_int("seq_len", seq_len, 1))
+        return EvaluationLoader(
+            order, int(seq_len), global_batch_size, rank, world_size, 0, 1, boundaries
         )
 
 
-def tape_of(split: Split) -> TokenStream:
-    return split._tape
+def stream_of(split: Split) -> TokenStream:
+    """Returns a split's stream, which is not part of the public API."""
+    return split._stream

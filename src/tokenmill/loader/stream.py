@@ -1,4 +1,4 @@
-"""Shards laid end to end, as one sequence of tokens."""
+"""Presents the shards of a split as one sequence of tokens."""
 
 import itertools
 from bisect import bisect_right
@@ -10,38 +10,59 @@ from numpy.typing import NDArray
 
 from tokenmill.format.details import chunk_size
 from tokenmill.format.manifest import ShardRecord
-from tokenmill.loader.files import Files
+from tokenmill.loader.files import VersionFiles
 
-_PAGES = 8192
+_TARGET_PAGE_COUNT = 8192
 _LARGEST_PAGE = 512 << 10
 
 
 class Origin(NamedTuple):
+    """Where a document came from.
+
+    Attributes:
+        source: The source's name in the recipe.
+        file: The file's path within the source.
+        member: The name inside the file if that is an archive, and otherwise None.
+        record: The number of the line or row, from 1.
+        document: The document's number in the split.
+    """
+
     source: str
     file: str
-    member: str | None  # the name inside an archive
-    record: int  # the line or row, from 1
-    document: int  # its number in the split
+    member: str | None
+    record: int
+    document: int
 
 
 class TokenStream:
-    def __init__(self, files: Files, split: str, source: str | None = None) -> None:
+    """The shards of a split, or of one source in it, laid end to end.
+
+    `token_starts` and `document_starts` say where each shard begins, and end with the totals.
+    """
+
+    def __init__(self, files: VersionFiles, split: str, source: str | None = None) -> None:
         self.files, self.manifest = files, files.manifest
         self.name = split if source is None else f"{split}/{source}"
-        every = self.manifest.splits[split].shards
-        self.shards = [shard for shard in every if source in (None, shard.source)]
+        all_shards = self.manifest.splits[split].shards
+        self.shards = [shard for shard in all_shards if source in (None, shard.source)]
         self.token_starts = [0, *itertools.accumulate(s.token_count for s in self.shards)]
         self.document_starts = [0, *itertools.accumulate(s.document_count for s in self.shards)]
         self.token_count = self.token_starts[-1]
         self.token_type = self.manifest.token_type
         self.token_size = self.token_type.itemsize
-        # What a loader fetches at once. The order of samples follows from it.
-        even = 1 << (self.token_count * self.token_size // _PAGES).bit_length()
-        largest = max(shard.token_count for shard in self.shards) * self.token_size
-        self.page = max(min(even, _LARGEST_PAGE), chunk_size(largest))
+        self.page_size = self._choose_page_size()
 
-    def stretches(self, start: int, stop: int) -> Iterator[tuple[ShardRecord, int, int]]:
-        """Each shard that holds some of these tokens, and which of its own they are."""
+    def _choose_page_size(self) -> int:
+        """Returns how many bytes a loader fetches at once, which is whole chunks of any shard.
+
+        The order of samples depends on the result, so this rule is part of the format.
+        """
+        wanted = 1 << (self.token_count * self.token_size // _TARGET_PAGE_COUNT).bit_length()
+        largest_shard = max(shard.token_count for shard in self.shards) * self.token_size
+        return max(min(wanted, _LARGEST_PAGE), chunk_size(largest_shard))
+
+    def shard_ranges(self, start: int, stop: int) -> Iterator[tuple[ShardRecord, int, int]]:
+        """Yields each shard that holds some of these tokens, with their range inside it."""
         number = bisect_right(self.token_starts, start) - 1
         while start < stop:
             first, end = self.token_starts[number], min(stop, self.token_starts[number + 1])
@@ -49,40 +70,44 @@ class TokenStream:
             start, number = end, number + 1
 
     def read(self, start: int, stop: int) -> bytes | memoryview:
-        """These tokens' bytes, through the cache. A loader calls this for every row."""
+        """Returns the bytes of these tokens, through the cache.
+
+        A loader calls this for every row, so a range within one shard takes a shortcut.
+        """
         number, size = bisect_right(self.token_starts, start) - 1, self.token_size
         if stop > self.token_starts[number + 1]:
-            return b"".join(self._parts(start, stop, self.page))
+            return b"".join(self._read_parts(start, stop, self.page_size))
         first, shard = self.token_starts[number], self.files.shard(self.shards[number])
-        return shard.read((start - first) * size, (stop - first) * size, self.page)
+        return shard.read((start - first) * size, (stop - first) * size, self.page_size)
 
     def tokens(self, start: int, stop: int) -> NDArray[Any]:
-        """A copy, which does not pass through the cache."""
-        return np.frombuffer(bytearray().join(self._parts(start, stop, 0)), self.token_type)
+        """Returns a copy of these tokens, which does not pass through the cache."""
+        return np.frombuffer(bytearray().join(self._read_parts(start, stop, 0)), self.token_type)
 
-    def _parts(self, start: int, stop: int, page: int) -> list[bytes | memoryview]:
+    def _read_parts(self, start: int, stop: int, page_size: int) -> list[bytes | memoryview]:
         return [
-            self.files.shard(shard).read(first * self.token_size, last * self.token_size, page)
-            for shard, first, last in self.stretches(start, stop)
+            self.files.shard(shard).read(first * self.token_size, last * self.token_size, page_size)
+            for shard, first, last in self.shard_ranges(start, stop)
         ]
 
     def document_span(self, number: int) -> tuple[int, int]:
+        """Returns the offsets at which a document's tokens start and stop."""
         shard = bisect_right(self.document_starts, number) - 1
         offsets, at = self.files.offsets(self.shards[shard]), number - self.document_starts[shard]
-        return self.token_starts[shard] + int(offsets[at]), self.token_starts[shard] + int(
-            offsets[at + 1]
-        )
+        shard_start = self.token_starts[shard]
+        return shard_start + int(offsets[at]), shard_start + int(offsets[at + 1])
 
     def document_at(self, token: int) -> int:
+        """Returns the number of the document that holds the token at this offset."""
         shard = bisect_right(self.token_starts, token) - 1
         offsets = self.files.offsets(self.shards[shard])
         inside = np.searchsorted(offsets, token - self.token_starts[shard], "right") - 1
         return self.document_starts[shard] + int(inside)
 
-    def starts_in(self, start: int, stop: int) -> NDArray[np.int64]:
-        """The tokens in this range at which a document starts."""
+    def document_starts_in(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Returns the offsets in this range at which a document starts."""
         found = [np.empty(0, np.int64)]
-        for shard, first, last in self.stretches(start, stop):
+        for shard, first, last in self.shard_ranges(start, stop):
             offsets = self.files.offsets(shard)
             low, high = np.searchsorted(offsets, [first, last])
             found.append(offsets[low:high] - first + start)
