@@ -86,8 +86,8 @@ def train_tokenizer(texts: Iterable[str | Iterable[str]], **settings: Any) -> "T
     sampled evenly, so all of it is read unless `sample_bytes` says where to stop.
     """
     from tokenmill.report.warnings import too_few_tokens
-    from tokenmill.tokenizer.layout import check_layout
     from tokenmill.tokenizer.training import train
+    from tokenmill.tokenizer.validation import check_tokenizer
 
     if isinstance(texts, str | bytes):
         raise UsageError("train_tokenizer takes an iterable of strings. Put this one in a list.")
@@ -96,7 +96,7 @@ def train_tokenizer(texts: Iterable[str | Iterable[str]], **settings: Any) -> "T
     checked = validated(TokenizerSettings, outer | {"train": inner}, "train_tokenizer")
     most = checked.training.sample_bytes if "sample_bytes" in inner else None
     tokenizer = train(_batches(texts, most), checked)
-    check_layout(tokenizer, checked, "none")
+    check_tokenizer(tokenizer, checked, "none")
     if tokenizer.vocab_size < checked.training.vocab_size:
         warnings.warn(
             too_few_tokens(tokenizer.vocab_size, checked.training.vocab_size), stacklevel=2
@@ -145,10 +145,10 @@ def load_tokenizer(where: urls.Location, **settings: Any) -> "Tokenizer":
     The settings are those of a recipe's `tokenizer`, such as `special_tokens` and `expect`.
     """
     from tokenmill.tokenizer.files import tokenizer_files
-    from tokenmill.tokenizer.layout import check_layout
     from tokenmill.tokenizer.loading import load
+    from tokenmill.tokenizer.validation import check_tokenizer
 
     checked = validated(TokenizerSettings, settings | {"load": where}, "load_tokenizer")
     tokenizer = load(tokenizer_files(checked), checked)
-    check_layout(tokenizer, checked, "none")
+    check_tokenizer(tokenizer, checked, "none")
     return tokenizer

@@ -245,8 +245,8 @@ def test_text_that_would_yield_a_reserved_id_is_a_bad_record(store, data, patter
 
 
 def test_the_fallback_has_a_lower_limit(store, data, monkeypatch):
-    monkeypatch.setattr(engines.Reference, "batch_bytes", 100)
-    monkeypatch.setattr(engines.Reference, "document_limit", 1000)
+    monkeypatch.setattr(engines.ReferenceEngine, "batch_bytes", 100)
+    monkeypatch.setattr(engines.ReferenceEngine, "document_limit", 1000)
     write(data, {"a.jsonl": jsonl(["first", "x " * 1000, "last"])})
     with pytest.raises(InputError, match="record 2: the document is larger than 1 kB"):
         build(store, data, tokenizer={"train": {"vocab_size": 300, "split_pattern": r"\S+"}})
@@ -264,7 +264,7 @@ def test_the_fast_engine_gives_the_ids_of_tokenizers(pattern, normalizer):
     documents = [*AWKWARD, *texts(20, 1), "".join(f"a{c}\u0301 {c}1'" for c in points)]
     engine = engines.engine(tokenizer.file)
     ids, offsets = engine.encode(texts_of([text.encode() for text in documents]), parallel=True)
-    assert isinstance(engine, engines.Fast)
+    assert isinstance(engine, engines.GigatokenEngine)
     assert [ids[a:b].tolist() for a, b in itertools.pairwise(offsets)] == list(
         map(tokenizer.encode, documents)
     )

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from support.building import build
 from support.corpora import jsonl, texts, write
 from tokenmill.documents.texts import buffers, texts_of
-from tokenmill.kernels import frozen
+from tokenmill.kernels import read_only
 from tokenmill.recipe import TokenizerSettings
 from tokenmill.tokenizer import training
-from tokenmill.tokenizer.bpe.count import Words, summed
+from tokenmill.tokenizer.bpe.count import WordCounts, sum_counts
 from tokenmill.tokenizer.bpe.merge import learn_merges
 from tokenmill.tokenizer.bpe.split import character_classes, word_bounds
 from tokenmill.tokenizer.bytelevel import GPT4_PATTERN
@@ -22,7 +22,9 @@ TRICKY = [*"ab sStTdlLrRevm'1٣½\n\r\t.!\xa0\u3000\x85\x1céſK東🙂\u0301", 
 
 def our_words(text, pattern):
     data, offsets = buffers(texts_of([text.encode()]))
-    bounds = word_bounds(frozen(data), frozen(offsets), character_classes(), pattern == "gpt4")
+    bounds = word_bounds(
+        read_only(data), read_only(offsets), character_classes(), pattern == "gpt4"
+    )
     return np.diff(bounds).tolist()
 
 
@@ -124,7 +126,7 @@ def test_the_length_limit_is_inclusive():
 
 def test_counts_past_32_bits():
     data, bounds = np.frombuffer(b"abcd", np.uint8), np.array([0, 2, 4], np.uint32)
-    words = summed([Words(data, bounds, np.array([9, 2**31]))] * 2)
+    words = sum_counts([WordCounts(data, bounds, np.array([9, 2**31]))] * 2)
     assert words.counts.tolist() == [18, 2**32]
     assert learn_merges(words, [], 257, 2, None) == [(ord("c") - 33, ord("d") - 33, 256)]
 

@@ -24,7 +24,7 @@ from tokenmill.stages.train import Made, Trained, open_tokenizer
 from tokenmill.storage import urls
 from tokenmill.threads import prefetch_map
 from tokenmill.tokenizer import engines
-from tokenmill.tokenizer.model import Tokenizer, own_unk, reserved, yields_reserved
+from tokenmill.tokenizer.model import Tokenizer, dedicated_unk_id, reserved_id_cause, reserved_ids
 from tokenmill.tokenizer.spec import spec_of
 
 
@@ -128,9 +128,9 @@ class _Encoder:
     def __init__(self, tokenizer: Tokenizer, framing: Framing, parallel: bool) -> None:
         self._tokenizer, self._parallel = tokenizer, parallel
         self._before, self._after = tokenizer.special_tokens.frame(framing)
-        self._unk = own_unk(tokenizer)
+        self._unk = dedicated_unk_id(tokenizer)
         self._reserved = np.zeros(tokenizer.vocab_size, bool)
-        self._reserved[list(reserved(tokenizer))] = True
+        self._reserved[list(reserved_ids(tokenizer))] = True
         self._seen = 0
         self.token_type = token_type_for(tokenizer.vocab_size)
         self.lengths: list[NDArray[np.int64]] = []
@@ -172,7 +172,7 @@ class _Encoder:
             np.searchsorted(offsets, places, "right") - 1, return_index=True
         )
         for document, found in zip(documents.tolist(), ids[places[firsts]].tolist(), strict=True):
-            causes[document] = "bad", yields_reserved(self._tokenizer, found)
+            causes[document] = "bad", reserved_id_cause(self._tokenizer, found)
         self.drops += [Drop(self._seen + number, *causes[number]) for number in sorted(causes)]
         kept = np.ones(len(offsets) - 1, bool)
         kept[list(causes)] = False

@@ -26,9 +26,9 @@ from tokenmill.stages.select import TRAIN, Selected, read_verdicts
 from tokenmill.storage import urls
 from tokenmill.tokenizer import training
 from tokenmill.tokenizer.files import tokenizer_files
-from tokenmill.tokenizer.layout import check_layout
 from tokenmill.tokenizer.loading import load
 from tokenmill.tokenizer.model import Tokenizer
+from tokenmill.tokenizer.validation import check_tokenizer
 
 _MOST_COUNT_JOBS = 16
 _LEAST_COUNT_BYTES = 32 << 20
@@ -98,7 +98,7 @@ def train(build: Build, selected: Selected, current: Manifest | None) -> Trained
         build.warn("The tokenizer has changed: models trained on earlier versions have other ids.")
     tokenizer = open_tokenizer(build.store, made)
     tokenizer = dataclasses.replace(tokenizer, model_max_length=settings.model_max_length)
-    check_layout(tokenizer, settings, build.recipe.framing)
+    check_tokenizer(tokenizer, settings, build.recipe.framing)
     return Trained(tokenizer, made, wanted, receipt)
 
 
@@ -199,7 +199,7 @@ def _count(store: str, sample: Sample, settings: Training) -> Counted:
 
 
 def _merge(store: str, counts: list[Counted], settings: TokenizerSettings) -> Made:
-    from tokenmill.tokenizer.bpe.count import Words
+    from tokenmill.tokenizer.bpe.count import WordCounts
 
     columns: Iterator[Any] = (blobs.get_columns(store, counted.words) for counted in counts)
-    return _stored(store, training.train_on_counts(map(Words._make, columns), settings))
+    return _stored(store, training.train_on_counts(map(WordCounts._make, columns), settings))

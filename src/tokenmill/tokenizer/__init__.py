@@ -1,1 +1,1 @@
-"""Tokenizers: loading, training, and the engines that encode with them."""
+"""Loads and trains tokenizers, and encodes text with them."""

@@ -1,9 +1,9 @@
-"""What byte-level BPE tokenizers have in common: their alphabet and their patterns."""
+"""Holds the alphabet that byte-level BPE tokenizers share, and GPT-4's pattern for words."""
 
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 
-# The letter that stands for each byte in a vocabulary, in the order of their ids.
+# A vocabulary spells each byte as a visible letter. These are in the order of their ids.
 LETTERS = {byte: chr(byte) for byte in _VISIBLE}
 LETTERS |= {byte: chr(0x100 + number) for number, byte in enumerate(_HIDDEN)}
 _BYTES = {letter: byte for byte, letter in LETTERS.items()}
@@ -15,5 +15,7 @@ GPT4_PATTERN = (
 
 
 def token_bytes(token: str) -> bytes | None:
-    """The bytes that a token stands for; None if it is not spelled in this alphabet."""
-    return bytes(_BYTES[letter] for letter in token) if set(token) <= _BYTES.keys() else None
+    """Returns the bytes that a token stands for, or None if it is not spelled in this alphabet."""
+    if not set(token) <= _BYTES.keys():
+        return None
+    return bytes(_BYTES[letter] for letter in token)

@@ -1,4 +1,9 @@
-"""Encodes batches of documents: with gigatoken where it is known to agree, else `tokenizers`."""
+"""Encodes batches of documents, with gigatoken where it is known to agree with `tokenizers`.
+
+Both engines have the same attributes. `batch_bytes` is how much text to give them at once, and
+`document_limit` is the size of the largest document that they take. `may_yield_special` says
+whether ordinary text could encode to a special token, so that the ids must be searched for one.
+"""
 
 import functools
 import itertools
@@ -18,53 +23,56 @@ from tokenmill.tokenizer.spec import TokenizerSpec, spec_of
 
 # gigatoken's word cache has no bound. It grows by at most 130 MB for each second of work.
 _RENEW_AFTER_SECONDS = 2.0
-_PROVEN_PATTERNS = (GPT4_PATTERN, GPT4_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}"))  # and Qwen's
+_QWEN_PATTERN = GPT4_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
+_PROVEN_PATTERNS = (GPT4_PATTERN, _QWEN_PATTERN)
 _PROBE = "It's 12345, WE'LL see:\r\n\n\t  naïve 東京 🙂 (x_y)  \n    z   "
-_local = threading.local()
+_this_thread = threading.local()
 
 
-class Tokens(NamedTuple):
+class EncodedBatch(NamedTuple):
+    """The ids of some documents. Document k has those from `offsets[k]` up to `offsets[k + 1]`."""
+
     ids: NDArray[np.uint32]
-    offsets: NDArray[np.int64]  # where each document starts, and the last ends
+    offsets: NDArray[np.int64]
 
 
-class Reference:
-    """`tokenizers` itself, which needs over 100 bytes of memory for each byte of a batch."""
+class ReferenceEngine:
+    """Encodes with `tokenizers`, which needs over 100 bytes of memory for each byte of a batch."""
 
     batch_bytes = 1 << 20
     document_limit = 32 * 10**6
     may_yield_special = True
 
-    def __init__(self, of: TokenizerSpec) -> None:
-        self._traits = of
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self._spec = spec
 
-    def encode(self, texts: Texts, parallel: bool) -> Tokens:
+    def encode(self, texts: Texts, parallel: bool) -> EncodedBatch:
         strings = [text.decode() for text in texts.to_pylist()]
-        encoded = self._traits.encode(strings)
+        encoded = self._spec.encode(strings)
         offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
         ids = itertools.chain.from_iterable(encoding.ids for encoding in encoded)
-        return Tokens(np.fromiter(ids, np.uint32, offsets[-1]), offsets)
+        return EncodedBatch(np.fromiter(ids, np.uint32, offsets[-1]), offsets)
 
 
-class Fast:
-    """gigatoken, reading Arrow's buffers in place."""
+class GigatokenEngine:
+    """Encodes with gigatoken, which reads Arrow's buffers in place."""
 
     batch_bytes = 4 << 20
-    document_limit = 2**31 - 3  # what an index can hold; extract has the lower limit
+    document_limit = 2**31 - 3  # An index can hold no more, and extract has a lower limit.
 
-    def __init__(self, of: TokenizerSpec) -> None:
+    def __init__(self, spec: TokenizerSpec) -> None:
         import gigatoken
 
-        self._traits = of
-        file, self.may_yield_special = _for_gigatoken(of)
+        self._spec = spec
+        file, self.may_yield_special = _for_gigatoken(spec)
         self._encoder = gigatoken.Tokenizer.from_json(file)
         self.seconds_used = 0.0
 
-    def encode(self, texts: Texts, parallel: bool) -> Tokens:
+    def encode(self, texts: Texts, parallel: bool) -> EncodedBatch:
         import awkward as ak
 
-        if self._traits.normalizers:
-            texts = normalized(self._traits, texts)
+        if self._spec.normalizers:
+            texts = normalized(self._spec, texts)
         data, offsets = buffers(texts)
         strings = ak.contents.ListOffsetArray(
             ak.index.Index64(offsets),
@@ -74,18 +82,19 @@ class Fast:
         started = time.monotonic()
         layout = self._encoder.encode_batch(ak.Array(strings), parallel=parallel).layout
         self.seconds_used += time.monotonic() - started
-        return Tokens(np.asarray(layout.content.data), np.asarray(layout.offsets, np.int64))
+        return EncodedBatch(np.asarray(layout.content.data), np.asarray(layout.offsets, np.int64))
 
 
-def engine(file: bytes) -> Fast | Reference:
-    """This thread's engine for a tokenizer.json."""
+def engine(file: bytes) -> GigatokenEngine | ReferenceEngine:
+    """Returns this thread's engine for a tokenizer.json. Call it for each batch, to renew it."""
     if fallback_reason(file):
-        return Reference(spec_of(file))
-    if getattr(_local, "file", None) != file or _local.fast.seconds_used > _RENEW_AFTER_SECONDS:
-        _local.file = _local.fast = None  # frees the old one first
-        _local.fast, _local.file = Fast(spec_of(file)), file
-    fast: Fast = _local.fast
-    return fast
+        return ReferenceEngine(spec_of(file))
+    is_cached = getattr(_this_thread, "file", None) == file
+    if not is_cached or _this_thread.engine.seconds_used > _RENEW_AFTER_SECONDS:
+        _this_thread.file = _this_thread.engine = None  # This frees the old one's memory first.
+        _this_thread.engine, _this_thread.file = GigatokenEngine(spec_of(file)), file
+    cached: GigatokenEngine = _this_thread.engine
+    return cached
 
 
 @functools.cache
@@ -95,29 +104,33 @@ def engine_versions() -> dict[str, str]:
 
 @functools.lru_cache(maxsize=4)
 def fallback_reason(file: bytes) -> str | None:
-    """Why gigatoken cannot be used. It accepts more than it gets right, hence the list."""
-    of = spec_of(file)
-    if of.model["type"] != "BPE":
-        return f"it is a {of.model['type']} model"
-    if len(of.lacking_bytes):
+    """Returns why gigatoken cannot encode for a tokenizer.json, or None if it can.
+
+    The reason completes a sentence that ends in "because". gigatoken accepts more tokenizers than
+    it gets right, so only the kinds that are known to agree are let through.
+    """
+    spec = spec_of(file)
+    if spec.model["type"] != "BPE":
+        return f"it is a {spec.model['type']} model"
+    if len(spec.lacking_bytes):
         return "its vocabulary lacks some bytes"
-    if not (of.lossless and _proven_split(of.splitters)):
+    if not (spec.lossless and _is_proven_split(spec.splitters)):
         return "of its normalizer or pre-tokenizer"
-    if any(_entangled(token, of) for token in of.plain_added):
+    if any(_may_overlap_special(token, spec) for token in spec.plain_added):
         return "of its added tokens"
-    probe = texts_of(
-        [" ".join([_PROBE, *of.special, *(t["content"] for t in of.plain_added)]).encode()]
-    )
+    added = [token["content"] for token in spec.plain_added]
+    probe = texts_of([" ".join([_PROBE, *spec.special, *added]).encode()])
     try:
-        fast = Fast(of).encode(probe, parallel=False)
+        encoded = GigatokenEngine(spec).encode(probe, parallel=False)
     except (RuntimeError, ValueError):
         return "gigatoken does not support it"
-    if not np.array_equal(fast.ids, Reference(of).encode(probe, parallel=False).ids):
+    if not np.array_equal(encoded.ids, ReferenceEngine(spec).encode(probe, parallel=False).ids):
         return "gigatoken gives it other ids"
     return None
 
 
-def _proven_split(splitters: list[dict[str, Any]]) -> bool:
+def _is_proven_split(splitters: list[dict[str, Any]]) -> bool:
+    """Says whether a pre-tokenizer is that of GPT-2, GPT-4 or Qwen, on which the engines agree."""
     match splitters:
         case [{"type": "ByteLevel", "use_regex": True}]:
             return True
@@ -129,54 +142,60 @@ def _proven_split(splitters: list[dict[str, Any]]) -> bool:
     return False
 
 
-def _entangled(token: dict[str, Any], of: TokenizerSpec) -> bool:
-    """Whether an added token could match differently once the special ones are taken out."""
+def _may_overlap_special(token: dict[str, Any], spec: TokenizerSpec) -> bool:
+    """Says whether an added token could match differently once the special ones are taken out."""
     text = token["content"]
-    tails = (special[at:] for special in of.special for at in range(len(special)))
+    tails = (special[at:] for special in spec.special for at in range(len(special)))
     return token["single_word"] or any(t.startswith(text) or text.startswith(t) for t in tails)
 
 
 @functools.lru_cache(maxsize=4)
-def _for_gigatoken(of: TokenizerSpec) -> tuple[str, bool]:
-    """Its NFC differs from the reference's, so it gets no normalizer, and text that is normal."""
-    spec = of.spec | {"added_tokens": of.plain_added, "normalizer": None, "post_processor": None}
-    return msgspec.json.encode(spec).decode(), _can_spell_special(of)
+def _for_gigatoken(spec: TokenizerSpec) -> tuple[str, bool]:
+    """Returns the tokenizer.json to give gigatoken, and whether it can yield a special id.
+
+    The special tokens are left out, so that their spellings are ordinary text. The normalizer is
+    left out because gigatoken's NFC differs from that of `tokenizers`.
+    """
+    changes = {"added_tokens": spec.plain_added, "normalizer": None, "post_processor": None}
+    return msgspec.json.encode(spec.json | changes).decode(), _can_spell_special(spec)
 
 
-def _can_spell_special(of: TokenizerSpec) -> bool:
-    if of.model["ignore_merges"]:
-        return not of.special.keys().isdisjoint(of.model["vocab"])
-    spelled = itertools.chain(LETTERS.values(), map("".join, of.model["merges"]))
-    return not of.special.keys().isdisjoint(spelled)
+def _can_spell_special(spec: TokenizerSpec) -> bool:
+    """Says whether the BPE model can reach a special token from ordinary text."""
+    if spec.model["ignore_merges"]:
+        return not spec.special.keys().isdisjoint(spec.model["vocab"])
+    spelled = itertools.chain(LETTERS.values(), map("".join, spec.model["merges"]))
+    return not spec.special.keys().isdisjoint(spelled)
 
 
-def normalized(of: TokenizerSpec, texts: Texts) -> Texts:
-    """Applies NFC or NFKC as `tokenizers` does, which is slow, only to the lines that need it."""
-    form: Any = of.normalizers[0]
+def normalized(spec: TokenizerSpec, texts: Texts) -> Texts:
+    """Applies NFC or NFKC with `tokenizers`. That is slow, so lines that are normal are skipped."""
+    form: Any = spec.normalizers[0]
 
-    def normal(document: bytes) -> bytes:
+    def normalize_document(document: bytes) -> bytes:
         if document.isascii():
             return document
         lines = document.decode().split("\n")
         return "\n".join(
-            line if unicodedata.is_normalized(form, line) else of.normalize(line) for line in lines
+            line if unicodedata.is_normalized(form, line) else spec.normalize(line)
+            for line in lines
         ).encode()
 
-    return texts_of([normal(document) for document in texts.to_pylist()])
+    return texts_of([normalize_document(document) for document in texts.to_pylist()])
 
 
-def lost_bytes(of: TokenizerSpec, texts: Texts) -> int:
-    """How much of the text the model leaves out."""
-    if not of.drops_text:
+def lost_bytes(spec: TokenizerSpec, texts: Texts) -> int:
+    """Returns how many bytes of these texts the model leaves out, having no token for them."""
+    if not spec.drops_text:
         return 0
-    if of.byte_level and not of.normalizers:
-        return int(np.bincount(buffers(texts)[0], minlength=256)[of.lacking_bytes].sum())
+    if spec.byte_level and not spec.normalizers:
+        return int(np.bincount(buffers(texts)[0], minlength=256)[spec.lacking_bytes].sum())
     lost = 0
-    splitter = of.reference.pre_tokenizer
+    splitter = spec.reference.pre_tokenizer
     for document in texts.to_pylist():
-        text = of.normalize(document.decode())
+        text = spec.normalize(document.decode())
         if splitter:
             text = "".join(piece for piece, _ in splitter.pre_tokenize_str(text))
-        unknown = "".join(letter for letter in text if letter not in of.vocabulary)
-        lost += len(unknown if of.byte_level else unknown.encode())
+        unknown = "".join(letter for letter in text if letter not in spec.vocabulary)
+        lost += len(unknown if spec.byte_level else unknown.encode())
     return lost

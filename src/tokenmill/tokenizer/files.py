@@ -14,26 +14,42 @@ MAX_FILE_BYTES = 256 * 10**6
 
 
 def tokenizer_files(settings: TokenizerSettings) -> dict[str, bytes]:
-    """tokenizer.json and the config files beside it, by name."""
+    """Returns the tokenizer.json that `settings.load` names and its config files, by name."""
     if model := settings.hub_model:
         return _from_hub(model[1], model[2])
     where = settings.load or ""
     access.require("SOURCES", where)
-    parent, name = urls.split(where)
-    if urls.is_web(where) and not name.endswith(".json"):
-        is_file = not storage.stat(urls.join(where, FILE)) if "?" not in where else True
-    else:
-        is_file = storage.stat(where) is not None
-    if not is_file and storage.stat(urls.join(where, FILE)):
-        return {FILE: _read(urls.join(where, FILE)), **_configs(where)}
-    if not is_file and not storage.stat(urls.join(where, "manifest.json")):
-        raise MissingError(
-            f"There is no tokenizer at {where}. Give a {FILE}, its folder, a Hub model id "
-            "or a tokenmill dataset."
-        )
-    if not is_file or b'"format": "tokenmill-v' in (data := _read(where))[:100]:
-        return _from_dataset(where)
-    return {FILE: data, **(_configs(parent) if name == FILE and "?" not in where else {})}
+    return _from_file(where) if _is_file(where) else _from_folder(where)
+
+
+def _is_file(where: str) -> bool:
+    if urls.is_web(where) and not urls.split(where)[1].endswith(".json"):
+        # A web server may answer for a folder too, so look for a tokenizer.json inside it.
+        return "?" in where or not storage.stat(urls.join(where, FILE))
+    return storage.stat(where) is not None
+
+
+def _from_file(url: str) -> dict[str, bytes]:
+    """Reads a tokenizer's file, or the tokenizer of a dataset if the file is a manifest."""
+    data = _read(url)
+    if b'"format": "tokenmill-v' in data[:100]:
+        return _from_dataset(url)
+    folder, name = urls.split(url)
+    if name == FILE and "?" not in url:  # A signature in the query would not fit other files.
+        return {FILE: data, **_configs(folder)}
+    return {FILE: data}
+
+
+def _from_folder(folder: str) -> dict[str, bytes]:
+    url = urls.join(folder, FILE)
+    if storage.stat(url):
+        return {FILE: _read(url), **_configs(folder)}
+    if storage.stat(datasets.current_manifest_url(folder)):
+        return _from_dataset(folder)
+    raise MissingError(
+        f"There is no tokenizer at {folder}. Give a {FILE}, its folder, a Hub model id "
+        "or a tokenmill dataset."
+    )
 
 
 def _read(url: str) -> bytes:

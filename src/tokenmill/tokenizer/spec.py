@@ -1,4 +1,4 @@
-"""What a tokenizer.json says of itself: its ids, what it loses, and how to encode with it."""
+"""Reads from a tokenizer.json which ids it has, what text it loses, and how to encode with it."""
 
 import functools
 from collections.abc import Mapping
@@ -12,52 +12,67 @@ from tokenmill.errors import InputError
 from tokenmill.format.roles import Role, SpecialTokens
 from tokenmill.tokenizer.bytelevel import LETTERS
 
-_BYTES_OF_UTF8 = (*range(0xC0), *range(0xC2, 0xF5))  # Pythia lacks the others, and loses nothing
+# No other byte occurs in UTF-8, so a vocabulary that lacks those, as Pythia's does, loses nothing.
+_BYTES_OF_UTF8 = (*range(0xC0), *range(0xC2, 0xF5))
 
 
-def steps(part: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """The steps of a normalizer, pre-tokenizer or decoder, with sequences laid flat."""
+def components(part: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Returns the parts of a normalizer, pre-tokenizer or decoder, with sequences flattened."""
     if part is None:
         return []
     if part["type"] != "Sequence":
         return [part]
     inner = next(value for value in part.values() if isinstance(value, list))
-    return [step for item in inner for step in steps(item)]
+    return [component for item in inner for component in components(item)]
 
 
 class TokenizerSpec:
+    """A parsed tokenizer.json. Get one from `spec_of`, since parsing is slow.
+
+    Attributes:
+        reference: The tokenizer as `tokenizers` loads it, whose ids are right by definition.
+        json: The file's content, with every default filled in.
+        unassigned_ids: A mask of the ids below `vocab_size` that stand for no token.
+        special: The id of each special token, by its spelling.
+        plain_added: The file's entries for the added tokens that are not special.
+        unk: The id that the model gives to text that it cannot spell, if it has one.
+        lacking_bytes: The bytes for which a byte-level vocabulary has no token.
+    """
+
     def __init__(self, file: bytes) -> None:
         self.reference = tokenizers.Tokenizer.from_buffer(file)
-        self.reference.encode_special_tokens = True  # so their spellings are ordinary text
-        # Written out again, since older files leave out fields such as the model's type.
-        self.spec: dict[str, Any] = msgspec.json.decode(self.reference.to_str())
-        self.model: dict[str, Any] = self.spec["model"]
+        self.reference.encode_special_tokens = True  # This makes their spellings ordinary text.
+        # The file is written out again, since older ones omit fields such as the model's type.
+        self.json: dict[str, Any] = msgspec.json.decode(self.reference.to_str())
+        self.model: dict[str, Any] = self.json["model"]
         self.vocabulary: dict[str, int] = self.reference.get_vocab()
         self.vocab_size = max(self.vocabulary.values(), default=0) + 1
-        self.gaps = np.ones(self.vocab_size, bool)  # the ids that stand for no token
-        self.gaps[list(self.vocabulary.values())] = False
+        self.unassigned_ids = np.ones(self.vocab_size, bool)
+        self.unassigned_ids[list(self.vocabulary.values())] = False
 
-        added = self.spec["added_tokens"]
-        self.special: dict[str, int] = {t["content"]: t["id"] for t in added if t["special"]}
-        self.plain_added: list[dict[str, Any]] = [t for t in added if not t["special"]]
+        added = self.json["added_tokens"]
+        self.special: dict[str, int] = {
+            token["content"]: token["id"] for token in added if token["special"]
+        }
+        self.plain_added: list[dict[str, Any]] = [token for token in added if not token["special"]]
         self.unk: int | None = self.model.get("unk_id")
         if self.unk is None:
             self.unk = self.vocabulary.get(self.model.get("unk_token") or "")
 
-        self.normalizers = [step["type"] for step in steps(self.spec["normalizer"])]
-        self.splitters = steps(self.spec["pre_tokenizer"])
-        self.byte_level = any(step["type"] == "ByteLevel" for step in self.splitters)
+        self.normalizers = [component["type"] for component in components(self.json["normalizer"])]
+        self.splitters = components(self.json["pre_tokenizer"])
+        self.byte_level = any(component["type"] == "ByteLevel" for component in self.splitters)
         lacking = [byte for byte in _BYTES_OF_UTF8 if LETTERS[byte] not in self.vocabulary]
         self.lacking_bytes = np.array(lacking if self.byte_level else [], np.int64)
 
     @property
     def drops_text(self) -> bool:
         """Whether the model leaves out what it has no token for, with no unk in its place."""
-        covered = self.model.get("byte_fallback") or self.whole_alphabet
+        covered = self.model.get("byte_fallback") or self.has_every_byte
         return self.model["type"] == "BPE" and self.unk is None and not covered
 
     @property
-    def whole_alphabet(self) -> bool:
+    def has_every_byte(self) -> bool:
         return self.byte_level and not len(self.lacking_bytes)
 
     @property
@@ -65,10 +80,11 @@ class TokenizerSpec:
         """Whether decoding must give back the normalized text."""
         return (
             self.model["type"] == "BPE"
-            and self.whole_alphabet
+            and self.has_every_byte
             and not (self.model["continuing_subword_prefix"] or self.model["end_of_word_suffix"])
             and self.normalizers in ([], ["NFC"], ["NFKC"])
-            and [step["type"] for step in steps(self.spec["decoder"])] == ["ByteLevel"]
+            and [component["type"] for component in components(self.json["decoder"])]
+            == ["ByteLevel"]
             and all(map(_keeps_text, self.splitters))
             and all(
                 token["content"].isascii()
@@ -79,6 +95,7 @@ class TokenizerSpec:
         )
 
     def roles(self, spellings: Mapping[Role, str]) -> SpecialTokens:
+        """Looks up the id of each role's spelling."""
         ids: dict[str, int] = {role: self.special[token] for role, token in spellings.items()}
         return SpecialTokens(ids, dict(zip(ids, spellings.values(), strict=True)))
 
@@ -86,7 +103,7 @@ class TokenizerSpec:
         try:
             return list(self.reference.encode_batch_fast(texts, add_special_tokens=False))
         except Exception as error:
-            if type(error) is not Exception:  # its own errors have no class
+            if type(error) is not Exception:  # `tokenizers` raises plain Exceptions.
                 raise
             raise InputError(
                 f"The tokenizer cannot encode this text: {error}. It needs an unk token that is "
@@ -98,10 +115,14 @@ class TokenizerSpec:
         return str(normalizer.normalize_str(text)) if normalizer else text
 
 
-def _keeps_text(step: dict[str, Any]) -> bool:
-    if step["type"] == "ByteLevel":
-        return not step["add_prefix_space"]
-    return step["type"] in ("Split", "Digits", "Punctuation") and step.get("behavior") != "Removed"
+def _keeps_text(component: dict[str, Any]) -> bool:
+    """Says whether a pre-tokenizer only splits text, without adding or removing any."""
+    if component["type"] == "ByteLevel":
+        return not component["add_prefix_space"]
+    return (
+        component["type"] in ("Split", "Digits", "Punctuation")
+        and component.get("behavior") != "Removed"
+    )
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,4 +1,4 @@
-"""Trains byte-level BPE. Our trainer and that of `tokenizers` write the same file."""
+"""Trains byte-level BPE, with tokenmill's trainer or that of `tokenizers`. Both give one file."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.spec import spec_of
 
 if TYPE_CHECKING:
-    from tokenmill.tokenizer.bpe.count import Words
+    from tokenmill.tokenizer.bpe.count import WordCounts
 
 # `tokenizers` gets through this much in about the time that compiling the kernels takes.
 WORTH_COMPILING = 16 * 10**6
@@ -25,11 +25,12 @@ _BATCH_BYTES = 1 << 20
 
 
 def suits_kernels(training: Training, sample_bytes: int) -> bool:
+    """Says whether tokenmill's compiled trainer can train on this sample, and is worth starting."""
     return training.split_pattern in NAMED_PATTERNS and sample_bytes >= WORTH_COMPILING
 
 
 def train(sample: Iterable[Texts], settings: TokenizerSettings) -> Tokenizer:
-    """Trains in this process, on a sample of unknown size."""
+    """Trains in this process, after reading enough of the sample to choose a trainer."""
     rest = iter(sample)
     start: list[Texts] = []
     size = 0
@@ -43,13 +44,16 @@ def train(sample: Iterable[Texts], settings: TokenizerSettings) -> Tokenizer:
 
 
 def train_with_reference(sample: Iterable[Texts], settings: TokenizerSettings) -> Tokenizer:
+    """Trains with the trainer of `tokenizers`, which takes any split pattern."""
     training = settings.training
+    # The recipe's limit is inclusive, and that of `tokenizers` is not.
+    length_limit = training.max_token_length + 1 if training.max_token_length else None
     trainer = trainers.BpeTrainer(
         vocab_size=training.vocab_size,
         min_frequency=training.min_frequency,
-        special_tokens=_special(settings),
+        special_tokens=_special_spellings(settings),
         initial_alphabet=list(LETTERS.values()),
-        max_token_length=training.max_token_length and training.max_token_length + 1,  # exclusive
+        max_token_length=length_limit,
         show_progress=False,
     )
     failures: list[BaseException] = []
@@ -59,41 +63,43 @@ def train_with_reference(sample: Iterable[Texts], settings: TokenizerSettings) -
             for texts in sample:
                 for batch in batches(texts, _BATCH_BYTES):
                     yield [text.decode() for text in batch.to_pylist()]
-        except BaseException as error:  # raised below, since it must not unwind through Rust
+        except BaseException as error:  # It is raised below, so as not to unwind through Rust.
             failures.append(error)
 
-    untrained = _pipeline(training, models.BPE())
+    untrained = _assemble(training, models.BPE())
     untrained.train_from_iterator(strings(), trainer)
     if failures:
         raise failures[0]
-    return _finished(untrained, settings)
+    return _with_roles(untrained, settings)
 
 
-def count_words(sample: Iterable[Texts], training: Training) -> "Words":
-    """The first step of our trainer. Parts of a sample can be counted apart."""
-    from tokenmill.tokenizer.bpe.count import Tally
+def count_words(sample: Iterable[Texts], training: Training) -> "WordCounts":
+    """Counts the words of a sample, or of one part of it, for `train_on_counts`."""
+    from tokenmill.tokenizer.bpe.count import WordCounter
 
-    blank = spec_of(_pipeline(training, models.BPE()).to_str().encode())
-    tally = Tally()
+    untrained = spec_of(_assemble(training, models.BPE()).to_str().encode())
+    counter = WordCounter()
     for texts in sample:
         for batch in batches(texts, _BATCH_BYTES):
-            data, offsets = buffers(normalized(blank, batch) if blank.normalizers else batch)
-            tally.add_text(data, offsets, gpt4=training.split_pattern == "gpt4")
-    return tally.words()
+            data, offsets = buffers(
+                normalized(untrained, batch) if untrained.normalizers else batch
+            )
+            counter.add_text(data, offsets, gpt4=training.split_pattern == "gpt4")
+    return counter.words()
 
 
-def train_on_counts(parts: Iterable["Words"], settings: TokenizerSettings) -> Tokenizer:
-    """The second step: sums the counts and merges."""
-    from tokenmill.tokenizer.bpe.count import summed
+def train_on_counts(parts: Iterable["WordCounts"], settings: TokenizerSettings) -> Tokenizer:
+    """Trains with tokenmill's trainer on the word counts of all parts of a sample."""
+    from tokenmill.tokenizer.bpe.count import sum_counts
     from tokenmill.tokenizer.bpe.merge import learn_merges
 
     training = settings.training
-    tokens = [*_special(settings), *LETTERS.values()]
-    words = summed(parts)
-    pa.default_memory_pool().release_unused()  # what reading the sample left behind
+    tokens = [*_special_spellings(settings), *LETTERS.values()]
+    words = sum_counts(parts)
+    pa.default_memory_pool().release_unused()  # Merging needs the memory that reading used.
     learned = learn_merges(
         words,
-        [token_bytes(token) or b"" for token in _special(settings)],
+        [token_bytes(token) or b"" for token in _special_spellings(settings)],
         training.vocab_size,
         training.min_frequency,
         training.max_token_length,
@@ -101,19 +107,20 @@ def train_on_counts(parts: Iterable["Words"], settings: TokenizerSettings) -> To
     merges = []
     for left, right, merged in learned:
         merges.append((tokens[left], tokens[right]))
-        if merged == len(tokens):  # else it spells a special token, and has that id
+        if merged == len(tokens):  # Otherwise it spells a special token, and has that id.
             tokens.append(tokens[left] + tokens[right])
     model = models.BPE({token: number for number, token in enumerate(tokens)}, merges)
-    trained = _pipeline(training, model)
-    trained.add_special_tokens(_special(settings))
-    return _finished(trained, settings)
+    trained = _assemble(training, model)
+    trained.add_special_tokens(_special_spellings(settings))
+    return _with_roles(trained, settings)
 
 
-def _special(settings: TokenizerSettings) -> list[str]:
+def _special_spellings(settings: TokenizerSettings) -> list[str]:
     return [*settings.spellings.values(), *settings.extra_special_tokens]
 
 
-def _pipeline(training: Training, model: models.BPE) -> tokenizers.Tokenizer:
+def _assemble(training: Training, model: models.BPE) -> tokenizers.Tokenizer:
+    """Returns a model with the normalizer, pre-tokenizer and decoder that the recipe asks for."""
     built = tokenizers.Tokenizer(model)
     if training.normalizer != "none":
         built.normalizer = normalizers.NFC() if training.normalizer == "nfc" else normalizers.NFKC()
@@ -131,6 +138,6 @@ def _pipeline(training: Training, model: models.BPE) -> tokenizers.Tokenizer:
     return built
 
 
-def _finished(trained: tokenizers.Tokenizer, settings: TokenizerSettings) -> Tokenizer:
+def _with_roles(trained: tokenizers.Tokenizer, settings: TokenizerSettings) -> Tokenizer:
     file = trained.to_str(pretty=True).encode()
     return Tokenizer(file, spec_of(file).roles(settings.spellings), settings.model_max_length)

@@ -1,1 +1,1 @@
-"""Our BPE trainer: split text into words, count them, and merge on the counts."""
+"""tokenmill's BPE trainer splits text into words, counts them, and learns merges from that."""

@@ -11,7 +11,7 @@ from tokenmill.tokenizer.spec import spec_of
 
 
 def misplaced_roles(tokenizer: Tokenizer) -> Iterator[str]:
-    """Two roles can pass with one id only if they were declared with one spelling."""
+    """Yields a clause for each role whose id or spelling is not the one in the tokenizer's file."""
     special = spec_of(tokenizer.file).special
     for role, number in tokenizer.special_tokens.ids.items():
         spelling = tokenizer.special_tokens.spellings[role]
@@ -21,7 +21,8 @@ def misplaced_roles(tokenizer: Tokenizer) -> Iterator[str]:
             yield f"{role} is declared as id {number}, but {quoted(spelling)} is {found}"
 
 
-def _departures(tokenizer: Tokenizer, settings: TokenizerSettings) -> Iterator[str]:
+def _differences_from_recipe(tokenizer: Tokenizer, settings: TokenizerSettings) -> Iterator[str]:
+    """Yields a clause for each special token that is not as the recipe describes it."""
     special = spec_of(tokenizer.file).special
     for role, spelling in settings.spellings.items():
         if tokenizer.special_tokens.spellings.get(role) != spelling:
@@ -33,12 +34,18 @@ def _departures(tokenizer: Tokenizer, settings: TokenizerSettings) -> Iterator[s
             yield f"{quoted(token)} has id {special[token]}, not {number}"
 
 
-def check_layout(tokenizer: Tokenizer, settings: TokenizerSettings, framing: Framing) -> None:
-    if problems := [*misplaced_roles(tokenizer), *_departures(tokenizer, settings)]:
+def check_tokenizer(tokenizer: Tokenizer, settings: TokenizerSettings, framing: Framing) -> None:
+    """Raises unless the tokenizer agrees with its file, the recipe and the framing."""
+    if problems := [*misplaced_roles(tokenizer), *_differences_from_recipe(tokenizer, settings)]:
         raise DatasetError(
             f"The tokenizer's special tokens are wrong: {'; '.join(problems)}. "
             "Build again with --retrain."
         )
+    _require_framing_roles(tokenizer, framing)
+    _require_as_expected(tokenizer, settings)
+
+
+def _require_framing_roles(tokenizer: Tokenizer, framing: Framing) -> None:
     ids = tokenizer.special_tokens.ids
     for needed in ("bos", "eos"):
         if needed in framing and needed not in ids:
@@ -47,6 +54,11 @@ def check_layout(tokenizer: Tokenizer, settings: TokenizerSettings, framing: Fra
                 f"(its roles: {listed(ids)}). Name a token for it under "
                 "tokenizer.special_tokens, or choose another framing."
             )
+
+
+def _require_as_expected(tokenizer: Tokenizer, settings: TokenizerSettings) -> None:
+    """Checks the ids and the hash that the recipe pins under `tokenizer.expect`."""
+    ids = tokenizer.special_tokens.ids
     remedy = "Check that this is the right tokenizer, or change tokenizer.expect."
     for role, number in settings.expect.special_token_ids.items():
         if ids.get(role) != number:
