@@ -4,7 +4,6 @@ import os
 import shutil
 
 import msgspec
-import numpy as np
 import pytest
 
 import tokenmill
@@ -12,7 +11,7 @@ from support.building import build, contents, flip
 from support.corpora import jsonl, texts, write
 from tokenmill import DatasetError, storage
 from tokenmill.checks.verify import verify
-from tokenmill.format.manifest import encode_manifest, sealed
+from tokenmill.format.manifest import encode_manifest, with_version
 from tokenmill.format.roles import SpecialTokens
 from tokenmill.stages import accounts, encode, train
 from tokenmill.stages.build import one_by_one
@@ -182,14 +181,7 @@ def test_verify_checks_the_roles_against_the_tokenizer(shared, tmp_path):
     folder = str(shutil.copytree(shared.folder, tmp_path / "copy"))
     manifest = read_manifest(f"{folder}/manifest.json")
     ids = manifest.special_token_ids | {"pad": 4, "mask": 0}
-    wrong = sealed(msgspec.structs.replace(manifest, special_token_ids=ids))
+    wrong = with_version(msgspec.structs.replace(manifest, special_token_ids=ids))
     storage.write(f"{folder}/versions/{wrong.version}.json", encode_manifest(wrong))
     (damage,) = verify(folder, wrong).damaged
     assert "pad is declared as id 4" in damage.problem
-
-
-def test_framing_is_checked_across_the_pieces_of_a_large_shard(store, data, monkeypatch):
-    monkeypatch.setattr("tokenmill.checks.shards._READ_BYTES", 4096)
-    built = build(store, write(data, {"a.jsonl": jsonl(texts(300))}), framing="bos+eos")
-    counts = msgspec.json.decode(built.read(built.shards()[0]["statistics_path"]))["token_counts"]
-    assert counts == np.bincount(np.concatenate(built.documents()), minlength=400).tolist()

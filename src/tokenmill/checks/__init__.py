@@ -1,1 +1,1 @@
-"""The checks that a build makes before it publishes, and that `verify` makes afterwards."""
+"""Holds the checks that a build makes before it publishes, and that `verify` makes afterwards."""

@@ -1,4 +1,8 @@
-"""Checks every token of a stored shard, in one pass that also gives its details."""
+"""Checks every token of a stored shard, in one pass that also gives its hashes and statistics.
+
+A problem is a clause that follows a file's name, such as "is missing". Each function that looks for
+one returns None if all is well.
+"""
 
 import hashlib
 from collections.abc import Iterator
@@ -17,11 +21,11 @@ from tokenmill.format.index import decode_index
 from tokenmill.format.manifest import token_type_for
 from tokenmill.format.roles import Framing
 from tokenmill.threads import prefetch_map
-from tokenmill.tokenizer.model import Tokenizer, reserved
+from tokenmill.tokenizer.model import Tokenizer, reserved_ids
 from tokenmill.tokenizer.spec import spec_of
 
 _READ_BYTES = 4 << 20
-_COUNT_TOKENS = 1 << 18  # np.bincount widens its input; this much stays in the cache
+_COUNT_TOKENS = 1 << 18  # np.bincount widens its input, and this much fits the CPU's cache.
 
 CHECKS = (
     "Each role has its declared id and spelling",
@@ -33,26 +37,31 @@ CHECKS = (
 )
 
 
-class Expected(NamedTuple):
+class ExpectedShard(NamedTuple):
+    """The hashes and counts that a shard and its index should have."""
+
     sha256: str
     index_sha256: str
     token_count: int
     document_count: int
 
 
-class Scan(NamedTuple):
-    problems: dict[str, str]  # by URL. With any, the rest means nothing.
-    offsets: NDArray[np.int64]
-    chunks: bytes
+class ShardScan(NamedTuple):
+    """What a pass over a shard found. If it has any problems, the other fields mean nothing."""
+
+    problems: dict[str, str]  # The keys are the URLs of the shard and of its index.
+    offsets: NDArray[np.int64]  # These say where each document starts, and where the last ends.
+    chunks: bytes  # These are the chunk hashes with which a loader checks its reads.
     statistics: Statistics
 
 
 def size_problem(found: int | None, size: int | None) -> str | None:
+    """Compares a file's size, which is None if it is missing, with the right size, if known."""
     if found is None:
         return "is missing"
-    if not found and size is None:
-        return "is empty"
-    return None if size in (None, found) else f"has {found:,} bytes, not {size:,}"
+    if size is None:
+        return "is empty" if found == 0 else None
+    return None if found == size else f"has {found:,} bytes, not {size:,}"
 
 
 def hash_problem(found: str, wanted: str) -> str | None:
@@ -64,94 +73,106 @@ def content_problem(data: bytes | None, wanted: str) -> str | None:
 
 
 def scan_shard(
-    url: str, index_url: str, expected: Expected, tokenizer: Tokenizer, framing: Framing
-) -> Scan:
+    url: str, index_url: str, expected: ExpectedShard, tokenizer: Tokenizer, framing: Framing
+) -> ShardScan:
+    """Reads a shard and its index, and checks their sizes, their hashes and every token."""
     token_type = token_type_for(tokenizer.vocab_size)
     size = expected.token_count * token_type.itemsize
     offsets, index_problem = _read_index(index_url, expected, token_type.itemsize)
-    contents = _Contents(tokenizer, framing, offsets)
+    checker = _TokenChecker(tokenizer, framing, offsets)
     chunks = []
-    entry = storage.stat(url)
-    problem = size_problem(entry.size if entry else None, size)
+    file = storage.stat(url)
+    problem = size_problem(file.size if file else None, size)
     if not problem:
         digest = hashlib.sha256()
-        for start, data in _pieces(url, size):
+        for start, data in _read_in_pieces(url, size):
             digest.update(data)
             chunks.append(details.chunk_hashes(data, details.chunk_size(size)))
             if not (problem or index_problem):
                 tokens = np.frombuffer(data, token_type, len(data) // token_type.itemsize)
-                problem = contents.problem(tokens, start // token_type.itemsize)
+                problem = checker.problem(tokens, start // token_type.itemsize)
             progress.advance(len(data))
+        # A wrong hash explains any wrong token, so it is the problem to report.
         problem = hash_problem(digest.hexdigest(), expected.sha256) or problem
-    lengths = np.bincount(np.ceil(np.log2(np.diff(offsets))).astype(np.int64))
-    problems = {
-        where: found for where, found in ((url, problem), (index_url, index_problem)) if found
-    }
-    statistics = Statistics(contents.counts.tolist(), lengths.tolist())
-    return Scan(problems, offsets, b"".join(chunks), statistics)
+    problems = {}
+    if problem:
+        problems[url] = problem
+    if index_problem:
+        problems[index_url] = index_problem
+    length_counts = np.bincount(np.ceil(np.log2(np.diff(offsets))).astype(np.int64))
+    statistics = Statistics(checker.counts.tolist(), length_counts.tolist())
+    return ShardScan(problems, offsets, b"".join(chunks), statistics)
 
 
 def _read_index(
-    url: str, expected: Expected, token_size: int
+    url: str, expected: ExpectedShard, token_size: int
 ) -> tuple[NDArray[np.int64], str | None]:
-    data, nothing = storage.read_if_present(url), np.zeros(1, np.int64)
+    """Returns the documents' offsets and the index's problem, if it has one."""
+    data, no_offsets = storage.read_if_present(url), np.zeros(1, np.int64)
     if problem := content_problem(data, expected.index_sha256):
-        return nothing, problem
+        return no_offsets, problem
     try:
         offsets = decode_index(data or b"", token_size, url)
     except DatasetError:
-        return nothing, "is not a well-formed index"
+        return no_offsets, "is not a well-formed index"
     if (len(offsets) - 1, offsets[-1]) != (expected.document_count, expected.token_count):
-        return nothing, (
+        return no_offsets, (
             f"gives {len(offsets) - 1:,} documents and {offsets[-1]:,} tokens, not "
             f"{expected.document_count:,} and {expected.token_count:,}"
         )
     return offsets, None
 
 
-def _pieces(url: str, size: int) -> Iterator[tuple[int, bytes]]:
-    step = max(_READ_BYTES, details.chunk_size(size))
-    width = min(3, storage.io_concurrency(url))
+def _read_in_pieces(url: str, size: int) -> Iterator[tuple[int, bytes]]:
+    """Yields a shard's bytes in pieces of whole chunks, each with its offset."""
+    piece_size = max(_READ_BYTES, details.chunk_size(size))
+    concurrency = min(3, storage.io_concurrency(url))
     return prefetch_map(
-        lambda at: (at, storage.read(url, at, min(at + step, size))), range(0, size, step), width
+        lambda at: (at, storage.read(url, at, min(at + piece_size, size))),
+        range(0, size, piece_size),
+        concurrency,
     )
 
 
-class _Contents:
+class _TokenChecker:
+    """Checks the framing and the ids of a shard piece by piece, and counts each id in `counts`."""
+
     def __init__(self, tokenizer: Tokenizer, framing: Framing, offsets: NDArray[np.int64]) -> None:
-        self._offsets, self._spellings = offsets, reserved(tokenizer)
+        self._offsets, self._spellings = offsets, reserved_ids(tokenizer)
         before, after = tokenizer.special_tokens.frame(framing)
-        self._marks = [("start with bos", offsets[:-1], token) for token in before]
-        self._marks += [("end with eos", offsets[1:] - 1, token) for token in after]
-        self._forbidden = spec_of(tokenizer.file).gaps.copy()
+        # Each mark says what a document must do, at which positions, and with which id.
+        self._frame_marks = [("start with bos", offsets[:-1], token) for token in before]
+        self._frame_marks += [("end with eos", offsets[1:] - 1, token) for token in after]
+        self._forbidden = spec_of(tokenizer.file).unassigned_ids.copy()
         self._forbidden[list(self._spellings)] = True
         self.counts = np.zeros(tokenizer.vocab_size, np.int64)
 
     def problem(self, tokens: NDArray[Any], first: int) -> str | None:
-        """Looks at the tokens from number `first` on."""
+        """Checks one piece, whose first token is at the position `first` in the shard."""
         if len(tokens) and tokens.max() >= len(self.counts):
-            return self._stray(tokens, first, int(np.argmax(tokens >= len(self.counts))))
+            return self._describe_stray(tokens, first, int(np.argmax(tokens >= len(self.counts))))
         counts = np.zeros_like(self.counts)
         for at in range(0, len(tokens), _COUNT_TOKENS):
             counts += np.bincount(tokens[at : at + _COUNT_TOKENS], minlength=len(counts))
         self.counts += counts
         frames = []
-        for what, places, token in self._marks:
-            low, high = np.searchsorted(places, [first, first + len(tokens)])
-            frames.append(places[low:high] - first)
+        for what, positions, token in self._frame_marks:
+            low, high = np.searchsorted(positions, [first, first + len(tokens)])
+            frames.append(positions[low:high] - first)
             if len(wrong := np.flatnonzero(tokens[frames[-1]] != token)):
                 return (
                     f"has a document, number {low + wrong[0]:,}, that does not {what} (id {token})"
                 )
             counts[token] -= high - low
+        # With the framing subtracted, the counts show a stray id without another pass.
         if not counts[self._forbidden].any():
             return None
         strays = self._forbidden[tokens]
-        for places in frames:
-            strays[places] = False
-        return self._stray(tokens, first, int(np.argmax(strays)))
+        for positions in frames:
+            strays[positions] = False
+        return self._describe_stray(tokens, first, int(np.argmax(strays)))
 
-    def _stray(self, tokens: NDArray[Any], first: int, at: int) -> str:
+    def _describe_stray(self, tokens: NDArray[Any], first: int, at: int) -> str:
         token = int(tokens[at])
         document = np.searchsorted(self._offsets, first + at, "right") - 1
         if token in self._spellings:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from tokenmill import storage
 from tokenmill.checks.excerpts import excerpt_problem
-from tokenmill.checks.shards import Expected, scan_shard
+from tokenmill.checks.shards import ExpectedShard, scan_shard
 from tokenmill.errors import DatasetError
 from tokenmill.format.roles import Framing
 from tokenmill.stages import blobs
@@ -56,7 +56,9 @@ def validate_shard(
 ) -> Validated:
     tokenizer = open_tokenizer(store, made)
     url = urls.join(store, files.tokens.path)
-    expected = Expected(files.sha256, files.index_sha256, files.token_count, files.document_count)
+    expected = ExpectedShard(
+        files.sha256, files.index_sha256, files.token_count, files.document_count
+    )
     scan = scan_shard(url, urls.join(store, files.index.path), expected, tokenizer, framing)
     problems = [f"{where} {problem}" for where, problem in scan.problems.items()]
     if files.document_count + len(shard.encoded.drops) != shard.plan.count:
