@@ -17,7 +17,7 @@ from tokenmill.export import export
 def exported(shared, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.export.formats.FILE_TOKENS", 50_000)
     monkeypatch.setattr("tokenmill.export.formats._ROW_GROUP_TOKENS", 20_000)
-    monkeypatch.setattr("tokenmill.export.source._RUN_TOKENS", 7000)
+    monkeypatch.setattr("tokenmill.export.source._BATCH_TOKENS", 7000)
 
     def folder(format, **options):
         export(shared.folder, format, target := tmp_path / f"{format}{options}", **options)

@@ -49,12 +49,12 @@ def test_each_build_publishes_the_report_that_the_command_draws(cli, shared, tmp
 
 def test_the_figures_are_those_of_the_tokens(shared):
     manifest, documents = read_manifest(shared.result.manifest), shared.documents()
-    totals = figures.totals(shared.folder, manifest)
+    totals = figures.train_totals(shared.folder, manifest)
     assert (
         totals.token_counts.tolist()
         == np.bincount(np.concatenate(documents), minlength=400).tolist()
     )
-    for context, share in figures.fitting(totals.length_counts).items():
+    for context, share in figures.share_within_contexts(totals.length_counts).items():
         assert share == pytest.approx(np.mean([len(ids) <= context for ids in documents]))
     held = [text for text in shared.texts("validation") if text.startswith("Text 0-")]
     tokens = sum(map(len, shared.reference().encode_batch(held)))

@@ -1,4 +1,4 @@
-"""One function for each format. Each writes all splits into a folder."""
+"""Holds one function for each export format, which writes all splits into a folder."""
 
 import itertools
 import json
@@ -13,19 +13,20 @@ import numpy as np
 from tokenmill.checks.verify import verify
 from tokenmill.display import quoted
 from tokenmill.errors import UsageError
-from tokenmill.export.source import Export, Run, Tokens, recut
+from tokenmill.export.source import DocumentBatch, ExportSource, Tokens, recut
 from tokenmill.format.manifest import Manifest
 from tokenmill.loader.batch import IGNORED, padding_id
 from tokenmill.storage import urls
 
-FILE_TOKENS = 250 * 10**6  # llm.c reads files under 2 GiB
+FILE_TOKENS = 250 * 10**6  # llm.c reads only files under 2 GiB.
 _ROW_GROUP_TOKENS = 4 << 20
+# llm.c's header starts with a magic number and a version, which depend on the bytes per token.
 _LLMC_HEADERS = {2: (20240520, 1), 4: (20240801, 7)}
 
 
 def _write(path: Path, parts: Iterable[Tokens]) -> None:
     path.parent.mkdir(exist_ok=True)
-    with path.open("xb") as file:  # two splits must not share a name
+    with path.open("xb") as file:  # This fails rather than overwrite another split's file.
         for part in parts:
             file.write(part.data)
 
@@ -34,7 +35,8 @@ def _write_json(path: Path, fields: dict[str, Any]) -> None:
     path.write_text(json.dumps(fields, indent=2) + "\n")
 
 
-def _facts(job: Export) -> dict[str, Any]:
+def _metadata(source: ExportSource) -> dict[str, Any]:
+    """Returns what a trainer needs to know about the tokens, for the JSON file beside them."""
     names = (
         "name",
         "version",
@@ -44,17 +46,20 @@ def _facts(job: Export) -> dict[str, Any]:
         "special_token_ids",
         "tokenizer_sha256",
     )
-    return {name: getattr(job.files.manifest, name) for name in names} | {"shuffle_seed": job.seed}
+    fields = {name: getattr(source.files.manifest, name) for name in names}
+    return fields | {"shuffle_seed": source.seed}
 
 
-def _short(split: str) -> str:
+def _short_name(split: str) -> str:
     return "val" if split == "validation" else split
 
 
-def _names(job: Export, name_of: Callable[[str], str], taken: Iterable[str] = ()) -> dict[str, str]:
-    """What each split is called in the export."""
+def _exported_names(
+    source: ExportSource, name_of: Callable[[str], str], taken: Iterable[str] = ()
+) -> dict[str, str]:
+    """Returns each split's name in the export, and refuses names that clash or are in `taken`."""
     names: dict[str, str] = {}
-    for split in job.files.manifest.splits:
+    for split in source.files.manifest.splits:
         if (name := name_of(split)) in (*taken, *names.values()):
             raise UsageError(
                 f"Split {quoted(split)} would be called {quoted(name)} in this format, and that "
@@ -64,22 +69,24 @@ def _names(job: Export, name_of: Callable[[str], str], taken: Iterable[str] = ()
     return names
 
 
-def nanogpt(job: Export, folder: Path) -> None:
-    manifest = job.files.manifest
+def nanogpt(source: ExportSource, folder: Path) -> None:
+    """Writes one .bin file for each split, and meta.json."""
+    manifest = source.files.manifest
     if manifest.dtype != "uint16":
         raise UsageError(
             "nanoGPT reads only uint16, and this dataset is uint32. Use --format flat."
         )
-    for split, name in _names(job, _short).items():
-        _write(folder / f"{name}.bin", job.tokens(split))
-    counts = {_short(name): split.token_count for name, split in manifest.splits.items()}
-    _write_json(folder / "meta.json", _facts(job) | {"token_counts": counts})
+    for split, name in _exported_names(source, _short_name).items():
+        _write(folder / f"{name}.bin", source.tokens(split))
+    counts = {_short_name(name): split.token_count for name, split in manifest.splits.items()}
+    _write_json(folder / "meta.json", _metadata(source) | {"token_counts": counts})
 
 
-def flat(job: Export, folder: Path) -> None:
-    manifest = job.files.manifest
+def flat(source: ExportSource, folder: Path) -> None:
+    """Writes one .bin file for each split, with a .json file that describes it."""
+    manifest = source.files.manifest
     for name, split in manifest.splits.items():
-        _write(folder / f"{name}.bin", job.tokens(name))
+        _write(folder / f"{name}.bin", source.tokens(name))
         counts = {
             "split": name,
             "token_count": split.token_count,
@@ -87,114 +94,131 @@ def flat(job: Export, folder: Path) -> None:
         }
         _write_json(
             folder / f"{name}.json",
-            _facts(job) | counts | {"source_files": _sources(manifest, name)},
+            _metadata(source) | counts | {"source_files": _source_files(manifest, name)},
         )
 
 
-def _sources(manifest: Manifest, split: str) -> list[dict[str, Any]]:
-    """The files of each source that has documents in a split."""
+def _source_files(manifest: Manifest, split: str) -> list[dict[str, Any]]:
+    """Lists the files of each source that has documents in a split."""
     names = {shard.source for shard in manifest.splits[split].shards}
     return [
-        {"source": source.name, "path": file.path, "size": file.size, "sha256": file.sha256}
-        for source in manifest.sources
-        if source.name in names
-        for file in source.files
+        {"source": record.name, "path": file.path, "size": file.size, "sha256": file.sha256}
+        for record in manifest.sources
+        if record.name in names
+        for file in record.files
     ]
 
 
-def llmc(job: Export, folder: Path) -> None:
-    """The files are of even size, since llm.c refuses one that is shorter than a batch."""
-    manifest = job.files.manifest
-    for name, short in _names(job, _short).items():
+def llmc(source: ExportSource, folder: Path) -> None:
+    """Writes llm.c's files, in equal sizes because it refuses one that is shorter than a batch."""
+    manifest = source.files.manifest
+    for name, short in _exported_names(source, _short_name).items():
         split = manifest.splits[name]
         count = -(-split.token_count // FILE_TOKENS)
         sizes = [(split.token_count + number) // count for number in range(count)]
-        for number, pieces in itertools.groupby(recut(job.tokens(name), sizes), itemgetter(0)):
+        for number, slices in itertools.groupby(recut(source.tokens(name), sizes), itemgetter(0)):
             header = np.zeros(256, "<i4")
             header[:3] = *_LLMC_HEADERS[manifest.token_type.itemsize], sizes[number]
             path = folder / f"{manifest.name}_{short}_{number:06}.bin"
-            _write(path, itertools.chain([header], map(itemgetter(1), pieces)))
+            _write(path, itertools.chain([header], map(itemgetter(1), slices)))
 
 
-def _files(runs: Iterator[Run]) -> Iterator[Iterator[Run]]:
-    """Groups whole documents into files. Each group must be used up before the next."""
+def _group_into_files(batches: Iterator[DocumentBatch]) -> Iterator[Iterator[DocumentBatch]]:
+    """Groups batches into files of about FILE_TOKENS. Use up each group before taking the next."""
 
-    def file(first: Run) -> Iterator[Run]:
+    def file(first: DocumentBatch) -> Iterator[DocumentBatch]:
         size = 0
-        for run in itertools.chain([first], runs):
-            yield run
-            if (size := size + len(run.tokens)) >= FILE_TOKENS:
+        for batch in itertools.chain([first], batches):
+            yield batch
+            size += len(batch.tokens)
+            if size >= FILE_TOKENS:
                 return
 
-    return map(file, runs)
+    return map(file, batches)
 
 
-def datatrove(job: Export, folder: Path) -> None:
-    manifest = job.files.manifest
-    for split in _names(job, str, ["tokenizer"]):
+def datatrove(source: ExportSource, folder: Path) -> None:
+    """Writes .ds files, each with an index of where its documents end and a metadata file."""
+    manifest = source.files.manifest
+    for split in _exported_names(source, str, ["tokenizer"]):
         (folder / split).mkdir()
-        for number, runs in enumerate(_files(job.runs(split))):
+        for number, batches in enumerate(_group_into_files(source.batches(split))):
             path, count = folder / split / f"{number:05}.ds", 0
             with path.open("xb") as file, open(f"{path}.index", "xb") as index:
-                for run in runs:
-                    file.write(run.tokens.data)
-                    index.write((count + np.cumsum(run.lengths)).astype("<u8").data)
-                    count += len(run.tokens)
-            power = (len(str(count)) - 1) // 3
-            rounded = f"{count / 1000**power:.3g} {['', 'k', 'M', 'G'][power]}T"
-            first = f"{manifest.tokenizer_sha256}|{manifest.token_type.itemsize}"
-            Path(f"{path}.metadata").write_text(f"{first}\n{count}\n{rounded}")
+                for batch in batches:
+                    file.write(batch.tokens.data)
+                    index.write((count + np.cumsum(batch.lengths)).astype("<u8").data)
+                    count += len(batch.tokens)
+            Path(f"{path}.metadata").write_text(_datatrove_metadata(manifest, count))
 
 
-def olmo(job: Export, folder: Path) -> None:
-    """OLMo maps these files as they are: despite their name, they have no NumPy header."""
-    for split in _names(job, str, ["tokenizer", "meta.json"]):
-        for number, runs in enumerate(_files(job.runs(split))):
-            _write(folder / split / f"part-{number:05}.npy", (run.tokens for run in runs))
-    _write_json(folder / "meta.json", _facts(job))
+def _datatrove_metadata(manifest: Manifest, token_count: int) -> str:
+    """Returns three lines: the tokenizer and its token size, the count, and the count rounded."""
+    power = (len(str(token_count)) - 1) // 3
+    rounded = f"{token_count / 1000**power:.3g} {['', 'k', 'M', 'G'][power]}T"
+    return f"{manifest.tokenizer_sha256}|{manifest.token_type.itemsize}\n{token_count}\n{rounded}"
 
 
-def hf(job: Export, folder: Path) -> None:
+def olmo(source: ExportSource, folder: Path) -> None:
+    """Writes .npy files that have no NumPy header, since OLMo maps them as they are."""
+    for split in _exported_names(source, str, ["tokenizer", "meta.json"]):
+        for number, batches in enumerate(_group_into_files(source.batches(split))):
+            _write(folder / split / f"part-{number:05}.npy", (batch.tokens for batch in batches))
+    _write_json(folder / "meta.json", _metadata(source))
+
+
+def hf(source: ExportSource, folder: Path) -> None:
+    """Writes Parquet files for `datasets.load_dataset`, with `seq_len` tokens in each row."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    manifest, length = job.files.manifest, job.seq_len
+    manifest, seq_len = source.files.manifest, source.seq_len
     types = {"input_ids": pa.int32(), "attention_mask": pa.int8(), "labels": pa.int64()}
     schema = pa.schema({name: pa.list_(kind) for name, kind in types.items()})
-    group = max(1, _ROW_GROUP_TOKENS // length) * length
-    groups_in_file = max(1, FILE_TOKENS // group)
+    group_tokens = max(1, _ROW_GROUP_TOKENS // seq_len) * seq_len
+    groups_in_file = max(1, FILE_TOKENS // group_tokens)
 
-    def table(pieces: Iterable[tuple[int, Tokens]]) -> pa.Table:
-        tokens = np.concatenate([piece for _, piece in pieces]).astype(np.int64)
-        padding = (0, -len(tokens) % length)
-        columns = (
-            np.pad(tokens, padding, constant_values=padding_id(manifest)),
-            np.pad(np.ones_like(tokens), padding),
-            np.pad(tokens, padding, constant_values=IGNORED),
-        )
-        offsets = np.arange(0, len(columns[0]) + 1, length, dtype=np.int32)
-        return pa.table([pa.ListArray.from_arrays(offsets, c) for c in columns], list(types)).cast(
-            schema
-        )
+    def row_group(slices: Iterable[tuple[int, Tokens]]) -> pa.Table:
+        tokens = np.concatenate([part for _, part in slices]).astype(np.int64)
+        padding = (0, -len(tokens) % seq_len)
+        input_ids = np.pad(tokens, padding, constant_values=padding_id(manifest))
+        attention_mask = np.pad(np.ones_like(tokens), padding)
+        labels = np.pad(tokens, padding, constant_values=IGNORED)
+        offsets = np.arange(0, len(input_ids) + 1, seq_len, dtype=np.int32)
+        columns = [
+            pa.ListArray.from_arrays(offsets, values)
+            for values in (input_ids, attention_mask, labels)
+        ]
+        return pa.table(columns, list(types)).cast(schema)
 
     (folder / "data").mkdir()
-    for name, plain in _names(job, lambda name: re.sub(r"\W", "_", name)).items():
-        count = -(-manifest.splits[name].token_count // (group * groups_in_file))
-        groups = itertools.groupby(recut(job.tokens(name), itertools.repeat(group)), itemgetter(0))
-        for number in range(count):
-            path = folder / "data" / f"{plain}-{number:05}-of-{count:05}.parquet"
+    for split, name in _exported_names(source, lambda split: re.sub(r"\W", "_", split)).items():
+        file_count = -(-manifest.splits[split].token_count // (group_tokens * groups_in_file))
+        numbered = recut(source.tokens(split), itertools.repeat(group_tokens))
+        groups = itertools.groupby(numbered, itemgetter(0))
+        for number in range(file_count):
+            path = folder / "data" / f"{name}-{number:05}-of-{file_count:05}.parquet"
             with pq.ParquetWriter(path, schema, compression="zstd") as writer:
-                for _, pieces in itertools.islice(groups, groups_in_file):
-                    writer.write_table(table(pieces))
+                for _, slices in itertools.islice(groups, groups_in_file):
+                    writer.write_table(row_group(slices))
 
 
-def megatron(job: Export, folder: Path) -> None:
-    """Megatron reads the shards where they are. Weighted by their tokens, they mix as stored."""
-    manifest, dataset = job.files.manifest, job.files.folder
-    if job.seed is not None:
-        raise UsageError("The megatron format copies nothing, so it cannot shuffle. Megatron does.")
+def megatron(source: ExportSource, folder: Path) -> None:
+    """Writes each split's value for Megatron's --data-path, which reads the shards where they are.
+
+    Each shard is weighted by its token count, so that the sources mix as they are stored.
+    """
+    manifest, dataset = source.files.manifest, source.files.folder
+    if source.seed is not None:
+        raise UsageError(
+            "The megatron format copies nothing, so it cannot shuffle. "
+            "Leave out --shuffle-seed, since Megatron shuffles as it reads."
+        )
     if any(map(str.isspace, dataset)):
-        raise UsageError(f"Megatron splits its list at spaces, and {dataset} has one. Move it.")
+        raise UsageError(
+            f"Megatron splits its list of paths at spaces, and {dataset} has one. "
+            "Move the dataset to a path without spaces."
+        )
     verify(dataset, manifest, quick=True).require_whole(dataset)
     for name, split in manifest.splits.items():
         pairs = (

@@ -1,54 +1,72 @@
-"""Draws the report: one HTML page that needs no other file and runs no script."""
+"""Renders the report, which is one HTML page that needs no other file and runs no script."""
 
 from collections.abc import Iterator
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.checks.shards import CHECKS
-from tokenmill.display import place, printable
+from tokenmill.display import printable, record_location
 from tokenmill.format import details
-from tokenmill.format.details import Example
-from tokenmill.format.manifest import Manifest, detail
+from tokenmill.format.details import DropExample
+from tokenmill.format.manifest import Manifest, detail_object
 from tokenmill.loader.dataset import tokenizer_file
-from tokenmill.loader.files import Files
+from tokenmill.loader.files import VersionFiles
 from tokenmill.loader.stream import Origin, TokenStream
 from tokenmill.report import figures, summary
-from tokenmill.report.tokens import Piece, pieces
+from tokenmill.report.tokens import DecodedToken, decode_tokens
 from tokenmill.report.warnings import warnings_of
 from tokenmill.store.datasets import read_object
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.spec import spec_of
 
-_SAMPLE_TOKENS = 160
-_MOST_SAMPLES = 12
+_EXCERPT_TOKENS = 160
+_MOST_EXCERPTS = 12
 _LISTED_TOKENS = 24
 _LISTED_SPECIAL = 10
+_LEAST_LENGTH_BARS = 14
 
 
-class Sample(NamedTuple):
+class DocumentExcerpt(NamedTuple):
+    """The first and last tokens of a document, decoded for the report."""
+
     split: str
     origin: Origin
     length: int
-    start: list[Piece]
-    end: list[Piece]  # empty if the start is all of it
+    start: list[DecodedToken]
+    end: list[DecodedToken]  # This is empty if `start` is the whole document.
 
 
 def render(folder: str, manifest: Manifest) -> str:
+    """Returns the report of one version of the dataset in `folder`."""
     tokenizer = Tokenizer(tokenizer_file(folder, manifest), manifest.roles)
-    of, totals = spec_of(tokenizer.file), figures.totals(folder, manifest)
-    ordinary = ~of.gaps
-    ordinary[list(of.special.values())] = False
-    unused = np.flatnonzero(ordinary & (totals.token_counts == 0))
-    ranked = np.argsort(-totals.token_counts, kind="stable")[:_LISTED_TOKENS]
-    special = {*manifest.special_token_ids.values(), *sorted(of.special.values())[:_LISTED_SPECIAL]}
-    examples = read_object(folder, detail(manifest.examples_path))
+    totals = figures.train_totals(folder, manifest)
+    examples = read_object(folder, detail_object(manifest.examples_path))
+    length_bars = max(_LEAST_LENGTH_BARS, np.flatnonzero(totals.length_counts)[-1] + 1)
+    return _template().render(
+        manifest=manifest,
+        warnings=warnings_of(manifest),
+        splits=summary.split_table(manifest),
+        sources=summary.source_table(manifest),
+        tokenizer_line=summary.tokenizer_line(manifest),
+        shares=figures.split_parts(manifest),
+        examples=details.decode(examples, list[DropExample], manifest.examples_path),
+        lengths=totals.length_counts[:length_bars].tolist(),
+        fitting=figures.share_within_contexts(totals.length_counts),
+        curve=figures.frequency_curve(totals.token_counts),
+        compression=figures.compression(manifest),
+        checks=CHECKS,
+        samples=list(_excerpts(VersionFiles(folder, manifest, True, None), tokenizer)),
+        record_location=record_location,
+        **_token_lists(tokenizer, totals.token_counts),
+    )
 
-    def shown(ids: list[int]) -> list[tuple[int, str, int]]:
-        return [(i, repr(tokenizer.decode([i]))[1:-1], int(totals.token_counts[i])) for i in ids]
 
+def _template() -> jinja2.Template:
+    """Returns the page's template, which escapes HTML and spells out control characters."""
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -57,41 +75,47 @@ def render(folder: str, manifest: Manifest) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters["number"] = "{:,}".format
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(
-        manifest=manifest,
-        warnings=warnings_of(manifest),
-        splits=summary.split_table(manifest),
-        sources=summary.source_table(manifest),
-        tokenizer_line=summary.tokenizer_line(manifest),
-        shares=figures.shares(manifest),
-        examples=details.decode(examples, list[Example], manifest.examples_path),
-        lengths=totals.length_counts[
-            : max(14, np.flatnonzero(totals.length_counts)[-1] + 1)
-        ].tolist(),
-        fitting=figures.fitting(totals.length_counts),
-        curve=figures.frequency_curve(totals.token_counts),
-        commonest=shown([i for i in ranked.tolist() if totals.token_counts[i]]),
-        unused=shown(unused[:: max(1, len(unused) // _LISTED_TOKENS)][:_LISTED_TOKENS].tolist()),
-        unused_count=len(unused),
-        compression=figures.compression(manifest),
-        special=shown(sorted(special)),
-        more_special=len(of.special) - len(special),
-        checks=CHECKS,
-        samples=list(_samples(Files(folder, manifest, True, None), tokenizer)),
-        place=place,
-    )
+    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
 
 
-def _samples(stored: Files, tokenizer: Tokenizer) -> Iterator[Sample]:
-    """Documents from a third and two thirds of the way through each source of each split."""
-    shares = figures.shares(stored.manifest)[:_MOST_SAMPLES]
-    for source, split, _ in shares:
-        tape = TokenStream(stored, split, source)
-        thirds = (1, 2) if 2 * len(shares) <= _MOST_SAMPLES else (1,)
-        for document in sorted({tape.document_starts[-1] * third // 3 for third in thirds}):
-            start, stop = tape.document_span(document)
-            cut = stop if stop - start <= _SAMPLE_TOKENS else start + _SAMPLE_TOKENS * 3 // 4
-            spans = (start, cut), (max(cut, stop - _SAMPLE_TOKENS // 4), stop)
-            first, last = (list(pieces(tokenizer, tape.tokens(*span).tolist())) for span in spans)
-            yield Sample(split, tape.origin(document), stop - start, first, last)
+def _token_lists(tokenizer: Tokenizer, counts: NDArray[np.int64]) -> dict[str, Any]:
+    """Returns the template's lists of the commonest, the unused and the special tokens."""
+
+    def describe(ids: list[int]) -> list[tuple[int, str, int]]:
+        return [(token, repr(tokenizer.decode([token]))[1:-1], int(counts[token])) for token in ids]
+
+    spec = spec_of(tokenizer.file)
+    is_ordinary = ~spec.unassigned_ids
+    is_ordinary[list(spec.special.values())] = False
+    unused = np.flatnonzero(is_ordinary & (counts == 0))
+    spacing = max(1, len(unused) // _LISTED_TOKENS)
+    commonest = np.argsort(-counts, kind="stable")[:_LISTED_TOKENS]
+    first_special = sorted(spec.special.values())[:_LISTED_SPECIAL]
+    special = {*tokenizer.special_tokens.ids.values(), *first_special}
+    return {
+        "commonest": describe([token for token in commonest.tolist() if counts[token]]),
+        "unused": describe(unused[::spacing][:_LISTED_TOKENS].tolist()),
+        "unused_count": len(unused),
+        "special": describe(sorted(special)),
+        "more_special": len(spec.special) - len(special),
+    }
+
+
+def _excerpts(version_files: VersionFiles, tokenizer: Tokenizer) -> Iterator[DocumentExcerpt]:
+    """Yields the documents a third and two thirds of the way through each source of each split."""
+    parts = figures.split_parts(version_files.manifest)[:_MOST_EXCERPTS]
+    thirds = (1, 2) if 2 * len(parts) <= _MOST_EXCERPTS else (1,)
+    for part in parts:
+        stream = TokenStream(version_files, part.split, part.source)
+        for document in sorted({stream.document_starts[-1] * third // 3 for third in thirds}):
+            start, stop = stream.document_span(document)
+            cut = stop if stop - start <= _EXCERPT_TOKENS else start + _EXCERPT_TOKENS * 3 // 4
+            first = stream.tokens(start, cut).tolist()
+            last = stream.tokens(max(cut, stop - _EXCERPT_TOKENS // 4), stop).tolist()
+            yield DocumentExcerpt(
+                part.split,
+                stream.origin(document),
+                stop - start,
+                list(decode_tokens(tokenizer, first)),
+                list(decode_tokens(tokenizer, last)),
+            )

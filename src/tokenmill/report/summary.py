@@ -1,4 +1,4 @@
-"""A version's figures as small tables, for a terminal, the Prefect UI and the report."""
+"""Puts a version's figures into small tables, for a terminal, the Prefect UI and the report."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -33,19 +33,20 @@ def source_table(manifest: Manifest) -> Table:
             f"{len(source.files):,}",
             f"{source.records_read:,}",
             f"{source.documents_published:,}",
-            _tally(source.dropped),
-            _tally(source.counted),
+            _format_counts(source.dropped),
+            _format_counts(source.counted),
         ]
         for source in manifest.sources
     ]
     return Table(["source", "files", "records", "published", "dropped", "noticed"], rows)
 
 
-def _tally(counts: Mapping[str, int]) -> str:
+def _format_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in counts.items()) or "-"
 
 
 def tokenizer_line(manifest: Manifest) -> str:
+    """Describes the vocabulary, the framing and the ids of the roles in one line."""
     roles = ", ".join(f"{role} {number}" for role, number in manifest.special_token_ids.items())
     return (
         f"{manifest.vocab_size:,} ids as {manifest.dtype}, framing {manifest.framing}; "

@@ -1,4 +1,4 @@
-"""Cuts a document's ids into the pieces of text that a person would point at."""
+"""Decodes ids one at a time, so that a person can see where each token begins and ends."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -6,28 +6,30 @@ from typing import NamedTuple
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.spec import spec_of
 
-_LONGEST_CHARACTER = 4  # in tokens
+_MOST_TOKENS_IN_A_CHARACTER = 4
 
 
-class Piece(NamedTuple):
+class DecodedToken(NamedTuple):
     text: str
     special: bool
 
 
-def pieces(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[Piece]:
-    """One for each token, but for tokens that share a character."""
-    of = spec_of(tokenizer.file)
-    special = {number: spelling for spelling, number in of.special.items()}
-    before: list[int] = []  # some decoders give a token its space only after another
-    held: list[int] = []
+def decode_tokens(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[DecodedToken]:
+    """Yields the text of each token. Tokens that share a character come out as one."""
+    spec = spec_of(tokenizer.file)
+    special = {number: spelling for spelling, number in spec.special.items()}
+    previous: list[int] = []  # Some decoders give a token its space only after another token.
+    pending: list[int] = []
     for at, token in enumerate(ids):
         if token in special:
-            before = []
-            yield Piece(special[token], True)
+            previous = []
+            yield DecodedToken(special[token], True)
             continue
-        held.append(token)
-        text = of.reference.decode([*before, *held]).removeprefix(of.reference.decode(before))
-        last = at + 1 == len(ids) or ids[at + 1] in special
-        if last or not text.endswith("\ufffd") or len(held) >= _LONGEST_CHARACTER:
-            before, held = held, []
-            yield Piece(text, False)
+        pending.append(token)
+        text = spec.reference.decode([*previous, *pending]).removeprefix(
+            spec.reference.decode(previous)
+        )
+        is_last = at + 1 == len(ids) or ids[at + 1] in special
+        if is_last or not text.endswith("\ufffd") or len(pending) >= _MOST_TOKENS_IN_A_CHARACTER:
+            previous, pending = pending, []
+            yield DecodedToken(text, False)

@@ -1,11 +1,11 @@
-"""What deserves a second look before training. It all follows from the manifest."""
+"""Finds what deserves a second look before training, from the manifest alone."""
 
 from collections.abc import Iterator
 
 from tokenmill.display import counted, quoted
 from tokenmill.format.manifest import Manifest
 
-# For each figure in a source's `counted`: what it counts, and what to say of it.
+# Each counter in a source's `counted` has the noun that it counts and the rest of its sentence.
 _CONCERNS = {
     "already_utf8": ("file", "in UTF-8, to which its `encoding` does not apply."),
     "also_in_train": ("held-out document", "with a copy in train. Set dedup: true."),
@@ -21,10 +21,10 @@ _CONCERNS = {
 
 
 def warnings_of(manifest: Manifest) -> list[str]:
-    return [*_of_sources(manifest), *_of_dataset(manifest)]
+    return [*_source_warnings(manifest), *_dataset_warnings(manifest)]
 
 
-def _of_sources(manifest: Manifest) -> Iterator[str]:
+def _source_warnings(manifest: Manifest) -> Iterator[str]:
     for source in manifest.sources:
         name = f"Source {quoted(source.name)}"
         if not source.documents_published:
@@ -38,7 +38,7 @@ def _of_sources(manifest: Manifest) -> Iterator[str]:
                 yield f"{name} has {counted(count, noun)} {remark}"
 
 
-def _of_dataset(manifest: Manifest) -> Iterator[str]:
+def _dataset_warnings(manifest: Manifest) -> Iterator[str]:
     if len(manifest.splits) == 1 and manifest.recipe.get("holdout") is None:
         yield "No document fell into the default 1% holdout, so there is no validation split."
     asked = manifest.recipe.get("tokenizer", {}).get("train", {}).get("vocab_size", 0)
@@ -54,6 +54,7 @@ def _of_dataset(manifest: Manifest) -> Iterator[str]:
 
 
 def too_few_tokens(found: int, asked: int) -> str:
+    """Returns the warning for a trained vocabulary that is smaller than was asked for."""
     return (
         f"The tokenizer has {found:,} tokens, not the {asked:,} asked for: the sample ran out of "
         "pairs to merge. Add data, or lower min_frequency."
