@@ -31,7 +31,7 @@ def verify_dataset(dataset: str, quick: bool = False) -> Verification:
 @failing_clearly
 def collect_garbage(
     where: str, keep: int = gc.KEEP, grace_days: float = gc.GRACE_DAYS, delete: bool = False
-) -> gc.Sweep:
+) -> gc.GcResult:
     """Removes what no kept version needs.
 
     Args:

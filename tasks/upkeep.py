@@ -22,7 +22,7 @@ def verify_version(folder: str, manifest: Manifest, quick: bool) -> Verification
 
 @task(name="gc", cache_policy=NO_CACHE, persist_result=False)
 @failing_clearly
-def collect(where: str, keep: int, grace_days: float, delete: bool) -> gc.Sweep:
+def collect(where: str, keep: int, grace_days: float, delete: bool) -> gc.GcResult:
     sweep = gc.collect(where, keep, grace_days, delete)
     log, size = get_run_logger(), byte_size(sum(item.size for item in sweep.garbage))
     verb = "Removed" if sweep.removed else "Would remove"

@@ -1,1 +1,1 @@
-"""A dataset's history: the log and its commit, leases, and the commands that work on them."""
+"""Keeps a dataset's history: its log of versions, the leases of its writers, and gc."""

@@ -15,53 +15,63 @@ class Change(Struct, frozen=True):
 
 
 class SourceDiff(Struct, frozen=True):
+    """The paths of a source's files that differ between two versions, and its token counts."""
+
     added: list[str]
     removed: list[str]
     changed: list[str]
     tokens: Change
 
 
-class Diff(Struct, frozen=True):
+class VersionDiff(Struct, frozen=True):
+    """What differs between two versions, which `tokenmill diff --json` prints."""
+
     version: Change
     tokenizer: Change | None
     settings: dict[str, Change]
     sources: dict[str, SourceDiff]
-    splits: dict[str, Change]  # tokens
+    splits: dict[str, Change]  # These are token counts.
     shared_shards: int
     new_shards: int
 
 
-def diff(old: Manifest, new: Manifest) -> Diff:
+def diff(old: Manifest, new: Manifest) -> VersionDiff:
     sources = {}
     for name in dict.fromkeys(source.name for source in (*new.sources, *old.sources)):
-        before, after = _files(old, name), _files(new, name)
+        before, after = _file_hashes(old, name), _file_hashes(new, name)
         sources[name] = SourceDiff(
             [path for path in after if path not in before],
             [path for path in before if path not in after],
-            [path for path in after if before.get(path, after[path]) != after[path]],
+            [path for path in after if path in before and before[path] != after[path]],
             Change(tokens_by_source(old)[name], tokens_by_source(new)[name]),
         )
     shards = {shard.path for shard in new.shards()}
     shared = shards & {shard.path for shard in old.shards()}
     tokenizer = Change(old.tokenizer_sha256, new.tokenizer_sha256)
-    return Diff(
+    return VersionDiff(
         Change(old.version, new.version),
         tokenizer if tokenizer.old != tokenizer.new else None,
         changed_settings(old.recipe, new.recipe),
         sources,
-        {name: Change(_tokens(old, name), _tokens(new, name)) for name in new.splits | old.splits},
+        {
+            name: Change(_split_tokens(old, name), _split_tokens(new, name))
+            for name in new.splits | old.splits
+        },
         len(shared),
         len(shards - shared),
     )
 
 
-def _files(manifest: Manifest, name: str) -> dict[str, str]:
+def _file_hashes(manifest: Manifest, name: str) -> dict[str, str]:
     return {
-        f.path: f.sha256 for source in manifest.sources if source.name == name for f in source.files
+        file.path: file.sha256
+        for source in manifest.sources
+        if source.name == name
+        for file in source.files
     }
 
 
-def _tokens(manifest: Manifest, split: str) -> int:
+def _split_tokens(manifest: Manifest, split: str) -> int:
     return manifest.splits[split].token_count if split in manifest.splits else 0
 
 
@@ -73,18 +83,21 @@ def tokens_by_source(manifest: Manifest) -> Counter[str]:
 
 
 def changed_settings(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Change]:
-    before, after = dict(_flat(old)), dict(_flat(new))
+    """Returns the recipe settings that differ, under dotted names such as `tokenizer.load`."""
+    before, after = dict(_flatten(old)), dict(_flatten(new))
     names = (name for name in after | before if before.get(name) != after.get(name))
     return {name: Change(before.get(name), after.get(name)) for name in names}
 
 
-def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each setting with its dotted name. A source's settings go under the source's name."""
     for name, value in settings.items():
         if name == "sources":
             yield prefix + name, [source["name"] for source in value]
-            value = {s["name"]: {k: v for k, v in s.items() if k != "name"} for s in value}
-            yield from (item for n, s in value.items() for item in _flat(s, f"{prefix}{name}.{n}."))
+            for source in value:
+                others = {key: setting for key, setting in source.items() if key != "name"}
+                yield from _flatten(others, f"{prefix}{name}.{source['name']}.")
         elif isinstance(value, dict) and value and name != "holdout":
-            yield from _flat(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

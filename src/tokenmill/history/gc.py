@@ -1,202 +1,226 @@
-"""Finds what no kept version needs, and removes it."""
+"""Finds the files that no kept version needs, and removes them.
 
-import itertools
-import re
+Only drafts, expired leases and files that match a collectable template of `store.layout` are ever
+removed, so other people's files in the same folders are safe.
+"""
+
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from tokenmill import storage
 from tokenmill.errors import DatasetError, RestartBuild, UsageError
-from tokenmill.history import leases, log, uses
+from tokenmill.history import leases, log, roots
+from tokenmill.history.retention import RetentionPolicy, kept_versions
 from tokenmill.history.versions import stored_versions
 from tokenmill.storage import urls
 from tokenmill.storage.local import DRAFT_NAME
-from tokenmill.store.datasets import locate, read_manifest, version_url
+from tokenmill.store import layout
+from tokenmill.store.datasets import (
+    current_manifest_url,
+    locate,
+    read_manifest,
+    version_named_by,
+    version_url,
+)
 from tokenmill.threads import prefetch_map
 
 KEEP = 3
 GRACE_DAYS = 7.0
+_SECONDS_IN_A_DAY = 86400
 
-# Only names like these are ever removed.
-_H = "[0-9a-f]{64}"
-_IN_DATASET = re.compile(
-    rf"versions/{_H}\.json|reports/{_H}\.html|shards/{_H}\.(bin|idx)"
-    rf"|details/{_H}\.(chunks|(statistics|origins|examples)\.json|rejects\.jsonl)"
-    rf"|tokenizers/{_H}/([0-9a-f]{{16}}/)?tokenizer(_config)?\.json"
-)
-_IN_STORE = re.compile(
-    rf"raw/{_H}|work/blobs/{_H}|work/(fetch/{_H}|uses/[\w.-]+|extract|select|train|shard|encode"
-    rf"|validate)/{_H}\.json"
-)
+# An upload to S3 that was never completed is given by its URL and its id.
+_Upload = tuple[str, str]
 
 
-class Garbage(Struct, frozen=True):
-    path: str  # from the store's root
+class GarbageFile(Struct, frozen=True):
+    path: str  # The path starts at the store's root.
     size: int
 
 
-class Sweep(Struct, frozen=True):
+class GcResult(Struct, frozen=True):
+    """What gc kept and what it removed, which `tokenmill gc --json` prints."""
+
     store: str
-    removed: bool  # False if this only shows what would go
-    kept: dict[str, dict[str, str]]  # by dataset, why each version stays
-    busy: list[str]  # datasets with a writer. They, raw/ and work/ were left alone.
-    garbage: list[Garbage]
+    removed: bool  # This is False if gc only showed what it would remove.
+    kept: dict[str, dict[str, str]]  # Each dataset has its kept versions, with the reasons.
+    busy: list[str]  # These datasets have a writer, so they and the shared files were left alone.
+    garbage: list[GarbageFile]
     uploads: list[str]
 
 
-class _Policy(NamedTuple):
-    keep: int
-    grace: float  # seconds
-    now: float
+class _Scope(NamedTuple):
+    """The datasets of one store, and which of them gc was asked to collect."""
 
-    def is_old(self, moment: float) -> bool:
-        return self.now - moment >= self.grace or not self.grace
+    store: str
+    folders: dict[str, str]  # This has the folder of every dataset, by its name.
+    chosen: set[str]
+
+
+class _SearchArea(NamedTuple):
+    """A folder in which to look for garbage. Templates and needed paths start at `root`."""
+
+    root: str
+    folder: str
+    collectable: tuple[layout.PathTemplate, ...]
+    needed: set[str]
+
+    @property
+    def _url(self) -> str:
+        return urls.join(self.root, self.folder) if self.folder else self.root
+
+    def _is_collectable(self, path: str) -> bool:
+        return any(template.parse(path) for template in self.collectable)
+
+    def garbage(self, policy: RetentionPolicy) -> Iterator[storage.FileInfo]:
+        """Yields drafts, and the files that are neither needed nor within the grace period.
+
+        Young files stay, since they may be the finished work of a build that failed.
+        """
+        for name, file in storage.walk(self._url).items():
+            path = f"{self.folder}/{name}" if self.folder else name
+            is_unneeded = path not in self.needed and self._is_collectable(path)
+            is_draft = DRAFT_NAME.fullmatch(name.rpartition("/")[2])
+            if is_draft or (is_unneeded and policy.is_past_grace(file.modified)):
+                yield file
+
+    def open_uploads(self) -> Iterator[_Upload]:
+        for url, upload_id in storage.open_uploads(self._url):
+            if self._is_collectable(url.removeprefix(f"{self.root}/")):
+                yield url, upload_id
 
 
 def collect(
     where: urls.Location, keep: int = KEEP, grace_days: float = GRACE_DAYS, act: bool = False
-) -> Sweep:
-    """`where` is a store, or one dataset."""
+) -> GcResult:
+    """Finds the garbage of a store or of one dataset, and removes it if `act` is true."""
     if keep < 1 or not grace_days >= 0:
         raise UsageError("gc must keep at least one version, and its grace cannot be negative.")
-    store, folders, chosen = _datasets(locate(where)[0])
+    grace_seconds = grace_days * _SECONDS_IN_A_DAY
+    scope = _find_scope(where)
     if not act:
         now = time.time()
-        live = {n for n, file in leases.leases_in(store) if now - file.modified <= leases.SECONDS}
-        return _find(store, folders, chosen, live, _Policy(keep, grace_days * 86400, now))[0]
-    with leases.lease(store, None) as lease:
+        found = leases.leases_in(scope.store)
+        writers = {name for name, file in found if now - file.modified <= leases.SECONDS}
+        result, _ = _find_garbage(scope, writers, RetentionPolicy(keep, grace_seconds, now))
+        return result
+    with leases.lease(scope.store, None) as lease:
         writers = lease.others()
-        store, folders, chosen = _datasets(locate(where)[0])  # now that no writer can start
-        policy = _Policy(keep, grace_days * 86400, lease.now())
-        sweep, uploads = _find(store, folders, chosen, writers, policy)
-
-        def remove(item: Garbage) -> None:
-            lease.check()
-            storage.remove(urls.join(store, item.path))
-
-        # Manifests go first, so that a version which can be opened is always whole.
-        manifests = [item for item in sweep.garbage if re.search(rf"versions/{_H}", item.path)]
+        scope = _find_scope(where)  # A dataset may have appeared before the lease was taken.
+        policy = RetentionPolicy(keep, grace_seconds, lease.now())
+        result, uploads = _find_garbage(scope, writers, policy)
         try:
-            for items in (manifests, set(sweep.garbage) - set(manifests)):
-                list(prefetch_map(remove, items, storage.io_concurrency(store)))
-            for url, upload in uploads:
-                lease.check()
-                storage.abort_upload(url, upload)
+            _remove(result, uploads, lease)
         except RestartBuild:
             raise DatasetError(
-                f"gc lost its lease on {store}, and stopped. Run it again."
+                f"gc lost its lease on {scope.store}, and stopped. Run it again."
             ) from None
-        return Sweep(store, True, sweep.kept, sweep.busy, sweep.garbage, sweep.uploads)
+        return msgspec.structs.replace(result, removed=True)
 
 
-def _datasets(place: str) -> tuple[str, dict[str, str], set[str]]:
-    """The store, the folders of all its datasets, and the ones that were asked for."""
-    is_dataset = bool(log.entry_files(place) or storage.stat(urls.join(place, "manifest.json")))
-    place = leases.as_builds_know(place) if is_dataset else place
-    store = leases.store_around(place) if is_dataset else place
-    if is_dataset and store == place:
-        return store, {urls.split(place)[1]: place}, {urls.split(place)[1]}
-    files = storage.walk(urls.join(store, "datasets"))
+def _remove(result: GcResult, uploads: list[_Upload], lease: leases.Lease) -> None:
+    def remove_file(path: str) -> None:
+        lease.check()
+        storage.remove(urls.join(result.store, path))
+
+    # Manifests go first, so that a version which can be opened is always whole.
+    manifests = [file.path for file in result.garbage if version_named_by(file.path)]
+    others = {file.path for file in result.garbage} - set(manifests)
+    for paths in (manifests, others):
+        list(prefetch_map(remove_file, paths, storage.io_concurrency(result.store)))
+    for url, upload_id in uploads:
+        lease.check()
+        storage.abort_upload(url, upload_id)
+
+
+def _find_scope(where: urls.Location) -> _Scope:
+    """Works out whether `where` is a store or a dataset, and lists the store's datasets."""
+    folder, _ = locate(where)
+    is_dataset = log.entry_files(folder) or storage.stat(current_manifest_url(folder))
+    if not is_dataset:
+        folders = _dataset_folders(folder, folder)
+        return _Scope(folder, folders, set(folders))
+    folder = leases.path_in_store(folder)
+    store, name = leases.store_containing(folder), urls.split(folder)[1]
+    if store == folder:  # The dataset was copied out of its store.
+        return _Scope(store, {name: folder}, {name})
+    return _Scope(store, _dataset_folders(store, folder), {name})
+
+
+def _dataset_folders(store: str, given: str) -> dict[str, str]:
+    """Returns the folder of each dataset in a store, leaving out links that are only aliases."""
+    files = storage.walk(urls.join(store, layout.DATASET.folder()))
     names = sorted({path.partition("/")[0] for path in files if "/" in path})
-    if not (names or storage.walk(urls.join(store, "work", "fetch"))):
-        raise UsageError(f"{place} is neither a tokenmill store nor a dataset. Check the path.")
-    folders = {name: urls.join(store, "datasets", name) for name in names}
-    folders = {name: url for name, url in folders.items() if leases.as_builds_know(url) == url}
-    return store, folders, {urls.split(place)[1]} if is_dataset else set(folders)
+    if not (names or storage.walk(urls.join(store, layout.FETCH_RECEIPT.folder()))):
+        raise UsageError(f"{given} is neither a tokenmill store nor a dataset. Check the path.")
+    folders = {name: urls.join(store, layout.DATASET.path(dataset=name)) for name in names}
+    return {name: url for name, url in folders.items() if leases.path_in_store(url) == url}
 
 
-def _find(
-    store: str, folders: dict[str, str], chosen: set[str], writers: set[str | None], policy: _Policy
-) -> tuple[Sweep, list[tuple[str, str]]]:
+def _find_garbage(
+    scope: _Scope, writers: set[str | None], policy: RetentionPolicy
+) -> tuple[GcResult, list[_Upload]]:
     busy = sorted(name for name in writers if name)
-    kept = {name: _kept(folders[name], policy) for name in sorted(chosen) if name not in busy}
-    files: list[storage.FileInfo] = []
-    uploads: list[tuple[str, str]] = []
-    for name, versions in kept.items():
-        files += _unneeded(folders[name], "", _IN_DATASET, _needs(folders[name], versions), policy)
-        uploads += _open_uploads(folders[name], "", _IN_DATASET)
-    if not busy and _was_built_in(store):
-        needed: set[str] = set()
-        for name, folder in folders.items():
-            for version in kept[name] if name in kept else stored_versions(folder):
-                recorded = uses.read(store, name, version)
-                needed.update([uses.path(name, version), *(recorded.paths if recorded else ())])
-        for part in ("raw", "work"):
-            files += _unneeded(store, part, _IN_STORE, needed, policy)
-            uploads += _open_uploads(store, part, _IN_STORE)
-    files += [f for _, f in leases.leases_in(store) if policy.now - f.modified > 2 * leases.SECONDS]
-    garbage = [Garbage(file.url.removeprefix(f"{store}/"), file.size or 0) for file in files]
-    paths = [url.removeprefix(f"{store}/") for url, _ in uploads]
-    return Sweep(store, False, kept, busy, sorted(garbage, key=lambda g: g.path), paths), uploads
+    idle = sorted(scope.chosen - set(busy))
+    kept = {name: kept_versions(scope.folders[name], policy) for name in idle}
+    areas = [_dataset_area(scope.folders[name], versions) for name, versions in kept.items()]
+    if not busy and _was_built_in(scope.store):  # Any writer may be using the shared files.
+        areas += _shared_areas(scope, kept)
+
+    files = [file for area in areas for file in area.garbage(policy)]
+    uploads = [upload for area in areas for upload in area.open_uploads()]
+    for _, file in leases.leases_in(scope.store):
+        if policy.now - file.modified > 2 * leases.SECONDS:
+            files.append(file)
+
+    prefix = f"{scope.store}/"
+    garbage = [GarbageFile(file.url.removeprefix(prefix), file.size or 0) for file in files]
+    garbage.sort(key=lambda file: file.path)
+    upload_paths = [url.removeprefix(prefix) for url, _ in uploads]
+    return GcResult(scope.store, False, kept, busy, garbage, upload_paths), uploads
+
+
+def _dataset_area(folder: str, versions: Iterable[str]) -> _SearchArea:
+    """Returns a dataset's folder with the files that its kept versions need.
+
+    A kept manifest that cannot be read raises and so stops gc, since any file might belong to it.
+    """
+    needed = set()
+    for version in versions:
+        needed.add(layout.VERSION_MANIFEST.path(version=version))
+        needed.add(layout.REPORT.path(version=version))
+        manifest = read_manifest(version_url(folder, version))
+        needed.update(stored.path for stored in manifest.objects())
+    return _SearchArea(folder, "", layout.COLLECTABLE_IN_DATASET, needed)
+
+
+def _shared_areas(scope: _Scope, kept: dict[str, dict[str, str]]) -> list[_SearchArea]:
+    """Returns the folders that all datasets share, with the files that any version still needs."""
+    needed = set()
+    for name, folder in scope.folders.items():
+        # A dataset that is not being collected keeps all of its versions.
+        versions = kept[name] if name in kept else stored_versions(folder)
+        for version in versions:
+            needed.add(layout.VERSION_ROOTS.path(dataset=name, version=version))
+            if recorded := roots.read(scope.store, name, version):
+                needed.update(recorded.paths)
+    return [
+        _SearchArea(scope.store, folder, layout.COLLECTABLE_IN_STORE, needed)
+        for folder in layout.top_folders(*layout.COLLECTABLE_IN_STORE)
+    ]
 
 
 def _was_built_in(store: str) -> bool:
-    """A dataset may have been copied into someone's own datasets/, beside their own raw/."""
+    """Says whether a build has ever run in this folder.
+
+    A dataset may have been copied into a folder that only looks like a store, and the files
+    beside it are then someone else's.
+    """
     return any(
-        _IN_STORE.fullmatch(f"work/{part}/{name}")
-        for part in ("uses", "fetch")
-        for name in storage.walk(urls.join(store, "work", part))
+        template.parse(f"{template.folder()}/{name}")
+        for template in (layout.VERSION_ROOTS, layout.FETCH_RECEIPT)
+        for name in storage.walk(urls.join(store, template.folder()))
     )
-
-
-def _kept(folder: str, policy: _Policy) -> dict[str, str]:
-    entries, stored = log.entries(folder), stored_versions(folder)
-    copy = storage.stat(urls.join(folder, "manifest.json"))
-    if not entries:
-        versions = [*stored, read_manifest(copy.url).version] if copy else []
-        return dict.fromkeys(versions, "there is no log to tell its age")
-    times = {number: file.modified for number, file in log.entry_files(folder).items()}
-    moves = [(a, b) for a, b in itertools.pairwise(entries) if a.version != b.version]
-    replaced = {old.version: times[new.number] for old, new in moves}
-    if copy and moves:  # readers see the change only once manifest.json has followed
-        last = moves[-1][0].version
-        replaced[last] = max(replaced[last], copy.modified)
-    latest = [v for v in dict.fromkeys(e.version for e in reversed(entries)) if v in stored]
-    # A version that the log lacks, as in a copy without it, was replaced by the next entry.
-    unlogged = sorted(stored - set(latest))
-    for version in unlogged:
-        written = file.modified if (file := storage.stat(version_url(folder, version))) else 0
-        replaced[version] = min((at for at in times.values() if at >= written), default=0)
-    reasons = [
-        ("current", [entries[-1].version, *([read_manifest(copy.url).version] if copy else [])]),
-        ("pinned", entries[-1].pinned),
-        (f"among the last {policy.keep}", latest[: policy.keep]),
-        (
-            "replaced within the grace period",
-            [v for v in latest[1:] + unlogged if not policy.is_old(replaced.get(v, 0))],
-        ),
-    ]
-    kept: dict[str, str] = {}
-    for reason, versions in reasons:
-        kept |= {version: reason for version in versions if version not in kept}
-    return kept
-
-
-def _needs(folder: str, versions: dict[str, str]) -> set[str]:
-    """A kept version whose manifest cannot be read stops gc, since anything might be its."""
-    needed = set()
-    for version in versions:
-        needed |= {f"versions/{version}.json", f"reports/{version}.html"}
-        needed |= {stored.path for stored in read_manifest(version_url(folder, version)).objects()}
-    return needed
-
-
-def _unneeded(
-    root: str, part: str, ours: re.Pattern[str], needed: set[str], policy: _Policy
-) -> Iterator[storage.FileInfo]:
-    """Young files stay too: they are the finished work of a build that failed."""
-    for name, file in storage.walk(urls.join(root, part) if part else root).items():
-        path = f"{part}/{name}" if part else name
-        is_draft = DRAFT_NAME.fullmatch(name.rpartition("/")[2])
-        if is_draft or (
-            ours.fullmatch(path) and path not in needed and policy.is_old(file.modified)
-        ):
-            yield file
-
-
-def _open_uploads(root: str, part: str, ours: re.Pattern[str]) -> list[tuple[str, str]]:
-    found = storage.open_uploads(urls.join(root, part) if part else root)
-    return [(url, upload) for url, upload in found if ours.fullmatch(url.removeprefix(f"{root}/"))]

@@ -1,6 +1,9 @@
-"""The log. Creating its next entry is the one commit; manifest.json only follows."""
+"""Reads and appends to a dataset's log, whose last entry says which version is current.
 
-import re
+Creating the next entry is the commit. manifest.json is only a copy for readers, which is brought up
+to date afterwards.
+"""
+
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
@@ -13,7 +16,14 @@ from tokenmill.errors import DatasetError, MissingError
 from tokenmill.format import details
 from tokenmill.format.manifest import Hash, Manifest
 from tokenmill.storage import urls
-from tokenmill.store.datasets import read_manifest, read_manifest_file, version_url
+from tokenmill.store import layout
+from tokenmill.store.datasets import (
+    current_manifest_url,
+    list_files,
+    read_manifest,
+    read_manifest_file,
+    version_url,
+)
 from tokenmill.threads import prefetch_map
 
 Action = Literal["publish", "rollback", "hold", "release", "pin", "unpin"]
@@ -24,7 +34,7 @@ UNREADABLE = (
 
 
 class LogEntry(Struct, frozen=True, kw_only=True):
-    """Each entry holds the whole state, so the last one is all that a build needs."""
+    """One change to a dataset. It holds the whole state, so a build needs only the last entry."""
 
     number: int
     action: Action
@@ -35,65 +45,73 @@ class LogEntry(Struct, frozen=True, kw_only=True):
     tokenizer_sha256: Hash
     held: bool
     pinned: list[Hash]
-    returns: int  # how often this version was replaced and made current again
+    returns: int  # This counts how often the version was replaced and then made current again.
 
 
 def entry_files(folder: str) -> dict[int, storage.FileInfo]:
-    found = storage.walk(urls.join(folder, "log")).items()
-    named = {int(name[:-5]): file for name, file in found if re.fullmatch(r"[1-9]\d*\.json", name)}
-    return dict(sorted(named.items()))
+    """Lists the log's files by their numbers, in order."""
+    files = list_files(folder, layout.LOG_ENTRY, "number")
+    return {int(number): files[number] for number in sorted(files, key=int)}
 
 
-def _read(file: storage.FileInfo) -> LogEntry | None:
-    """None if it is damaged."""
+def _entry_url(folder: str, number: int) -> str:
+    return urls.join(folder, layout.LOG_ENTRY.path(number=number))
+
+
+def _read_entry(file: storage.FileInfo) -> LogEntry | None:
+    """Returns the entry in a file, or None if the file is damaged."""
     try:
         return details.decode(storage.read(file.url), LogEntry, file.url)
     except DatasetError:
         return None
 
 
-def _all(folder: str) -> dict[int, LogEntry | None]:
+def _read_all(folder: str) -> dict[int, LogEntry | None]:
     files = entry_files(folder)
-    return dict(
-        zip(files, prefetch_map(_read, files.values(), storage.io_concurrency(folder)), strict=True)
-    )
+    found = prefetch_map(_read_entry, files.values(), storage.io_concurrency(folder))
+    return dict(zip(files, found, strict=True))
 
 
-def _damaged(folder: str, number: int) -> DatasetError:
-    return DatasetError(f"{urls.join(folder, 'log', f'{number}.json')} {UNREADABLE}.")
+def _damage_error(folder: str, number: int) -> DatasetError:
+    return DatasetError(f"{_entry_url(folder, number)} {UNREADABLE}.")
 
 
 def damaged_entries(folder: str) -> list[str]:
-    return [f"log/{number}.json" for number, entry in _all(folder).items() if entry is None]
+    """Returns the paths, within the dataset's folder, of the entries that cannot be read."""
+    numbers = [number for number, entry in _read_all(folder).items() if entry is None]
+    return [layout.LOG_ENTRY.path(number=number) for number in numbers]
 
 
 def entries(folder: str) -> list[LogEntry]:
+    """Returns the whole log, oldest first, or raises DatasetError if any entry is damaged."""
     found = []
-    for number, entry in _all(folder).items():
+    for number, entry in _read_all(folder).items():
         if entry is None:
-            raise _damaged(folder, number)
+            raise _damage_error(folder, number)
         found.append(entry)
     return found
 
 
 def head(folder: str) -> LogEntry | None:
+    """Returns the last entry, or None if the dataset has no log."""
     if not (files := entry_files(folder)):
         return None
-    if (last := _read(files[max(files)])) is None:
-        raise _damaged(folder, max(files))
+    if (last := _read_entry(files[max(files)])) is None:
+        raise _damage_error(folder, max(files))
     return last
 
 
 def current_manifest(folder: str, last: LogEntry | None) -> Manifest | None:
+    """Returns the manifest that the last entry names or, without a log, any manifest.json."""
     if last:
         return _manifest_file(folder, last)[0]
-    copy = urls.join(folder, "manifest.json")
+    copy = current_manifest_url(folder)
     return read_manifest(copy) if storage.stat(copy) else None
 
 
 def _manifest_file(folder: str, last: LogEntry) -> tuple[Manifest, bytes]:
-    """Either of its two copies will do."""
-    for url in (version_url(folder, last.version), urls.join(folder, "manifest.json")):
+    """Returns the current manifest and its bytes, from whichever of its two copies is intact."""
+    for url in (version_url(folder, last.version), current_manifest_url(folder)):
         with suppress(DatasetError, MissingError):
             manifest, data = read_manifest_file(url)
             if manifest.version == last.version:
@@ -108,54 +126,56 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
-def moved(
+def entry_for_version(
     folder: str,
     last: LogEntry | None,
     action: Action,
-    to: Manifest,
+    manifest: Manifest,
     run: str | None,
     held: bool = False,
 ) -> LogEntry:
-    """The entry that makes another version current."""
-    earlier = [e.returns for e in _all(folder).values() if e and e.version == to.version]
+    """Returns the entry to follow `last` that makes the version of `manifest` current."""
+    earlier = [e.returns for e in _read_all(folder).values() if e and e.version == manifest.version]
     return LogEntry(
         number=last.number + 1 if last else 1,
         action=action,
-        version=to.version,
+        version=manifest.version,
         time=_now(),
         run=run,
-        tokens=sum(split.token_count for split in to.splits.values()),
-        tokenizer_sha256=to.tokenizer_sha256,
+        tokens=sum(split.token_count for split in manifest.splits.values()),
+        tokenizer_sha256=manifest.tokenizer_sha256,
         held=held,
         pinned=last.pinned if last else [],
         returns=max(earlier, default=-1) + 1,
     )
 
 
-def amended(last: LogEntry, action: Action, run: str | None, **changes: object) -> LogEntry:
-    """The entry that changes only the hold or the pins."""
+def entry_with_changes(
+    last: LogEntry, action: Action, run: str | None, **changes: object
+) -> LogEntry:
+    """Returns the entry to follow `last` that changes only the hold or the pins."""
     fields = {"number": last.number + 1, "action": action, "time": _now(), "run": run}
     return msgspec.structs.replace(last, **fields, **changes)
 
 
 def commit(folder: str, entry: LogEntry) -> bool:
-    """False if another run took this entry's number first."""
+    """Appends an entry to the log. Returns False if another run took its number first."""
     data = msgspec.json.format(msgspec.json.encode(entry)) + b"\n"
-    if won := storage.compare_and_swap(
-        urls.join(folder, "log", f"{entry.number}.json"), data, None
-    ):
-        follow(folder, touch=entry.action in ("publish", "rollback"))
-    return won
+    if not storage.compare_and_swap(_entry_url(folder, entry.number), data, None):
+        return False
+    sync_current_manifest(folder, touch=entry.action in ("publish", "rollback"))
+    return True
 
 
-def follow(folder: str, touch: bool = False) -> None:
-    """Brings manifest.json up to the last entry.
+def sync_current_manifest(folder: str, touch: bool = False) -> None:
+    """Makes manifest.json a copy of the manifest that the log's last entry names.
 
-    Its stamp is read before the log, so a writer that was overtaken in between loses the swap.
-    For that, the stamp must change even when an old version returns. On disk, writing the file
-    again (`touch`) does it. On S3 the stamp is a hash, so each return adds a newline.
+    The file's stamp is read before the log, so a writer that was overtaken in between loses the
+    swap. For that to work, the stamp must change even when an old version returns. On disk, writing
+    the file again (`touch`) changes it. On S3 the stamp is a hash of the content, so each return
+    adds a newline.
     """
-    url = urls.join(folder, "manifest.json")
+    url = current_manifest_url(folder)
     for _ in range(100):
         found, last = storage.stat(url), head(folder)
         if last is None:

@@ -6,20 +6,21 @@ from collections.abc import Callable
 
 import msgspec
 
-from tokenmill import storage
 from tokenmill.checks.verify import Damage, Verification, verify
 from tokenmill.display import quoted
 from tokenmill.errors import DatasetError, MissingError, UsageError
 from tokenmill.format.manifest import Manifest
 from tokenmill.history import log
-from tokenmill.history.leases import as_builds_know, lease, store_around
+from tokenmill.history.leases import lease, path_in_store, store_containing
 from tokenmill.storage import urls
-from tokenmill.store.datasets import read_manifest, version_url
+from tokenmill.store import layout
+from tokenmill.store.datasets import list_files, read_manifest, version_url
 
 _LEAST_PREFIX = 4
 
 
 def history(folder: str) -> list[log.LogEntry]:
+    """Returns a dataset's log, oldest first, or raises MissingError if it has none."""
     if not (entries := log.entries(folder)):
         raise MissingError(
             f"{folder} has no history. Give a dataset's folder, STORE/datasets/NAME."
@@ -28,25 +29,38 @@ def history(folder: str) -> list[log.LogEntry]:
 
 
 def stored_versions(folder: str) -> set[str]:
-    return {name.removesuffix(".json") for name in storage.walk(urls.join(folder, "versions"))}
+    """Returns the versions whose manifests gc has not removed."""
+    return set(list_files(folder, layout.VERSION_MANIFEST, "version"))
 
 
-def find(entries: list[log.LogEntry], name: str | None) -> str:
-    """The version with this prefix. With none, the one that publishing the current replaced."""
-    if name is None:
-        replaced = [
-            old.version
-            for old, new in itertools.pairwise(entries)
-            if new.action == "publish" and old.version != new.version == entries[-1].version
-        ]
-        if not replaced:
-            raise UsageError("No version was published before the current one.")
-        return replaced[-1]
-    found = {entry.version for entry in entries if entry.version.startswith(name)}
-    if len(name) < _LEAST_PREFIX or len(found) != 1:
-        problem = "is not a version of this dataset" if not found else "is too short"
-        raise UsageError(f"{quoted(name)} {problem}. `tokenmill versions` lists them.")
+def find_version(entries: list[log.LogEntry], prefix: str | None) -> str:
+    """Returns the version that starts with `prefix` or, given None, the previous version."""
+    if prefix is None:
+        return _previous_version(entries)
+    found = {entry.version for entry in entries if entry.version.startswith(prefix)}
+    if len(prefix) < _LEAST_PREFIX or len(found) != 1:
+        problem = "is too short to name a version" if found else "is not a version of this dataset"
+        raise UsageError(f"{quoted(prefix)} {problem}. `tokenmill versions` lists them.")
     return found.pop()
+
+
+def _previous_version(entries: list[log.LogEntry]) -> str:
+    """Returns the version that was replaced when the current one was last published.
+
+    Rollbacks do not count, so that rolling back twice goes back two versions.
+    """
+    current = entries[-1].version
+    replaced = [
+        old.version
+        for old, new in itertools.pairwise(entries)
+        if new.action == "publish" and new.version == current and old.version != current
+    ]
+    if not replaced:
+        raise UsageError(
+            "No version was published before the current one. "
+            "Name one of those that `tokenmill versions` lists."
+        )
+    return replaced[-1]
 
 
 def manifest_of(folder: str, version: str) -> Manifest:
@@ -59,25 +73,28 @@ def manifest_of(folder: str, version: str) -> Manifest:
 
 
 def audit(folder: str, manifest: Manifest, quick: bool) -> Verification:
-    """Verifies a version, and with it the log, where the folder can be listed."""
+    """Verifies a version and the log. A web server cannot list the log, so there it is skipped."""
     found = verify(folder, manifest, quick)
     entries = [] if urls.is_web(folder) else log.damaged_entries(folder)
     damaged = [*found.damaged, *(Damage(path, log.UNREADABLE) for path in entries)]
     return msgspec.structs.replace(found, damaged=damaged)
 
 
-def _change(
+def _commit_change(
     folder: str, decide: Callable[[list[log.LogEntry]], log.LogEntry | None]
 ) -> log.LogEntry:
-    """Commits the entry that `decide` gives, if any. It does not retry over another's commit."""
-    history(folder)
-    known = as_builds_know(folder)
-    with lease(store_around(known), urls.split(known)[1]) as held:
+    """Commits the entry that `decide` makes from the log, if any, and returns the last entry.
+
+    If another run commits first, it raises rather than retry, since the decision may be stale.
+    """
+    history(folder)  # This fails before a lease is written into a folder that is no dataset.
+    path = path_in_store(folder)
+    with lease(store_containing(path), urls.split(path)[1]) as held:
         entries = history(folder)
         entry = decide(entries)
         held.check()
         if entry is None:
-            log.follow(folder)
+            log.sync_current_manifest(folder)
         elif not log.commit(folder, entry):
             raise DatasetError(
                 f"Another run changed {folder} in the meantime, so nothing was done. "
@@ -86,7 +103,7 @@ def _change(
         return entry or entries[-1]
 
 
-def _who() -> str | None:
+def _user_name() -> str | None:
     try:
         return getpass.getuser()
     except (OSError, KeyError):
@@ -96,31 +113,49 @@ def _who() -> str | None:
 def rollback(
     folder: str, name: str | None, hold: bool = False, quick: bool = False
 ) -> log.LogEntry:
+    """Verifies the version that starts with `name`, or the previous one, and makes it current.
+
+    With `hold`, builds do not publish until `release` is called.
+    """
+
     def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
-        last, manifest = entries[-1], manifest_of(folder, find(entries, name))
+        last, manifest = entries[-1], manifest_of(folder, find_version(entries, name))
         verify(folder, manifest, quick).require_whole(folder)
         if manifest.version != last.version:
-            return log.moved(folder, last, "rollback", manifest, _who(), hold or last.held)
-        return log.amended(last, "hold", _who(), held=True) if hold and not last.held else None
+            return log.entry_for_version(
+                folder, last, "rollback", manifest, _user_name(), hold or last.held
+            )
+        if hold and not last.held:
+            return log.entry_with_changes(last, "hold", _user_name(), held=True)
+        return None
 
-    return _change(folder, decide)
+    return _commit_change(folder, decide)
 
 
 def release(folder: str) -> log.LogEntry:
-    def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
-        return log.amended(entries[-1], "release", _who(), held=False) if entries[-1].held else None
+    """Ends a hold, so that builds publish again."""
 
-    return _change(folder, decide)
+    def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
+        if not entries[-1].held:
+            return None
+        return log.entry_with_changes(entries[-1], "release", _user_name(), held=False)
+
+    return _commit_change(folder, decide)
 
 
 def pin(folder: str, name: str, remove: bool = False) -> log.LogEntry:
-    def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
-        last, version = entries[-1], find(entries, name)
-        if (version in last.pinned) != remove:
-            return None
-        if not remove:
-            manifest_of(folder, version)
-        pinned = sorted({*last.pinned} ^ {version})
-        return log.amended(last, "unpin" if remove else "pin", _who(), pinned=pinned)
+    """Protects the version that starts with `name` from gc or, with `remove`, ends that."""
 
-    return _change(folder, decide)
+    def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
+        last, version = entries[-1], find_version(entries, name)
+        pinned = set(last.pinned)
+        if remove and version in pinned:
+            pinned.remove(version)
+            return log.entry_with_changes(last, "unpin", _user_name(), pinned=sorted(pinned))
+        if not remove and version not in pinned:
+            manifest_of(folder, version)  # This raises if gc has already removed the version.
+            pinned.add(version)
+            return log.entry_with_changes(last, "pin", _user_name(), pinned=sorted(pinned))
+        return None
+
+    return _commit_change(folder, decide)

@@ -10,7 +10,7 @@ from tokenmill.display import byte_size, quoted, redact
 from tokenmill.errors import InputError, RestartBuild
 from tokenmill.format.hashing import key
 from tokenmill.format.manifest import Manifest, encode_manifest
-from tokenmill.history import log, uses
+from tokenmill.history import log, roots
 from tokenmill.history.leases import Lease
 from tokenmill.recipe import Source
 from tokenmill.report.page import render
@@ -60,7 +60,7 @@ def publish(build: Build, version: Version, corpus: Corpus, began: Start, lease:
             f"The dataset is held at version {head.version[:12]}, so this build was not published. "
             "Release it with `tokenmill rollback DATASET --release`."
         )
-        log.follow(folder)
+        log.sync_current_manifest(folder)
         return Outcome("held", began.manifest)
     if began.manifest and not build.allow_shrink:
         _require_no_shrinking(build, began.manifest, manifest)
@@ -68,12 +68,14 @@ def publish(build: Build, version: Version, corpus: Corpus, began: Start, lease:
     _write(build, version)
     places = {source.label: _place(source) for source in build.recipe.sources}
     used = sorted(path for path in build.used if not path.startswith("datasets/"))
-    uses.write(build.store, manifest.name, manifest.version, uses.Uses(used, places))
+    roots.write(build.store, manifest.name, manifest.version, roots.VersionRoots(used, places))
     lease.check()
     if head and head.version == manifest.version:
-        log.follow(folder)
+        log.sync_current_manifest(folder)
         return Outcome("unchanged", manifest)
-    if not log.commit(folder, log.moved(folder, head, "publish", manifest, build.run_name)):
+    if not log.commit(
+        folder, log.entry_for_version(folder, head, "publish", manifest, build.run_name)
+    ):
         _require_same_head(build, head)
         raise RestartBuild(f"The next entry in {urls.join(folder, 'log')} could not be created.")
     return Outcome("published", manifest)
@@ -132,7 +134,7 @@ def _place(source: Source) -> str:
 
 
 def _require_no_shrinking(build: Build, old: Manifest, new: Manifest) -> None:
-    recorded = uses.read(build.store, old.name, old.version)
+    recorded = roots.read(build.store, old.name, old.version)
     before = {record.name: record for record in old.sources}
     for source, now in zip(build.recipe.sources, new.sources, strict=True):
         moved = recorded and recorded.places.get(source.label) != _place(source)

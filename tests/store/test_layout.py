@@ -1,0 +1,67 @@
+"""The layout's templates describe every file that a build writes, and nothing that is near one."""
+
+import pytest
+
+from support.building import build
+from support.corpora import jsonl, texts, write
+from tokenmill import storage
+from tokenmill.history import leases
+from tokenmill.store import layout
+
+HASH, TOKEN = "0123456789abcdef" * 4, "0123456789abcdef" * 2
+TEMPLATES = {
+    name: value for name, value in vars(layout).items() if isinstance(value, layout.PathTemplate)
+}
+
+
+def matching(path):
+    return [name for name, template in TEMPLATES.items() if template.parse(path)]
+
+
+def test_every_file_of_a_store_matches_exactly_one_template(store, data):
+    write(data, {"a.jsonl": jsonl(texts(30)) + b"bad\n"})
+    build(store, data, max_bad_records=1)
+    tokenizer = {"train": {"vocab_size": 400}, "model_max_length": 128}
+    built = build(store, data, max_bad_records=1, tokenizer=tokenizer)
+    with leases.lease(store, "test"), leases.lease(store, None):
+        paths = [path.removeprefix("datasets/test/") for path in storage.walk(store)]
+    assert built.manifest["rejects_path"] in paths
+
+    matches = {path: matching(path) for path in paths}
+    assert {path: names for path, names in matches.items() if len(names) != 1} == {
+        "manifest.json": []
+    }
+    # Every template is in use. DATASET is the only one that names a folder.
+    assert {name for names in matches.values() for name in names} == TEMPLATES.keys() - {"DATASET"}
+
+
+@pytest.mark.parametrize(
+    ("path", "near_miss"),
+    [
+        (f"raw/{HASH}", f"raw/{HASH[1:]}"),
+        (f"raw/{HASH}", f"raw/{HASH}0"),
+        (f"raw/{HASH}", f"raw/{HASH.upper()}"),
+        (f"raw/{HASH}", f"raw/{HASH}.jsonl"),
+        (f"raw/{HASH}", f"raw/{HASH}\n"),
+        (f"raw/{HASH}", f"mine/raw/{HASH}"),
+        (f"work/blobs/{HASH}", f"work/blobs/mine/{HASH}"),
+        (f"work/encode/{HASH}.json", f"work/notes/{HASH}.json"),
+        (f"work/fetch/{HASH}/{HASH}.json", f"work/encode/{HASH}/{HASH}.json"),
+        (f"work/uses/a/{HASH}.json", f"work/uses/a/b/{HASH}.json"),
+        (f"leases/gc-{TOKEN}.lease", "leases/gc-mine.lease"),
+        (f"leases/write-a-{TOKEN}.lease", f"leases/write-{TOKEN}.lease"),
+        ("log/1.json", "log/0.json"),
+        ("log/1.json", "log/01.json"),
+        (f"versions/{HASH}.json", f"versions/{HASH}.json.bak"),
+        (f"reports/{HASH}.html", f"reports/{HASH}.json"),
+        (f"shards/{HASH}.bin", f"shards/{HASH}_bin"),
+        (f"shards/{HASH}.idx", f"{HASH}.idx"),
+        (f"details/{HASH}.origins.json", f"details/{HASH}.notes.json"),
+        (f"details/{HASH}.rejects.jsonl", f"details/{HASH}.rejects.json"),
+        (f"tokenizers/{HASH}/tokenizer.json", f"tokenizers/{HASH}/vocab.json"),
+        (f"tokenizers/{HASH}/{HASH[:16]}/tokenizer.json", f"tokenizers/{HASH}/a/tokenizer.json"),
+    ],
+)
+def test_a_name_that_is_nearly_right_matches_no_template(path, near_miss):
+    assert len(matching(path)) == 1
+    assert matching(near_miss) == []
