@@ -1,4 +1,4 @@
-"""The commands for a dataset's history: versions, diff, rollback, pin and gc."""
+"""Defines the commands for a dataset's history: versions, diff, rollback, pin and gc."""
 
 import json as json_text
 from typing import TYPE_CHECKING, Annotated
@@ -11,10 +11,11 @@ from tokenmill.display import byte_size, counted
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from tokenmill.history.diff import Change
+    from tokenmill.history.diff import Change, VersionDiff
+    from tokenmill.history.gc import GcResult
     from tokenmill.history.log import LogEntry
 
-_LISTED = 20
+_MOST_LINES = 20
 
 
 def _folder(dataset: str) -> str:
@@ -34,7 +35,12 @@ def versions(dataset: Dataset, json: Json = False) -> None:
     if json:
         state = {"current": last.version, "held": last.held, "pinned": last.pinned}
         say_json(state | {"removed": removed, "log": entries})
-        return
+    else:
+        _say_log(entries, removed)
+
+
+def _say_log(entries: list["LogEntry"], removed: list[str]) -> None:
+    last = entries[-1]
     rows = []
     for entry in entries:
         marks = {
@@ -48,9 +54,12 @@ def versions(dataset: Dataset, json: Json = False) -> None:
             entry.time[:19].replace("T", " "),
             entry.action,
             entry.version[:12],
+            f"{entry.tokens:,}",
+            entry.tokenizer_sha256[:12],
+            entry.run or "-",
+            ", ".join(mark for mark, applies in marks.items() if applies),
         ]
-        row += [f"{entry.tokens:,}", entry.tokenizer_sha256[:12], entry.run or "-"]
-        rows.append([*row, ", ".join(mark for mark, applies in marks.items() if applies)])
+        rows.append(row)
     say_table(["entry", "time (UTC)", "action", "version", "tokens", "tokenizer", "by", ""], rows)
 
 
@@ -64,52 +73,60 @@ def diff(
 ) -> None:
     """Say what changed between two versions."""
     from tokenmill.history.diff import diff
-    from tokenmill.history.versions import find, history, manifest_of
+    from tokenmill.history.versions import find_version, history, manifest_of
 
     folder = _folder(dataset)
     entries = history(folder)
-    pair = find(entries, old), find(entries, new or entries[-1].version)
-    found = diff(*(manifest_of(folder, version) for version in pair))
+    old_version = find_version(entries, old)
+    new_version = find_version(entries, new or entries[-1].version)
+    found = diff(manifest_of(folder, old_version), manifest_of(folder, new_version))
     if json:
         say_json(found)
-        return
-    say(f"version    {pair[0][:12]} -> {pair[1][:12]}")
-    changed = found.tokenizer
-    say("tokenizer  " + (f"{changed.old[:12]} -> {changed.new[:12]}" if changed else "unchanged"))
+    else:
+        _say_diff(found)
+
+
+def _say_diff(found: "VersionDiff") -> None:
+    say(f"version    {found.version.old[:12]} -> {found.version.new[:12]}")
+    if found.tokenizer:
+        say(f"tokenizer  {found.tokenizer.old[:12]} -> {found.tokenizer.new[:12]}")
+    else:
+        say("tokenizer  unchanged")
     say(f"shards     {found.new_shards:,} new, {found.shared_shards:,} shared")
     for name, change in found.settings.items():
         say(f"setting    {name}: {json_text.dumps(change.old)} -> {json_text.dumps(change.new)}")
     for name, change in found.splits.items():
-        say(f"split      {name}: {_tokens(change)}")
+        say(f"split      {name}: {_token_change(change)}")
     for name, source in found.sources.items():
-        say(f"source     {name}: {_tokens(source.tokens)}")
+        say(f"source     {name}: {_token_change(source.tokens)}")
         for what, files in (
             ("added", source.added),
             ("removed", source.removed),
             ("changed", source.changed),
         ):
-            _say_some([f"  {what:<9}{file}" for file in files])
+            _say_first_lines([f"  {what:<9}{file}" for file in files])
 
 
-def _tokens(change: "Change") -> str:
+def _token_change(change: "Change") -> str:
     return f"{change.old:,} -> {change.new:,} tokens ({change.new - change.old:+,})"
 
 
-def _say_some(lines: list[str]) -> None:
-    for line in lines[:_LISTED]:
+def _say_first_lines(lines: list[str]) -> None:
+    for line in lines[:_MOST_LINES]:
         say(line)
-    if lines[_LISTED:]:
-        say(f"  and {len(lines) - _LISTED:,} more; --json lists all")
+    if len(lines) > _MOST_LINES:
+        say(f"  and {len(lines) - _MOST_LINES:,} more; --json lists all")
 
 
 def _say_state(entry: "LogEntry", json: bool) -> None:
     if json:
         say_json(entry)
-    else:
-        pinned = ", ".join(version[:12] for version in entry.pinned) or "none"
-        say(
-            f"The current version is {entry.version[:12]}{', held' * entry.held}. Pinned: {pinned}."
-        )
+        return
+    current = entry.version[:12]
+    if entry.held:
+        current += ", held"
+    pinned = ", ".join(version[:12] for version in entry.pinned) or "none"
+    say(f"The current version is {current}. Pinned: {pinned}.")
 
 
 def rollback(
@@ -126,17 +143,18 @@ def rollback(
 ) -> None:
     """Check an earlier version, and make it the current one."""
     from tokenmill.history import versions
+    from tokenmill.store import layout
     from tokenmill.store.datasets import locate, read_manifest
 
     if release and (hold or version):
         raise UsageError("--release only ends a hold. Give it no version and no --hold.")
     folder, url = locate(dataset)
-    if version is None and url.startswith(f"{folder}/versions/"):
-        version = read_manifest(url).version
-    _say_state(
-        versions.release(folder) if release else versions.rollback(folder, version, hold, quick),
-        json,
-    )
+    if version is None and url.startswith(f"{folder}/{layout.VERSION_MANIFEST.folder()}/"):
+        version = read_manifest(url).version  # DATASET names one version's manifest.
+    if release:
+        _say_state(versions.release(folder), json)
+    else:
+        _say_state(versions.rollback(folder, version, hold, quick), json)
 
 
 def pin(
@@ -165,19 +183,23 @@ def gc(
     """Remove what no kept version needs."""
     from tokenmill.history.gc import collect
 
-    sweep = collect(where, keep, grace_days, delete)
-    warn(f"{name} is being written, so it, raw/ and work/ were left alone." for name in sweep.busy)
+    result = collect(where, keep, grace_days, delete)
+    warn(f"{name} is being written, so it, raw/ and work/ were left alone." for name in result.busy)
     if json:
-        say_json(sweep)
-        return
-    for name, kept in sweep.kept.items():
+        say_json(result)
+    else:
+        _say_gc_result(result)
+
+
+def _say_gc_result(result: "GcResult") -> None:
+    for name, kept in result.kept.items():
         for version, reason in kept.items():
             say(f"Keeps {name} {version[:12]}: {reason}")
-    amount = (
-        f"{counted(len(sweep.garbage), 'file')} ({byte_size(sum(g.size for g in sweep.garbage))})"
-    )
-    uploads = counted(len(sweep.uploads), "open upload")
-    say(f"{'Removed' if delete else 'Would remove'} {amount} and {uploads}.")
-    if not delete and (sweep.garbage or sweep.uploads):
-        _say_some([f"  {path}" for path in (*sweep.uploads, *(g.path for g in sweep.garbage))])
+    files = counted(len(result.garbage), "file")
+    size = byte_size(sum(file.size for file in result.garbage))
+    uploads = counted(len(result.uploads), "open upload")
+    say(f"{'Removed' if result.removed else 'Would remove'} {files} ({size}) and {uploads}.")
+    paths = result.uploads + [file.path for file in result.garbage]
+    if paths and not result.removed:
+        _say_first_lines([f"  {path}" for path in paths])
         say("To remove them, add --delete.")

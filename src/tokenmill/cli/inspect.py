@@ -1,21 +1,30 @@
-"""The commands that read a dataset: verify, inspect, report and export."""
+"""Defines the commands that read a dataset: verify, inspect, report and export."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
 from tokenmill.cli.options import Dataset, Json, Quick
 from tokenmill.cli.output import say, say_json, say_summary, warn
-from tokenmill.display import byte_size, counted, place, printable
+from tokenmill.display import byte_size, counted, printable, record_location
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
     from tokenmill.format.manifest import Manifest
-    from tokenmill.loader import Origin
+    from tokenmill.loader import Loader, Origin, Split
     from tokenmill.tokenizer.model import Tokenizer
 
-_STYLES = ("black on #b9d6ff", "black on #ffe0a6")
+_TOKEN_STYLES = ("black on #b9d6ff", "black on #ffe0a6")
+
+
+class _TokenView(NamedTuple):
+    """Some tokens that `inspect` shows, and where they came from."""
+
+    title: str
+    origins: list["Origin"]
+    ids: list[int]
+    length: int  # This is how many ids there would be without --limit.
 
 
 def _open(dataset: str) -> tuple[str, "Manifest"]:
@@ -33,11 +42,12 @@ def verify(dataset: Dataset, quick: Quick = False, json: Json = False) -> None:
     found = audit(folder, manifest, quick)
     if json:
         say_json(found)
-    elif not found.damaged:
+    elif found.damaged:
+        for damage in found.damaged:
+            say(f"{damage.path} {damage.problem}")
+    else:
         verdict, how = ("seems", "are there") if quick else ("is", "passed every check")
         say(f"Version {found.version[:12]} {verdict} whole: its {found.objects:,} objects {how}.")
-    for item in () if json else found.damaged:
-        say(f"{item.path} {item.problem}")
     found.require_whole(folder, named=0)
 
 
@@ -57,92 +67,114 @@ def inspect(
 ) -> None:
     """Show a dataset's summary, or some tokens and where they came from."""
     from tokenmill.loader import open_dataset
-    from tokenmill.loader.dataset import tokenizer_file
-    from tokenmill.report.warnings import warnings_of
     from tokenmill.store.datasets import version_url
-    from tokenmill.tokenizer.model import Tokenizer
 
     asked = [number for number in (document, token, sample, step) if number is not None]
     if len(asked) > 1:
         raise UsageError("Give only one of --document, --token, --sample and --step.")
     folder, manifest = _open(dataset)
-    if not asked and json:
-        say_json(manifest)
-    elif not asked:
-        warn(warnings_of(manifest))
-        say(f"{manifest.name}, version {manifest.version}")
-        say_summary(manifest)
     if not asked:
+        _say_overview(manifest, json)
         return
 
-    part = open_dataset(version_url(folder, manifest.version), cache_size=0)[split]
-    views: list[tuple[str, list[Origin], list[int], int]] = []
-    if sample is None and step is None:
-        number = part.document_at(token) if token is not None else asked[0]
-        start, stop = part.document_span(number)
-        first = start if token is None else max(start, token - limit // 2)
-        title = f"{split}, document {number:,}: tokens {start:,} to {stop:,}"
-        ids = part.tokens(first, min(stop, first + limit)).tolist()
-        views.append(
-            (
-                title + f", shown from {first:,}" * (first > start),
-                [part.origin(number)],
-                ids,
-                stop - first,
-            )
-        )
-    elif seq_len is None or (step is not None and global_batch_size is None):
-        raise UsageError(
-            "--sample needs the loader's --seq-len, and --step its --global-batch-size too."
-        )
+    opened = open_dataset(version_url(folder, manifest.version), cache_size=0)[split]
+    if document is not None:
+        views = [_document_view(opened, document, limit)]
+    elif token is not None:
+        views = [_document_view(opened, opened.document_at(token), limit, around=token)]
+    elif sample is not None and seq_len is not None:
+        loader = opened.loader(seq_len, 1, seed=seed, packing=packing)
+        views = [_sample_view(loader, sample, limit)]
+    elif step is not None and seq_len is not None and global_batch_size is not None:
+        loader = opened.loader(seq_len, global_batch_size, seed=seed, packing=packing)
+        samples = range(step * global_batch_size, (step + 1) * global_batch_size)
+        views = [_sample_view(loader, number, limit) for number in samples]
     else:
-        size = 1 if step is None else global_batch_size or 0
-        loader = part.loader(seq_len, size, seed=seed, packing=packing)
-        for number in range(asked[0] * size, (asked[0] + 1) * size):
-            batch = loader.sample(number)
-            ids = batch.inputs[0, : batch.lengths[0]].tolist()
-            views.append((f"sample {number:,}", loader.origins(number), ids[:limit], len(ids)))
-    tokenizer = Tokenizer(tokenizer_file(folder, manifest), manifest.roles)
+        raise UsageError(
+            "--sample needs the loader's --seq-len, and --step needs its --global-batch-size too."
+        )
+    _say_views(folder, manifest, views, json)
+
+
+def _say_overview(manifest: "Manifest", json: bool) -> None:
+    from tokenmill.report.warnings import warnings_of
+
     if json:
-        shown = [
-            {
-                "title": title,
-                "origins": [o._asdict() for o in origins],
-                "ids": ids,
-                "text": tokenizer.decode(ids),
-            }
-            for title, origins, ids, _ in views
-        ]
-        say_json({"version": manifest.version, "shown": shown})
-    for view in () if json else views:
-        _show(tokenizer, *view)
+        say_json(manifest)
+        return
+    warn(warnings_of(manifest))
+    say(f"{manifest.name}, version {manifest.version}")
+    say_summary(manifest)
 
 
-def _show(
-    tokenizer: "Tokenizer", title: str, origins: list["Origin"], ids: list[int], length: int
-) -> None:
+def _document_view(
+    split: "Split", document: int, limit: int, around: int | None = None
+) -> _TokenView:
+    """Returns up to `limit` tokens of a document, from its start or around a token's offset."""
+    start, stop = split.document_span(document)
+    first = start if around is None else max(start, around - limit // 2)
+    title = f"{split.name}, document {document:,}: tokens {start:,} to {stop:,}"
+    if first > start:
+        title += f", shown from {first:,}"
+    ids = split.tokens(first, min(stop, first + limit)).tolist()
+    return _TokenView(title, [split.origin(document)], ids, stop - first)
+
+
+def _sample_view(loader: "Loader", number: int, limit: int) -> _TokenView:
+    batch = loader.sample(number)
+    ids = batch.inputs[0, : batch.lengths[0]].tolist()
+    return _TokenView(f"sample {number:,}", loader.origins(number), ids[:limit], len(ids))
+
+
+def _say_views(folder: str, manifest: "Manifest", views: list[_TokenView], json: bool) -> None:
+    from tokenmill.loader.dataset import tokenizer_file
+    from tokenmill.tokenizer.model import Tokenizer
+
+    tokenizer = Tokenizer(tokenizer_file(folder, manifest), manifest.roles)
+    if not json:
+        for view in views:
+            _say_view(view, tokenizer)
+        return
+    shown = [
+        {
+            "title": view.title,
+            "origins": [origin._asdict() for origin in view.origins],
+            "ids": view.ids,
+            "text": tokenizer.decode(view.ids),
+        }
+        for view in views
+    ]
+    say_json({"version": manifest.version, "shown": shown})
+
+
+def _say_view(view: _TokenView, tokenizer: "Tokenizer") -> None:
+    say(view.title)
+    for origin in view.origins:
+        where = record_location(origin.file, origin.member, origin.record)
+        say(f"  from {origin.source}: {where} (document {origin.document:,})")
+    _say_tokens(view.ids, tokenizer)
+    if hidden := view.length - len(view.ids):
+        print(f"[{counted(hidden, 'more token')}: raise --limit]", file=sys.stderr)
+
+
+def _say_tokens(ids: list[int], tokenizer: "Tokenizer") -> None:
+    """Prints the text of some ids. On a terminal, the tokens have alternating colours."""
     from rich.console import Console
     from rich.text import Text
 
-    from tokenmill.report.tokens import pieces
+    from tokenmill.report.tokens import decode_tokens
 
-    say(title)
-    for origin in origins:
-        where = place(origin.file, origin.member, origin.record)
-        say(f"  from {origin.source}: {where} (document {origin.document:,})")
     text = Text()
-    for number, piece in enumerate(pieces(tokenizer, ids)):
-        if piece.special:
-            text.append(f"⟦{printable(piece.text)}⟧", "bold reverse")
+    for number, token in enumerate(decode_tokens(tokenizer, ids)):
+        if token.special:
+            text.append(f"⟦{printable(token.text)}⟧", "bold reverse")
         else:
-            text.append(printable(piece.text), _STYLES[number % 2])
+            text.append(printable(token.text), _TOKEN_STYLES[number % 2])
     console = Console(soft_wrap=True)
     if console.is_terminal:
         console.print(text)
     else:
         print(text.plain)
-    if length > len(ids):
-        print(f"[{counted(length - len(ids), 'more token')}: raise --limit]", file=sys.stderr)
 
 
 def report(

@@ -11,10 +11,12 @@ from tokenmill.display import byte_size, printable, redact
 if TYPE_CHECKING:
     from tokenmill.format.manifest import Manifest
 
+# A display is called with a stage's name, its bytes done, its total bytes and whether it has ended.
 Display = Callable[[str, int, int, bool], None]
 
 
 def say(line: str = "") -> None:
+    """Prints one line, without secrets or control characters."""
     print(printable(redact(line)).replace("\n", r"\n"), flush=True)
 
 
@@ -30,16 +32,21 @@ def say_json(value: object) -> None:
 
 
 def say_table(header: list[str], rows: list[list[str]]) -> None:
-    """Columns of figures are set to the right."""
+    """Prints a table, with its columns of numbers aligned to the right."""
     columns = list(zip(header, *rows, strict=True))
     widths = [max(map(len, column)) for column in columns]
-    figures = [all(cell.replace(",", "").isdigit() for cell in column[1:]) for column in columns]
+    is_numeric = [all(cell.replace(",", "").isdigit() for cell in column[1:]) for column in columns]
     for row in (header, *rows):
-        cells = zip(row, widths, figures, strict=True)
-        say("  ".join(c.rjust(w) if right else c.ljust(w) for c, w, right in cells).rstrip())
+        cells = zip(row, widths, is_numeric, strict=True)
+        say(
+            "  ".join(
+                cell.rjust(width) if right else cell.ljust(width) for cell, width, right in cells
+            ).rstrip()
+        )
 
 
 def say_summary(manifest: "Manifest") -> None:
+    """Prints a version's splits, sources, overlaps and tokenizer."""
     from tokenmill.report import summary
 
     for table in (summary.split_table(manifest), summary.source_table(manifest)):
@@ -54,7 +61,10 @@ def say_summary(manifest: "Manifest") -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Display]:
-    """A bar for each stage on a terminal; elsewhere, a line when it ends."""
+    """Gives a progress callback, which draws a bar for each stage if standard error is a terminal.
+
+    Elsewhere it prints one line when a stage ends.
+    """
     if not sys.stderr.isatty():
         yield _log_line
         return
@@ -71,7 +81,7 @@ def progress_bars() -> Iterator[Display]:
     with rich.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
         waiting = bars.add_task("starting", total=None, speed="")
         tasks: dict[str, Any] = {}
-        earlier: dict[str, int] = {}  # a stage may run in several rounds
+        earlier: dict[str, int] = {}  # A stage may run in several rounds, whose bytes add up.
 
         def display(stage: str, done: int, total: int, ended: bool) -> None:
             bars.update(waiting, visible=False)
@@ -80,7 +90,8 @@ def progress_bars() -> Iterator[Display]:
             task, done, size = tasks[stage], earlier[stage] + done, earlier[stage] + total
             speed = f"{byte_size(done / (bars.tasks[task].elapsed or 1))}/s" if done else ""
             bars.update(task, completed=done, total=size if total or ended else None, speed=speed)
-            earlier[stage] = size if ended else earlier[stage]
+            if ended:
+                earlier[stage] = size
 
         yield display
         bars.update(waiting, visible=False)

@@ -10,7 +10,7 @@ from tokenmill.cli.output import say
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from tokenmill.service.deploy import Target
+    from tokenmill.service.deploy import DeployTarget
 
 Recipes = Annotated[
     list[str] | None, Argument(metavar="[RECIPE]...", help="Recipe files to build every night.")
@@ -20,9 +20,9 @@ Cron = Annotated[
 ]
 
 
-def _targets(recipes: list[str] | None, store: str | None, local: bool) -> list["Target"]:
+def _targets(recipes: list[str] | None, store: str | None, local: bool) -> list["DeployTarget"]:
     from tokenmill.recipe import load_recipe
-    from tokenmill.service.deploy import Target
+    from tokenmill.service.deploy import DeployTarget
     from tokenmill.stages.build import named_store, store_of
     from tokenmill.storage import urls
 
@@ -32,7 +32,7 @@ def _targets(recipes: list[str] | None, store: str | None, local: bool) -> list[
     for url, recipe in loaded.items():
         if not (local or named_store(recipe, store)):
             raise UsageError(f"{url} names no store. Give --store, or set TOKENMILL_STORE.")
-    return [Target(r.name, url, store_of(r, store), bool(store)) for url, r in loaded.items()]
+    return [DeployTarget(r.name, url, store_of(r, store), bool(store)) for url, r in loaded.items()]
 
 
 def serve(

@@ -1,4 +1,4 @@
-"""Prefect servers: an embedded one for a single build, and `serve` with its deployments."""
+"""Runs Prefect servers: an embedded one for a single build, and `serve` with its deployments."""
 
 # Prefect's telemetry is on unless it is told otherwise.
 NO_TELEMETRY = {

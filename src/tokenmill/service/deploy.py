@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib.resources import as_file, files
 from typing import Any, NamedTuple
 
@@ -17,23 +16,26 @@ from prefect.settings import get_current_settings
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.recipe.loading import parse
 from tokenmill.service.embedded import prefect_api
+from tokenmill.store import layout
 
 POOL = "tokenmill"
 _FILES = files("tokenmill.deployments")
 
 
-class Target(NamedTuple):
+class DeployTarget(NamedTuple):
+    """A recipe that gets its own scheduled deployments, with its dataset's name and its store."""
+
     name: str
     recipe: str
     store: str
-    overrides: bool  # the store is to be used whatever the recipe or the worker says
+    overrides: bool  # If this is true, `store` wins over the recipe's and the worker's.
 
 
 def prefect_command(*arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", "prefect", "--no-prompt", *arguments]
 
 
-def _prefect(*arguments: str, folder: str) -> None:
+def _run_prefect(*arguments: str, folder: str) -> None:
     environment = os.environ | {"PREFECT_API_URL": get_current_settings().api.url or ""}
     command = prefect_command(*arguments)
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -43,11 +45,12 @@ def _prefect(*arguments: str, folder: str) -> None:
 
 
 def _full_name(deployment: dict[str, Any]) -> str:
+    """Returns the name by which Prefect knows a deployment, which is FLOW/DEPLOYMENT."""
     return f"{deployment['entrypoint'].rpartition('.')[2].replace('_', '-')}/{deployment['name']}"
 
 
-def _as_operated(client: SyncPrefectClient, deployment: dict[str, Any]) -> dict[str, Any]:
-    """With the pause, the schedules and the parameters that it has on the server, if any."""
+def _with_server_settings(client: SyncPrefectClient, deployment: dict[str, Any]) -> dict[str, Any]:
+    """Returns a deployment with the pause, schedules and parameters that it has on the server."""
     try:
         found = client.read_deployment_by_name(_full_name(deployment))
     except ObjectNotFound:
@@ -61,13 +64,14 @@ def _as_operated(client: SyncPrefectClient, deployment: dict[str, Any]) -> dict[
     return deployment | {"paused": found.paused, "schedules": schedules, "parameters": parameters}
 
 
-def _for_target(
-    client: SyncPrefectClient, shipped: dict[str, Any], target: Target, cron: str | None
+def _copy_for_target(
+    client: SyncPrefectClient, shipped: dict[str, Any], target: DeployTarget, cron: str | None
 ) -> dict[str, Any]:
-    copy = _as_operated(client, shipped | {"name": f"{shipped['name']}-{target.name}"})
-    dataset = f"{target.store}/datasets/{target.name}"
-    ours = {"recipe": target.recipe, "dataset": dataset, "where": dataset}
-    parameters = {name: ours.get(name, value) for name, value in copy["parameters"].items()}
+    """Returns a scheduled deployment of prefect.yaml, named and pointed at one recipe."""
+    copy = _with_server_settings(client, shipped | {"name": f"{shipped['name']}-{target.name}"})
+    dataset = f"{target.store}/{layout.DATASET.path(dataset=target.name)}"
+    locations = {"recipe": target.recipe, "dataset": dataset, "where": dataset}
+    parameters = {name: locations.get(name, value) for name, value in copy["parameters"].items()}
     if "recipe" in parameters:
         parameters["store"] = target.store if target.overrides else None
         if cron:
@@ -78,17 +82,23 @@ def _for_target(
 
 
 def _deployments(
-    client: SyncPrefectClient, listed: list[dict[str, Any]], targets: list[Target], cron: str | None
+    client: SyncPrefectClient,
+    shipped: list[dict[str, Any]],
+    targets: list[DeployTarget],
+    cron: str | None,
 ) -> Iterator[dict[str, Any]]:
-    for deployment in listed:
+    for deployment in shipped:
         if "schedules" in deployment:
-            yield from (_for_target(client, deployment, target, cron) for target in targets)
+            yield from (_copy_for_target(client, deployment, target, cron) for target in targets)
         else:
-            yield _as_operated(client, deployment)
+            yield _with_server_settings(client, deployment)
 
 
-def deploy(targets: list[Target], cron: str | None) -> list[str]:
-    """Returns each deployment's full name. What an operator has set on them stays."""
+def deploy(targets: list[DeployTarget], cron: str | None) -> list[str]:
+    """Registers the work pool and the deployments, and returns the deployments' full names.
+
+    Whatever an operator has changed on the server stays, except the schedule if `cron` is given.
+    """
     if not get_current_settings().api.url:
         raise UsageError(
             "There is no server to deploy to. Set PREFECT_API_URL, or use `tokenmill serve`."
@@ -96,12 +106,19 @@ def deploy(targets: list[Target], cron: str | None) -> list[str]:
     project = parse(_FILES.joinpath("prefect.yaml").read_bytes(), "prefect.yaml")
     with prefect_api(), get_client(sync_client=True) as client:
         project["deployments"] = list(_deployments(client, project["deployments"], targets, cron))
-        pool = ["create", POOL, "--type", "process"]
-        with suppress(ObjectNotFound):
-            pool = ["update", client.read_work_pool(POOL).name]
+        pool_arguments = _pool_arguments(client)
     with tempfile.TemporaryDirectory() as folder, as_file(_FILES / "work-pool.json") as template:
-        with open(path := os.path.join(folder, "prefect.yaml"), "w", encoding="utf-8") as file:
+        path = os.path.join(folder, "prefect.yaml")
+        with open(path, "w", encoding="utf-8") as file:
             json.dump(project, file, ensure_ascii=False)
-        _prefect("work-pool", *pool, "--base-job-template", str(template), folder=folder)
-        _prefect("deploy", "--all", "--prefect-file", path, folder=folder)
+        _run_prefect(*pool_arguments, "--base-job-template", str(template), folder=folder)
+        _run_prefect("deploy", "--all", "--prefect-file", path, folder=folder)
     return list(map(_full_name, project["deployments"]))
+
+
+def _pool_arguments(client: SyncPrefectClient) -> list[str]:
+    """Returns the arguments of `prefect` that create the work pool, or update it if it exists."""
+    try:
+        return ["work-pool", "update", client.read_work_pool(POOL).name]
+    except ObjectNotFound:
+        return ["work-pool", "create", POOL, "--type", "process"]

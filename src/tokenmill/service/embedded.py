@@ -1,4 +1,4 @@
-"""A Prefect server for this process alone, for when none is configured.
+"""Starts a Prefect server for this process alone, when none is configured.
 
 Prefect would start one itself, but only once the flow is imported, and would leave it running if
 this process were killed. This one starts first, and ends when its standard input closes.
@@ -34,21 +34,24 @@ _SETTINGS = {
 }
 
 
-class _Server(NamedTuple):
+class _EmbeddedServer(NamedTuple):
     url: str
     process: subprocess.Popen[bytes]
     output: IO[bytes]
 
 
-def start_if_needed() -> _Server | None:
-    """Returns at once, so that the server's start overlaps this process's imports."""
+def start_if_needed() -> _EmbeddedServer | None:
+    """Starts the embedded server, or returns None if another server is configured.
+
+    It does not wait for an answer, so that the server's start overlaps this process's imports.
+    """
     from prefect.settings import get_current_settings
 
     return None if get_current_settings().api.url else _start()
 
 
 @functools.cache
-def _start() -> _Server:
+def _start() -> _EmbeddedServer:
     from prefect.settings import get_current_settings
 
     settings = get_current_settings().to_environment_variables(exclude_unset=True)
@@ -61,13 +64,14 @@ def _start() -> _Server:
             stderr=output,
             pass_fds=[listener.fileno()],
             env={**os.environ, **settings, **NO_TELEMETRY, **_SETTINGS},
-            start_new_session=True,  # it must outlive a Ctrl-C, to record how the run ended
+            start_new_session=True,  # It must outlive a Ctrl-C, to record how the run ended.
         )
         atexit.register(_stop, process)
-        return _Server(f"http://127.0.0.1:{listener.getsockname()[1]}/api", process, output)
+        return _EmbeddedServer(f"http://127.0.0.1:{listener.getsockname()[1]}/api", process, output)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Sends Prefect's pending events and logs, and then ends the server by closing its input."""
     for module, name in (
         ("prefect.events.worker", "EventsWorker"),
         ("prefect.logging.handlers", "APILogWorker"),
@@ -80,7 +84,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 @contextmanager
 def prefect_api() -> Iterator[None]:
-    """Within this, Prefect has a server that answers."""
+    """Points Prefect at a server that answers, which is the configured one or the embedded one."""
     from prefect import settings
 
     server = start_if_needed()
@@ -93,7 +97,8 @@ def prefect_api() -> Iterator[None]:
         direct.open(f"{server.url}/health", timeout=_START_SECONDS).close()
     except OSError:
         server.output.seek(0)
-        last = (server.output.read().decode(errors="replace").strip().splitlines() or [""])[-1]
+        lines = server.output.read().decode(errors="replace").strip().splitlines()
+        last = lines[-1] if lines else ""
         raise StorageError(
             f"Prefect's embedded server did not start: {last} Check that "
             f"{settings.get_current_settings().home} can be written, or set PREFECT_HOME."
@@ -117,6 +122,7 @@ def _require_configured_server() -> None:
 
 
 def _serve(listener: socket.socket) -> None:
+    """Runs the server in the child process, until the parent closes its standard input."""
     running: list[Any] = []
 
     def end_with_parent() -> None:
@@ -128,6 +134,7 @@ def _serve(listener: socket.socket) -> None:
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
+    # These imports are slow, and the parent may end while they run.
     import asyncio
 
     import uvicorn
@@ -136,8 +143,9 @@ def _serve(listener: socket.socket) -> None:
 
     async def run() -> None:
         server = uvicorn.Server(uvicorn.Config(create_app(), log_level="error", lifespan="on"))
-        os.makedirs(home := get_current_settings().home, exist_ok=True)
-        with locked(str(home)):  # two servers must not migrate one database at once
+        home = get_current_settings().home
+        os.makedirs(home, exist_ok=True)
+        with locked(str(home)):  # Two servers must not migrate one database at once.
             serving = asyncio.create_task(server.serve([listener]))
             while not (server.started or serving.done()):
                 await asyncio.sleep(0.02)

@@ -16,23 +16,26 @@ from prefect.states import Crashed
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.service import NO_TELEMETRY
-from tokenmill.service.deploy import POOL, Target, deploy, prefect_command
+from tokenmill.service.deploy import POOL, DeployTarget, deploy, prefect_command
 
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 20
-_ACTIVE = ["PENDING", "RUNNING", "CANCELLING"]
+_ACTIVE_STATES = ["PENDING", "RUNNING", "CANCELLING"]
 # Kept in memory, a run's lease would be lost in a restart, and its deployment blocked for good.
-_LEASES = "prefect.server.concurrency.lease_storage.filesystem"
+_LEASE_STORAGE = "prefect.server.concurrency.lease_storage.filesystem"
 
 
-def _is_taken(port: int) -> bool:
+def _port_in_use(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((_HOST, port)) == 0
 
 
 @contextmanager
-def _running(*arguments: str) -> Iterator[subprocess.Popen[bytes]]:
-    """Ends the process with all below it: a worker's runs are in groups of their own."""
+def _prefect_process(*arguments: str) -> Iterator[subprocess.Popen[bytes]]:
+    """Runs a `prefect` command for the length of the block, and then ends it and its descendants.
+
+    They are ended one by one, because a worker puts each run in a process group of its own.
+    """
     process = subprocess.Popen(
         prefect_command(*arguments),
         stdin=subprocess.DEVNULL,
@@ -44,18 +47,18 @@ def _running(*arguments: str) -> Iterator[subprocess.Popen[bytes]]:
         yield process
     finally:
         family = [top]
-        for ending in (signal.SIGTERM, signal.SIGKILL):
+        for stop_signal in (signal.SIGTERM, signal.SIGKILL):
             with suppress(psutil.NoSuchProcess):
                 family += top.children(recursive=True)
             for member in family:
                 with suppress(psutil.NoSuchProcess):
-                    member.send_signal(ending)
+                    member.send_signal(stop_signal)
             family = psutil.wait_procs(family, _STOP_SECONDS)[1]
 
 
-def _settle_runs() -> None:
-    """A run whose process is gone would stay Running, and block its deployment."""
-    active = FlowRunFilter.model_validate({"state": {"type": {"any_": _ACTIVE}}})
+def _mark_orphaned_runs_crashed() -> None:
+    """Ends the runs whose process is gone, which would otherwise block their deployments."""
+    active = FlowRunFilter.model_validate({"state": {"type": {"any_": _ACTIVE_STATES}}})
     pool = WorkPoolFilter.model_validate({"name": {"any_": [POOL]}})
     with get_client(sync_client=True) as client:
         for run in client.read_flow_runs(flow_run_filter=active, work_pool_filter=pool):
@@ -66,39 +69,44 @@ def _settle_runs() -> None:
 
 
 def _exit_on_signals() -> None:
+    """Turns SIGTERM and SIGHUP into a normal exit, so that the server and the worker are ended."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it on purpose.
         signal.signal(signal.SIGHUP, lambda *_: sys.exit(0))
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
-        signal.signal(signal.SIGINT, lambda *_: None)  # a worker that inherits that cannot stop
+        # A worker would inherit SIG_IGN, and could then not be stopped. A handler is not inherited.
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 def serve(
-    targets: list[Target],
+    targets: list[DeployTarget],
     store: str,
     port: int,
     cron: str | None,
     ready: Callable[[str, list[str]], None],
 ) -> None:
-    """`ready` is told the UI's address and the deployments' names."""
-    if _is_taken(port):
+    """Starts the server, deploys the targets, and runs a worker until a signal arrives.
+
+    Once all is running, `ready` is called with the UI's address and the deployments' names.
+    """
+    if _port_in_use(port):
         raise UsageError(f"Port {port} is in use. Choose another with --port.")
     address = f"http://{_HOST}:{port}"
     api = f"{address}/api"
     os.environ.update(NO_TELEMETRY, PREFECT_API_URL=api, TOKENMILL_STORE=store)
-    os.environ.setdefault("PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE", _LEASES)
+    os.environ.setdefault("PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE", _LEASE_STORAGE)
     _exit_on_signals()
     with (
         settings.temporary_settings({settings.PREFECT_API_URL: api}),
-        _running("server", "start", "--host", _HOST, "--port", str(port)) as server,
+        _prefect_process("server", "start", "--host", _HOST, "--port", str(port)) as server,
     ):
-        while not _is_taken(port):
+        while not _port_in_use(port):
             if server.poll() is not None:
                 raise TokenmillError("The Prefect server did not start. Its log is above.")
             time.sleep(0.2)
         names = deploy(targets, cron)
-        _settle_runs()
-        with _running("worker", "start", "--pool", POOL) as worker:
+        _mark_orphaned_runs_crashed()
+        with _prefect_process("worker", "start", "--pool", POOL) as worker:
             ready(address, names)
             while server.poll() is None and worker.poll() is None:
                 time.sleep(0.5)
