@@ -55,6 +55,13 @@ def pytest_report_header():
     return f"S3 server: {'SeaweedFS' if processes.S3Server.real else 'moto, for want of weed'}"
 
 
+@pytest.fixture(params=[200, pytest.param(10_000, marks=pytest.mark.soak)])
+def fuzz(request):
+    """A decorator that runs a function many times, giving it Hypothesis's `data` to draw from."""
+    repeated = hypothesis.settings(max_examples=request.param)
+    return lambda test: repeated(hypothesis.given(hypothesis.strategies.data())(test))()
+
+
 @pytest.fixture(scope="session")
 def s3_server():
     server = processes.S3Server(tempfile.mkdtemp(dir=SCRATCH))
