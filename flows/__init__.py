@@ -1,1 +1,1 @@
-"""The flows. They only wire stages and tasks together."""
+"""The flows. They only chain the stages' tasks together."""

@@ -1,53 +1,78 @@
 """The build-dataset flow, and train-tokenizer, which stops after train."""
 
+import itertools
+from collections.abc import Callable
+from typing import TypeVar
+
 from prefect import flow
 
 from tokenmill import storage
-from tokenmill.history.leases import Lease
+from tokenmill.errors import RestartBuild
+from tokenmill.history.leases import Lease, lease
+from tokenmill.pipeline.accounts import require_few_bad_records
+from tokenmill.pipeline.assemble import assemble
+from tokenmill.pipeline.build import Build, BuildOptions, prepare_restart
+from tokenmill.pipeline.commit import Outcome, read_state
+from tokenmill.pipeline.repair import Repair
+from tokenmill.pipeline.result import BuildResult, TokenizerResult, build_result, tokenizer_result
 from tokenmill.recipe import Recipe
-from tokenmill.stages.accounts import require_few_bad
-from tokenmill.stages.assemble import assemble
-from tokenmill.stages.build import Build
-from tokenmill.stages.encode import encode
-from tokenmill.stages.extract import Corpus, extract
-from tokenmill.stages.fetch import fetch, list_sources
-from tokenmill.stages.passes import until_done
-from tokenmill.stages.publish import Outcome, publish, start
-from tokenmill.stages.result import BuildResult, TokenizerResult, result_of, saved
-from tokenmill.stages.select import select
-from tokenmill.stages.shard import shard
-from tokenmill.stages.train import Trained, train
-from tokenmill.stages.validate import validate
+from tokenmill.sources.corpus import Corpus
 from tokenmill.storage import access, urls
-from tokenmill.tasks.artifacts import announce, announce_tokenizer
-from tokenmill.tasks.jobs import failing_clearly
-from tokenmill.tasks.runs import open_build, require_absolute
+from tokenmill.tasks.artifacts import announce_build, announce_tokenizer
+from tokenmill.tasks.encode import encode
+from tokenmill.tasks.extract import extract
+from tokenmill.tasks.fetch import fetch, list_sources
+from tokenmill.tasks.parameters import open_build, require_absolute
+from tokenmill.tasks.publish import publish
+from tokenmill.tasks.select import select
+from tokenmill.tasks.shard import shard
+from tokenmill.tasks.states import failing_clearly
+from tokenmill.tasks.train import train
+from tokenmill.tasks.validate import validate
+from tokenmill.tokenizer.model import Tokenizer
+
+R = TypeVar("R")
+
+
+def all_stages(build: Build, held: Lease, repair: Repair) -> Outcome:
+    before = read_state(build)
+    corpus = read_corpus(build)
+    selection = select(build, corpus)
+    tokenizer = train(build, selection, before.manifest)
+    plans = shard(build, selection)
+    shards = encode(build, plans, tokenizer.ref)
+    validated = validate(build, shards)
+    version = assemble(build, selection, tokenizer, shards, validated)
+    return publish(build, version, corpus, before, held, repair)
 
 
 def read_corpus(build: Build) -> Corpus:
-    corpus = Corpus(list_sources(build))
-    while files := corpus.wanted():
-        raw = fetch(build, files)
-        extract(build, corpus, raw)
-    require_few_bad(build, corpus.sources())
+    """Fetches and extracts in waves. Only a source with max_bytes needs more than one."""
+    corpus = list_sources(build)
+    while cursors := corpus.unfinished():
+        raw_files = fetch(build, cursors)
+        extract(build, cursors, raw_files)
+    require_few_bad_records(build, corpus.sources())
     return corpus
 
 
-def all_stages(build: Build, lease: Lease) -> Outcome:
-    began = start(build)
-    corpus = read_corpus(build)
-    selected = select(build, corpus)
-    trained = train(build, selected, began.manifest)
-    plans = shard(build, selected)
-    shards = encode(build, plans, trained)
-    validated = validate(build, shards, trained)
-    version = assemble(build, selected, trained, shards, validated)
-    return publish(build, version, corpus, began, lease)
+def run_with_restarts(build: Build, stages: Callable[[Build, Lease, Repair], R]) -> R:
+    """Runs the stages under a lease, and again whenever the store changes beneath them."""
+    repair, attempts = Repair(build), itertools.count(1)
+    while True:
+        try:
+            with lease(build.store.url, build.recipe.name) as held:
+                repair.check_current_version()
+                result = stages(build, held, repair)
+                repair.report_what_is_left()
+                return result
+        except RestartBuild as reason:
+            prepare_restart(build, reason, next(attempts))
 
 
-def up_to_train(build: Build, lease: Lease) -> Trained:
-    began = start(build)
-    return train(build, select(build, read_corpus(build)), began.manifest)
+def stages_up_to_train(build: Build, held: Lease, repair: Repair) -> Tokenizer:
+    current = read_state(build).manifest
+    return train(build, select(build, read_corpus(build)), current).tokenizer
 
 
 # Parameters are checked inside, so that a wrong one fails with the command line's message.
@@ -75,11 +100,11 @@ def build_dataset(
         allow_shrink: Publish even if a source has lost more than half of its data.
         repair: Verify the current version in full, and make again whatever is damaged.
     """
-    switches = {"retrain": retrain, "refresh": refresh, "allow_shrink": allow_shrink}
-    with open_build(recipe, store, executor, workers, repair=repair, **switches) as build:
-        outcome = until_done(build, all_stages)
-    result = result_of(build, outcome)
-    announce(result, outcome.manifest)
+    options = BuildOptions(retrain, refresh, allow_shrink, repair)
+    with open_build(recipe, store, executor, workers, options) as build:
+        outcome = run_with_restarts(build, all_stages)
+    result = build_result(build, outcome)
+    announce_build(result, outcome.manifest)
     return result
 
 
@@ -108,7 +133,9 @@ def train_tokenizer(
     output = urls.absolute(require_absolute("an output folder", output))
     access.require("STORES", output)
     storage.require_writable(output)
-    with open_build(recipe, store, executor, workers, retrain=retrain, refresh=refresh) as build:
-        result = saved(build, until_done(build, up_to_train), output)
+    with open_build(recipe, store, executor, workers, BuildOptions(retrain, refresh)) as build:
+        tokenizer = run_with_restarts(build, stages_up_to_train)
+    tokenizer.save(output)
+    result = tokenizer_result(build, tokenizer, output)
     announce_tokenizer(build.recipe.name, result)
     return result

@@ -1,1 +1,1 @@
-"""Prefect's side of a build: tasks, retries, executors and artifacts. The work is in the stages."""
+"""Prefect's side of a build: each stage's tasks and their fan-out, the runner, and artifacts."""

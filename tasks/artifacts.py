@@ -12,8 +12,8 @@ from tokenmill.checks.shards import CHECKS
 from tokenmill.checks.verify import Verification
 from tokenmill.display import counted
 from tokenmill.format.manifest import Manifest
+from tokenmill.pipeline.result import BuildResult, TokenizerResult
 from tokenmill.report import summary
-from tokenmill.stages.result import BuildResult, TokenizerResult
 from tokenmill.storage import urls
 from tokenmill.store.datasets import version_url
 
@@ -21,11 +21,11 @@ PUBLISHED = "tokenmill.dataset.published"
 
 
 def _escaped(text: str) -> str:
-    """Names of files and causes of errors must not turn into Markdown or HTML."""
+    """Keeps the names of files and the causes of errors from turning into Markdown or HTML."""
     return re.sub(r"[\\`*_\[\]<>|&!~#\n]", lambda found: f"&#{ord(found[0])};", text)
 
 
-def _table(table: summary.Table) -> str:
+def _markdown_table(table: summary.Table) -> str:
     rows = [table.header, ["---"] * len(table.header), *table.rows]
     return "\n".join("| " + " | ".join(map(_escaped, row)) + " |" for row in rows)
 
@@ -34,11 +34,11 @@ def _key(name: str, what: str) -> str:
     return re.sub("[^a-z0-9]+", "-", f"{name}-{what}".lower()).strip("-")
 
 
-def _markdown(name: str, what: str, parts: Iterable[str]) -> None:
+def _create_markdown(name: str, what: str, parts: Iterable[str]) -> None:
     create_markdown_artifact("\n\n".join(parts), _key(name, what), what.capitalize())
 
 
-def announce(result: BuildResult, manifest: Manifest) -> None:
+def announce_build(result: BuildResult, manifest: Manifest) -> None:
     name, log = manifest.name, get_run_logger()
     pinned = version_url(urls.split(result.manifest)[0], result.version)
     if result.status == "published":
@@ -51,22 +51,24 @@ def announce(result: BuildResult, manifest: Manifest) -> None:
         log.warning("%s", warning)
     log.info("%s: %s, version %s, at %s", name, result.status, result.version, result.manifest)
     stages = [
-        [s, f"{f['seconds']:.1f}", f"{f['ran']}", f"{f['reused']}"]
-        for s, f in result.stages.items()
+        [stage, f"{figures['seconds']:.1f}", f"{figures['ran']}", f"{figures['reused']}"]
+        for stage, figures in result.stages.items()
     ]
     parts = [
         f"### {_escaped(name)}: {result.status}, version {result.version[:12]}",
         *(f"**Warning:** {_escaped(warning)}" for warning in result.warnings),
-        _table(summary.split_table(manifest)),
-        _table(summary.source_table(manifest)),
+        _markdown_table(summary.split_table(manifest)),
+        _markdown_table(summary.source_table(manifest)),
         f"Tokenizer {manifest.tokenizer_sha256[:12]}: {summary.tokenizer_line(manifest)}",
-        _table(summary.Table(["stage", "seconds", "ran", "reused"], stages)),
+        _markdown_table(summary.Table(["stage", "seconds", "ran", "reused"], stages)),
     ]
-    _markdown(name, "summary", parts)
+    _create_markdown(name, "summary", parts)
     checks = summary.Table(["check", "result"], [[check, "passed"] for check in CHECKS])
     shards = counted(len(manifest.shards()), "shard")
-    _markdown(
-        name, "validation", [f"{shards}, each read back when it was written.", _table(checks)]
+    _create_markdown(
+        name,
+        "validation",
+        [f"{shards}, each read back when it was written.", _markdown_table(checks)],
     )
     for what, url in (("manifest", pinned), ("report", result.report)):
         link = quote(f"file://{url}" if urls.is_local(url) else url, safe="/:")
@@ -79,7 +81,9 @@ def announce_verification(name: str, found: Verification) -> None:
     )
     headline = f"Version {found.version[:12]}: {counted(len(found.damaged), 'damaged object')}."
     get_run_logger().info("%s", headline)
-    _markdown(name, "verification", [headline, _table(damage) if found.damaged else ""])
+    _create_markdown(
+        name, "verification", [headline, _markdown_table(damage) if found.damaged else ""]
+    )
 
 
 def announce_tokenizer(name: str, result: TokenizerResult) -> None:
@@ -87,4 +91,4 @@ def announce_tokenizer(name: str, result: TokenizerResult) -> None:
     for warning in result.warnings:
         get_run_logger().warning("%s", warning)
     get_run_logger().info("%s", headline)
-    _markdown(name, "tokenizer", map(_escaped, [headline, *result.warnings]))
+    _create_markdown(name, "tokenizer", map(_escaped, [headline, *result.warnings]))

@@ -21,62 +21,71 @@ _MOST_THREADS = 6
 _DASK_SECONDS = 60
 
 
-class Pool(NamedTuple):
+class Executor(NamedTuple):
+    """Where tasks run."""
+
+    kind: str  # This is threads, processes, or the address of a Dask scheduler.
+    workers: int | None  # With None, a Dask cluster is kept full.
+
+
+class WorkerPool(NamedTuple):
     runner: TaskRunner[Any]
-    width: int  # how many tasks to have submitted at once
+    most_submitted: int
+    refill_after: int = 1  # More tasks are submitted once this many have finished.
 
 
-def choose(executor: str, workers: int | None) -> tuple[str, int]:
-    """The executor and its number of workers, checked."""
+def choose_executor(executor: str, workers: int | None) -> Executor:
+    """Checks a run's `executor` and `workers`, and fills in their defaults."""
     if workers is not None and (type(workers) is not int or workers < 1):
         raise UsageError(f"workers must be a whole number, at least 1. It is {workers!r}.")
     if executor == "auto":
         executor = "threads" if (workers or available_cores()) <= _MOST_THREADS else "processes"
     if urls.scheme(str(executor)) in ("tcp", "tls"):
         access.require("EXECUTORS", executor)
-        return executor, workers or 0
+        return Executor(executor, workers)
     if executor not in ("threads", "processes"):
         raise UsageError(
             f"{quoted(str(executor))} is not an executor. Use auto, threads, processes, "
             "or a Dask scheduler's address such as tcp://scheduler:8786."
         )
-    return executor, workers or available_cores()
+    return Executor(executor, workers or available_cores())
 
 
 @contextmanager
-def open_pool(executor: str, workers: int) -> Iterator[Pool]:
-    if executor == "threads":
+def open_pool(executor: Executor) -> Iterator[WorkerPool]:
+    workers = executor.workers or 1
+    if executor.kind == "threads":
         with ThreadPoolTaskRunner[Any](max_workers=workers) as threads:
-            yield Pool(threads, workers)
-    elif executor == "processes":
-        yield from _processes(workers)
+            yield WorkerPool(threads, workers)
+    elif executor.kind == "processes":
+        yield from _process_pool(workers)
     else:
-        yield from _dask(executor, workers)
+        yield from _dask_pool(executor.kind, executor.workers)
 
 
-def _processes(workers: int) -> Iterator[Pool]:
-    """The children hold one end of a pipe, and end when the flow closes the other, or dies."""
-    theirs, ours = multiprocessing.Pipe(duplex=False)
-    runner = ProcessPoolTaskRunner(workers, initializer=_end_with, initargs=(theirs,))
-    with theirs, ours, runner:
+def _process_pool(workers: int) -> Iterator[WorkerPool]:
+    """Starts processes that hold one end of a pipe, and exit when the flow's end closes."""
+    children_end, flow_end = multiprocessing.Pipe(duplex=False)
+    runner = ProcessPoolTaskRunner(workers, initializer=_exit_when_closed, initargs=(children_end,))
+    with children_end, flow_end, runner:
         try:
-            yield Pool(runner, workers)
+            yield WorkerPool(runner, workers)
         except BaseException:
-            ours.close()
+            flow_end.close()
             raise
 
 
-def _end_with(pipe: Connection) -> None:
+def _exit_when_closed(pipe: Connection) -> None:
     def watch() -> None:
         with suppress(EOFError, OSError):
             pipe.recv_bytes()
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the flow's to handle
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The flow handles Ctrl-C.
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _dask(address: str, workers: int) -> Iterator[Pool]:
+def _dask_pool(address: str, workers: int | None) -> Iterator[WorkerPool]:
     try:
         from prefect_dask.task_runners import DaskTaskRunner
     except ImportError:
@@ -91,4 +100,6 @@ def _dask(address: str, workers: int) -> Iterator[Pool]:
                 f"Cannot use the Dask cluster at {address}: {error}. "
                 "Check the address, and that the scheduler has workers."
             ) from None
-        yield Pool(runner, workers or 2 * sum(runner.client.nthreads().values()))
+        threads = sum(runner.client.nthreads().values())
+        # Waiting costs a callback on every submitted task, so a whole cluster is refilled in bulk.
+        yield WorkerPool(runner, workers) if workers else WorkerPool(runner, 2 * threads, threads)

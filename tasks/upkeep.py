@@ -8,7 +8,7 @@ from tokenmill.display import byte_size, counted
 from tokenmill.format.manifest import Manifest
 from tokenmill.history import gc, versions
 from tokenmill.tasks.artifacts import announce_verification
-from tokenmill.tasks.jobs import failing_clearly
+from tokenmill.tasks.states import failing_clearly
 
 
 @task(name="verify", cache_policy=NO_CACHE, persist_result=False)

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from tokenmill.api import build, load_tokenizer, train_tokenizer
     from tokenmill.format.roles import SpecialTokens
     from tokenmill.loader import Batch, Dataset, Loader, Mixture, Origin, Split, mix, open_dataset
+    from tokenmill.pipeline.result import BuildResult
     from tokenmill.recipe import Recipe
-    from tokenmill.stages.result import BuildResult
     from tokenmill.tokenizer.model import Tokenizer
 
 __all__ = [
@@ -36,12 +36,12 @@ __all__ = [
     "train_tokenizer",
 ]
 
-# Each name loads on first use, so that a training job imports only the reader.
-_HOMES = {
+# Each name loads on first use, so that a training job imports only the loader.
+_MODULES = {
     "build": "api",
     "load_tokenizer": "api",
     "train_tokenizer": "api",
-    "BuildResult": "stages.result",
+    "BuildResult": "pipeline.result",
     "Recipe": "recipe",
     "SpecialTokens": "format.roles",
     "Tokenizer": "tokenizer.model",
@@ -51,7 +51,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tokenmill.{_HOMES.get(name, 'loader')}"), name)
+    return getattr(importlib.import_module(f"tokenmill.{_MODULES.get(name, 'loader')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from tokenmill.display import printable, redact
 from tokenmill.errors import UsageError
+from tokenmill.progress import ProgressDisplay
 from tokenmill.recipe import Recipe, TokenizerSettings, load_recipe, validated
 from tokenmill.service import embedded
 from tokenmill.storage import urls
 
 if TYPE_CHECKING:
     from tokenmill.documents.texts import Texts
-    from tokenmill.stages.result import BuildResult
-    from tokenmill.tasks.meter import Display
+    from tokenmill.pipeline.result import BuildResult
     from tokenmill.tokenizer.model import Tokenizer
 
 RecipeLike = Recipe | Mapping[str, Any] | urls.Location
@@ -37,36 +37,41 @@ def build(
 ) -> "BuildResult":
     """Runs the build-dataset flow, on the configured Prefect server or an embedded one.
 
-    Threads are the default, since processes need the calling script to guard its `__main__`.
+    `recipe` is a file's path or URL, a mapping or a `Recipe`. The other arguments are the flags of
+    `tokenmill build`. Threads are the default, since processes need the calling script to guard
+    its `__main__`.
     """
-    switches = {
-        "retrain": retrain,
-        "refresh": refresh,
-        "allow_shrink": allow_shrink,
-        "repair": repair,
-    }
-    options = {"store": store and os.fspath(store), "executor": executor, "workers": workers}
     result: BuildResult = run_flow(
-        "build_dataset", load_recipe(recipe), None, **options, **switches
+        "build_dataset",
+        load_recipe(recipe),
+        display=None,
+        store=os.fspath(store) if store else None,
+        executor=executor,
+        workers=workers,
+        retrain=retrain,
+        refresh=refresh,
+        allow_shrink=allow_shrink,
+        repair=repair,
     )
     return result
 
 
-def run_flow(name: str, recipe: Recipe, display: "Display | None", **parameters: Any) -> Any:
+def run_flow(name: str, recipe: Recipe, display: ProgressDisplay | None, **parameters: Any) -> Any:
+    """Runs a flow of `tokenmill.flows.build`. The server starts while Prefect is imported."""
     embedded.start_if_needed()
     from tokenmill.flows import build as flows
-    from tokenmill.tasks.runs import Caller, caller
+    from tokenmill.tasks.parameters import LocalCaller, local_caller
 
-    token = caller.set(Caller(recipe, display))
+    token = local_caller.set(LocalCaller(recipe, display))
     try:
         with embedded.prefect_api():
-            return getattr(flows, name)(_shown(recipe), **parameters)
+            return getattr(flows, name)(_as_parameter(recipe), **parameters)
     finally:
-        caller.reset(token)
+        local_caller.reset(token)
 
 
-def _shown(recipe: Recipe) -> Any:
-    """The recipe as the run's parameter, for people to read."""
+def _as_parameter(recipe: Recipe) -> Any:
+    """Returns the recipe as the UI shows it: without secrets, and only its name if it is long."""
 
     def redacted(value: Any) -> Any:
         if isinstance(value, dict):
@@ -94,8 +99,8 @@ def train_tokenizer(texts: Iterable[str | Iterable[str]], **settings: Any) -> "T
     outer = {name: value for name, value in settings.items() if name in _BESIDE_TRAIN}
     inner = {name: value for name, value in settings.items() if name not in outer}
     checked = validated(TokenizerSettings, outer | {"train": inner}, "train_tokenizer")
-    most = checked.training.sample_bytes if "sample_bytes" in inner else None
-    tokenizer = train(_batches(texts, most), checked)
+    most_bytes = checked.training.sample_bytes if "sample_bytes" in inner else None
+    tokenizer = train(_text_batches(texts, most_bytes), checked)
     check_tokenizer(tokenizer, checked, "none")
     if tokenizer.vocab_size < checked.training.vocab_size:
         warnings.warn(
@@ -107,13 +112,13 @@ def train_tokenizer(texts: Iterable[str | Iterable[str]], **settings: Any) -> "T
 _BESIDE_TRAIN = TokenizerSettings.model_fields.keys() - {"train", "load"}
 
 
-def _batches(texts: Iterable[Any], most: int | None) -> Iterator["Texts"]:
+def _text_batches(texts: Iterable[Any], most_bytes: int | None) -> Iterator["Texts"]:
     from tokenmill.documents.texts import texts_of
 
     def strings() -> Iterator[Any]:
         for item in texts:
-            batch = isinstance(item, Iterable) and not isinstance(item, str | bytes | Mapping)
-            yield from item if batch else [item]
+            is_batch = isinstance(item, Iterable) and not isinstance(item, str | bytes | Mapping)
+            yield from item if is_batch else [item]
 
     held: list[bytes] = []
     total = flushed = 0
@@ -129,7 +134,7 @@ def _batches(texts: Iterable[Any], most: int | None) -> Iterator["Texts"]:
                 f"Text {number:,} holds a lone surrogate. Remove or replace it."
             ) from None
         total += len(held[-1])
-        if most and total >= most:
+        if most_bytes and total >= most_bytes:
             break
         if total - flushed >= _BATCH_BYTES:
             yield texts_of(held)

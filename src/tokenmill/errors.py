@@ -4,7 +4,7 @@ from tokenmill.display import printable, redact
 
 
 class TokenmillError(Exception):
-    """The base of all errors here. Its message is safe for a terminal and for a log."""
+    """The base of all of tokenmill's errors. Its message is safe for a terminal and for a log."""
 
     exit_code = 1
 
@@ -13,30 +13,38 @@ class TokenmillError(Exception):
 
 
 class UsageError(TokenmillError, ValueError):
-    """A wrong call or recipe."""
+    """A call or a recipe is wrong."""
 
     exit_code = 2
 
 
 class InputError(TokenmillError):
-    """A corpus or a tokenizer that cannot be used as it is."""
+    """A corpus or a tokenizer cannot be used as it is."""
 
 
 class DatasetError(TokenmillError):
-    """A dataset that fails a check."""
+    """A dataset fails a check."""
 
 
 class StorageError(TokenmillError):
-    """A file, bucket or server that cannot be read or written."""
+    """A file, bucket or server cannot be read or written."""
 
 
 class MissingError(StorageError):
-    """An object that does not exist."""
+    """An object does not exist."""
 
 
 class TransientError(StorageError):
-    """A storage fault that outlasted its retries, but may yet pass."""
+    """A storage fault outlasted its retries, but a later attempt may succeed."""
 
 
 class RestartBuild(TokenmillError):
-    """The store changed under a build. Another pass mends that, and reuses the finished work."""
+    """The store changed under a build, which must start again. Its finished jobs are reused."""
+
+
+class DamagedBlobError(RestartBuild):
+    """A file that an earlier job wrote is missing or damaged, so that job must run again."""
+
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path  # It starts at the store's root.

@@ -1,176 +1,191 @@
-"""Says what a build would fetch, train and encode, and why. It writes nothing."""
+"""Says what a build would fetch, train and encode, and why.
+
+It is a dry run of the stages, which ends at the first jobs that have no receipts. What lies beyond
+them depends on text that has not been read, and is estimated from the current version.
+"""
 
 import itertools
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
 from tokenmill.display import counted, listed
 from tokenmill.format.manifest import Manifest
 from tokenmill.history.diff import changed_settings
+from tokenmill.jobs.runner import DryRunner, JobsPending
+from tokenmill.pipeline.build import Build, BuildOptions
+from tokenmill.pipeline.commit import read_state
 from tokenmill.recipe import Recipe
-from tokenmill.stages.build import Build
-from tokenmill.stages.encode import encode_jobs
-from tokenmill.stages.extract import Corpus, extract
-from tokenmill.stages.fetch import Listed, Listing, fetched_before, list_sources
-from tokenmill.stages.jobs import Job, recall
-from tokenmill.stages.publish import start
-from tokenmill.stages.select import select
-from tokenmill.stages.shard import shard
-from tokenmill.stages.train import published, tokenizer_key
-
-# These can change any shard. A source's own settings change only that source's.
-_SHARED_SETTINGS = ("framing", "shard_size", "holdout", "dedup", "decontaminate")
+from tokenmill.sources.corpus import Corpus
+from tokenmill.sources.listing import Listing
+from tokenmill.stages.encode import plan_encoding
+from tokenmill.stages.extract import collect_extracted, plan_extract
+from tokenmill.stages.fetch import SourceFetch, list_corpus, plan_fetch
+from tokenmill.stages.select import select_documents
+from tokenmill.stages.shard import plan_sharding
+from tokenmill.stages.train import find_published, tokenizer_key
+from tokenmill.store.store import Store
 
 
-class ToFetch(Struct, frozen=True):
+class PlannedFetch(Struct, frozen=True):
     source: str
     file: str
     size: int | None
     reason: str
 
 
-class TokenizerPlan(Struct, frozen=True):
+class PlannedTokenizer(Struct, frozen=True):
     action: Literal["keep", "train", "load"]
     reason: str
 
 
-class ToEncode(Struct, frozen=True):
-    shards: int | None  # None for all, before it is known how many there are
+class PlannedEncoding(Struct, frozen=True):
+    shards: int | None  # None stands for all of them, however many they will be.
     of: int | None
-    exact: bool  # False while the count depends on text that has not been read
+    exact: bool  # This is False while the count depends on text that has not been read.
     reason: str
 
 
-class Plan(Struct, frozen=True):
+class BuildPlan(Struct, frozen=True):
     dataset: str
-    version: str | None  # the current one
+    version: str | None  # This is the current version.
     held: bool
-    fetch: list[ToFetch]
-    tokenizer: TokenizerPlan
-    encode: ToEncode
+    fetch: list[PlannedFetch]
+    tokenizer: PlannedTokenizer
+    encode: PlannedEncoding
 
 
-class _Undone(Exception):
-    """The receipts end here."""
+def plan(recipe: Recipe, store: Store, retrain: bool = False, refresh: bool = False) -> BuildPlan:
+    build = Build(recipe, DryRunner(store), BuildOptions(retrain=retrain, refresh=refresh))
+    head, current = read_state(build)
+    corpus, tokenizer = list_corpus(recipe, store), _plan_tokenizer(build, current)
+    fetches: list[PlannedFetch] = []
+    counts = None
+    with suppress(JobsPending):
+        while cursors := corpus.unfinished():
+            wave = [plan_fetch(build.runner, cursor, refresh) for cursor in cursors]
+            fetches = [found for source in wave for found in _explain_fetch(build, current, source)]
+            if fetches:
+                break
+            extractions = [plan_extract(recipe, s.cursor, s.raw_files([])) for s in wave]
+            results = build.runner.map([job for source in extractions for job in source.jobs])
+            collect_extracted(extractions, results, build.warn)
+        if current and tokenizer.action == "keep" and not fetches:
+            counts = _count_encode_jobs(build, corpus, current)
+
+    encoding = _estimate_encoding(build, corpus, current, tokenizer, fetches)
+    if counts:
+        encoding = _exact_encoding(*counts, encoding)
+    version, is_held = current.version if current else None, bool(head and head.held)
+    return BuildPlan(build.folder, version, is_held, fetches, tokenizer, encoding)
 
 
-def _refuse(stage: str, store: str, jobs: Sequence[Job[Any]]) -> list[Any]:
-    raise _Undone
+def _count_encode_jobs(build: Build, corpus: Corpus, current: Manifest) -> tuple[int, int] | None:
+    """Returns how many shards would be encoded with the current tokenizer, and of how many."""
+    if (found := find_published(build.store, build.recipe.name, current)) is None:
+        return None
+    selection = select_documents(build.recipe, corpus, build.runner.map)
+    plans = itertools.chain.from_iterable(build.runner.map(plan_sharding(build.recipe, selection)))
+    jobs = plan_encoding(build.recipe, list(plans), found[0], build.runner.workers)
+    try:
+        build.runner.map(jobs)
+    except JobsPending as pending:
+        return len(pending.jobs), len(jobs)
+    return 0, len(jobs)
 
 
-def plan(recipe: Recipe, store: str, retrain: bool = False, refresh: bool = False) -> Plan:
-    build = Build(recipe, store, _refuse, retrain=retrain, refresh=refresh)
-    head, current = start(build)
-    corpus = Corpus(list_sources(build))
-    tokenizer = _tokenizer_plan(build, current)
-    fetches: list[ToFetch] = []
-    exact = None
-    with suppress(_Undone):
-        _replay_reading(build, corpus, current, fetches)
-        if found := current and tokenizer.action == "keep" and published(build, current):
-            jobs = encode_jobs(build, shard(build, select(build, corpus)), found[0])
-            exact = sum(result is None for result in recall(store, jobs)), len(jobs)
-    estimate = _estimate(build, corpus, current, tokenizer, fetches)
-    if exact:
-        lost = "they or their receipts are not in the store" if exact[0] else "all are in the store"
-        estimate = ToEncode(
-            *exact, True, estimate.reason if exact[0] and estimate.shards != 0 else lost
-        )
-    held = bool(head and head.held)
-    return Plan(
-        build.folder, current.version if current else None, held, fetches, tokenizer, estimate
-    )
+def _exact_encoding(pending: int, total: int, estimate: PlannedEncoding) -> PlannedEncoding:
+    reason = estimate.reason
+    if pending == 0:
+        reason = "all are in the store"
+    elif estimate.shards == 0:
+        reason = "they or their receipts are not in the store"
+    return PlannedEncoding(pending, total, True, reason)
 
 
-def _replay_reading(
-    build: Build, corpus: Corpus, current: Manifest | None, fetches: list[ToFetch]
-) -> None:
-    while wanted := corpus.wanted():
-        copies = []
-        for listing, files in wanted:
-            known = {} if build.refresh else fetched_before(build.store, listing, files)
-            before = set(_names(current, listing))
-            fetches += [
-                ToFetch(listing.source.label, file.name, file.entry.size, _why(build, file, before))
-                for file in files
-                if file.identity not in known
-            ]
-            copies.append([known[file.identity] for file in files if file.identity in known])
-        if fetches:
-            raise _Undone
-        extract(build, corpus, copies)
+def _explain_fetch(
+    build: Build, current: Manifest | None, fetch: SourceFetch
+) -> list[PlannedFetch]:
+    listing = fetch.cursor.listing
+    known, explained = set(_files_in(current, listing)), []
+    for file in (file for job in fetch.jobs for file in job.files):
+        if file.name not in known:
+            reason = "new"
+        elif build.options.refresh:
+            reason = "--refresh"
+        elif file.info.stamp:
+            reason = "changed or moved, or its copy is gone"
+        else:
+            reason = "no ETag to tell by"
+        explained.append(PlannedFetch(listing.source.label, file.name, file.info.size, reason))
+    return explained
 
 
-def _names(current: Manifest | None, listing: Listing) -> list[str]:
-    """The files that the current version has from a source."""
-    label = listing.source.label
-    if current and listing.evaluation:
-        return [overlap.file for overlap in current.overlaps if overlap.source == label]
-    records = [record for record in (current.sources if current else ()) if record.name == label]
-    return [file.path for record in records for file in record.files]
+def _files_in(current: Manifest | None, listing: Listing) -> list[str]:
+    """Returns the names of the files that the current version has from a source."""
+    if current is None:
+        return []
+    name = listing.source.label
+    if listing.is_evaluation:
+        return [overlap.file for overlap in current.overlaps if overlap.source == name]
+    return [file.path for source in current.sources if source.name == name for file in source.files]
 
 
-def _why(build: Build, file: Listed, before: set[str]) -> str:
-    if file.name not in before:
-        return "new"
-    if build.refresh:
-        return "--refresh"
-    return "changed or moved, or its copy is gone" if file.entry.stamp else "no ETag to tell by"
-
-
-def _tokenizer_plan(build: Build, current: Manifest | None) -> TokenizerPlan:
+def _plan_tokenizer(build: Build, current: Manifest | None) -> PlannedTokenizer:
     settings = build.recipe.tokenizer
     action: Literal["train", "load"] = "load" if settings.load else "train"
     if current is None:
-        return TokenizerPlan(action, "the dataset has no version yet")
-    if build.retrain:
-        return TokenizerPlan(action, "--retrain")
+        return PlannedTokenizer(action, "the dataset has no version yet")
+    if build.options.retrain:
+        return PlannedTokenizer(action, "--retrain")
     if current.tokenizer_key == tokenizer_key(settings):
-        return TokenizerPlan("keep", "its settings are unchanged")
+        return PlannedTokenizer("keep", "its settings are unchanged")
     changes = changed_settings(current.recipe, build.recipe.settings())
     names = [name for name in changes if name.startswith("tokenizer.")]
-    return TokenizerPlan(action, f"{listed(names)} changed" if names else "its file changed")
+    return PlannedTokenizer(action, f"{listed(names)} changed" if names else "its file changed")
 
 
-def _estimate(
+def _estimate_encoding(
     build: Build,
     corpus: Corpus,
     current: Manifest | None,
-    tokenizer: TokenizerPlan,
-    fetches: list[ToFetch],
-) -> ToEncode:
+    tokenizer: PlannedTokenizer,
+    fetches: list[PlannedFetch],
+) -> PlannedEncoding:
     if current is None or tokenizer.action != "keep":
-        return ToEncode(None, None, False, "the tokenizer is new")
+        return PlannedEncoding(None, None, False, "the tokenizer is new")
     changes = list(changed_settings(current.recipe, build.recipe.settings()))
     total = len(current.shards())
-    if shared := [name for name in changes if name.startswith(_SHARED_SETTINGS)]:
-        return ToEncode(None, total, False, f"{listed(shared)} changed")
+    # A source's settings change only its own shards. Most others can change any shard.
+    local = ("name", "sources", "tokenizer", "max_bad_records")
+    if shared := [name for name in changes if name.partition(".")[0] not in local]:
+        return PlannedEncoding(None, total, False, f"{listed(shared)} changed")
     shards, causes = 0, Counter[str]()
     for listing in corpus.listings:
-        label, before = listing.source.label, _names(current, listing)
-        touched = {item.file for item in fetches if item.source == label}
+        source, before = listing.source.label, _files_in(current, listing)
+        touched = {fetch.file for fetch in fetches if fetch.source == source}
         removed = set(before) - {file.name for file in listing.files}
         causes.update({"new or changed file": len(touched), "removed file": len(removed)})
-        if settings := [name for name in changes if name.startswith(f"sources.{label}.")]:
+        if settings := [name for name in changes if name.startswith(f"sources.{source}.")]:
             causes["changed source setting"] += len(settings)
             touched |= set(before)
         if touched | removed:
-            places = {bisect_left(before, name) for name in touched | removed}
-            shards += max(1, _shards_around(current, label, sorted(places)))
-    reasons = [counted(count, cause) for cause, count in (+causes).items()]
-    return ToEncode(shards, total, False, ", ".join(reasons) or "some work has no receipt yet")
+            positions = {bisect_left(before, name) for name in touched | removed}
+            shards += max(1, _shards_around(current, source, sorted(positions)))
+    reasons = [counted(count, cause) for cause, count in causes.items() if count]
+    return PlannedEncoding(
+        shards, total, False, ", ".join(reasons) or "some work has no receipt yet"
+    )
 
 
-def _shards_around(manifest: Manifest, source: str, places: list[int]) -> int:
-    """How many of a source's shards reach these places in its list of files."""
+def _shards_around(manifest: Manifest, source: str, positions: list[int]) -> int:
+    """Counts the shards of a source that reach these positions in its list of files."""
     count = 0
     for split in manifest.splits.values():
         firsts = [shard.first_file for shard in split.shards if shard.source == source]
         for low, high in itertools.pairwise([0, *firsts[1:], 2**62] if firsts else []):
-            count += bisect_left(places, low) < bisect_left(places, high + 1)
+            count += bisect_left(positions, low) < bisect_left(positions, high + 1)
     return count

@@ -1,10 +1,11 @@
-"""The kinds of value that recipes share, and the base of every section."""
+"""The base of every section of a recipe, and the kinds of value that sections share."""
 
 import difflib
 import os
 import re
+from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +15,7 @@ from pydantic import (
     Field,
     ValidationInfo,
     WithJsonSchema,
+    create_model,
     model_validator,
 )
 
@@ -27,12 +29,17 @@ PERCENT = r"^\s*([0-9]{1,3}(?:\.[0-9]{1,12})?)\s*%\s*$"
 
 
 def _number_fields(schema: dict[str, Any]) -> None:
-    """Prefect's database sorts a schema's keys. Its form puts them back in this order."""
+    """Numbers the keys for Prefect's form, since Prefect's database sorts them."""
     for position, field in enumerate(schema["properties"].values()):
         field["position"] = position
 
 
 class Section(BaseModel):
+    """A frozen mapping of recipe keys, which refuses any key that it does not know."""
+
+    # The keys that tokenmill-v1 hashed even at their defaults. Never add to this.
+    released_keys: ClassVar[tuple[str, ...]] = ()
+
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -52,6 +59,39 @@ class Section(BaseModel):
                 raise ValueError(f"unknown key {quoted(str(name))}. {hint}")
         return value
 
+    @classmethod
+    def taken_from(cls, owner: "Section") -> Self:
+        """Returns this section's keys with the values that they have in a larger section."""
+        return cls.model_construct(**{name: getattr(owner, name) for name in cls.model_fields})
+
+    def hashed_settings(self) -> dict[str, Any]:
+        """Returns the settings as versions and keys hash them.
+
+        A key that is newer than tokenmill-v1 appears only when it is set, so that adding a key
+        changes no version and retrains no tokenizer.
+        """
+        every = self.model_dump(mode="json")
+        changed = self.model_dump(exclude_defaults=True)
+        return {name: every[name] for name in (*self.released_keys, *changed)}
+
+
+S = TypeVar("S", bound=Section)
+
+
+def with_keys_of(parts: Sequence[type[Section]]) -> Callable[[type[S]], type[S]]:
+    """Gives a section the keys of these steps or selectors, each of which declares its own."""
+
+    def extend(section: type[S]) -> type[S]:
+        fields: dict[str, Any] = {
+            name: (field.annotation, field)
+            for part in reversed(parts)  # Published manifests list the keys in this order.
+            for name, field in part.model_fields.items()
+        }
+        origin: dict[str, Any] = {"__doc__": section.__doc__, "__module__": section.__module__}
+        return create_model(section.__name__, __base__=section, **origin, **fields)
+
+    return extend
+
 
 def _size(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer():
@@ -64,6 +104,7 @@ def _size(value: Any) -> Any:
 
 
 def share_of(percent: str) -> Decimal | None:
+    """Reads a text such as "0.1%". Returns None if it is not a percentage."""
     found = re.match(PERCENT, percent)
     return Decimal(found[1]) / 100 if found else None
 
@@ -88,29 +129,29 @@ def _text(value: str) -> str:
     return value
 
 
-def _spelled(value: Any) -> Any:
+def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def place(value: str, info: ValidationInfo) -> str:
-    """A checked location; absolute, once the recipe's folder is known."""
+def checked_location(value: str, info: ValidationInfo) -> str:
+    """Checks a path or a URL, and makes it absolute if the recipe's folder is known."""
     if not value or "\0" in value:
         raise ValueError("a path cannot be empty or hold a NUL")
-    if re.search(r"[\ud800-\udc7f\udd00-\udfff]", value):  # the rest stand for a name's raw bytes
+    if re.search(r"[\ud800-\udc7f\udd00-\udfff]", value):  # The others stand for raw bytes.
         raise ValueError(f"{quoted(value)} holds a lone surrogate, which no path can")
     return urls.absolute(value, info.context["folder"]) if info.context else value
 
 
-def _either(kind: str, pattern: str) -> WithJsonSchema:
+def _text_or(kind: str, pattern: str) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [{"type": "string", "pattern": pattern}, {"type": kind}]})
 
 
 Positive = Annotated[int, Field(strict=True, gt=0, lt=2**62)]
-Size = Annotated[Positive, BeforeValidator(_size), _either("integer", f"^{_SIZE}$")]
-Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), _either("number", PERCENT)]
+Size = Annotated[Positive, BeforeValidator(_size), _text_or("integer", f"^{_SIZE}$")]
+Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), _text_or("number", PERCENT)]
 Name = Annotated[str, AfterValidator(_name)]
 TextOrEmpty = Annotated[str, AfterValidator(_text)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_text)]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
-Spelled = Annotated[str, BeforeValidator(_spelled)]
-Place = Annotated[Spelled, AfterValidator(place)]
+PathText = Annotated[str, BeforeValidator(_path_as_text)]
+Location = Annotated[PathText, AfterValidator(checked_location)]

@@ -7,14 +7,15 @@ import msgspec
 import pytest
 
 import tokenmill
-from support.building import build, contents, flip
+from support.building import build, contents, flip, one_by_one
 from support.corpora import jsonl, texts, write
 from tokenmill import DatasetError, storage
 from tokenmill.checks.verify import verify
 from tokenmill.format.manifest import encode_manifest, with_version
 from tokenmill.format.roles import SpecialTokens
-from tokenmill.stages import accounts, encode, train
-from tokenmill.stages.build import one_by_one
+from tokenmill.pipeline import accounts
+from tokenmill.stages import encode
+from tokenmill.stages.train import TokenizerRef
 from tokenmill.store.datasets import read_manifest
 from tokenmill.tokenizer import engines
 
@@ -53,31 +54,31 @@ def refused(store, data):
     ],
 )
 def test_a_wrong_token_fails(refused, monkeypatch, place, token, message):
-    frame = encode._Encoder._frame
+    frame = encode.ShardEncoder._frame
 
     def faulty(*arguments):
         tokens = frame(*arguments)
         tokens[place] = token
         return tokens
 
-    monkeypatch.setattr(encode._Encoder, "_frame", faulty)
+    monkeypatch.setattr(encode.ShardEncoder, "_frame", faulty)
     refused(message, framing="bos+eos")
 
 
 def test_swapped_role_ids_fail(refused, monkeypatch):
-    stored = train._stored
+    stored = TokenizerRef.put
 
     def swapped(store, tokenizer):
         roles = tokenizer.special_tokens
         wrong = SpecialTokens({**roles.ids, "bos": 3, "eos": 2}, roles.spellings)
         return msgspec.structs.replace(stored(store, tokenizer), special_tokens=wrong)
 
-    monkeypatch.setattr(train, "_stored", swapped)
+    monkeypatch.setattr(TokenizerRef, "put", swapped)
     refused("bos is declared as id 3, but .* is 2; eos is declared as id 2")
 
 
 def test_two_roles_with_one_id_fail(refused, monkeypatch):
-    stored = train._stored
+    stored = TokenizerRef.put
 
     def shared(store, tokenizer):
         roles = tokenizer.special_tokens
@@ -86,7 +87,7 @@ def test_two_roles_with_one_id_fail(refused, monkeypatch):
         )
         return msgspec.structs.replace(stored(store, tokenizer), special_tokens=wrong)
 
-    monkeypatch.setattr(train, "_stored", shared)
+    monkeypatch.setattr(TokenizerRef, "put", shared)
     refused("pad is not spelled")
 
 
@@ -120,8 +121,8 @@ def test_a_shard_that_was_stored_wrongly_fails_and_is_encoded_again(
 
 
 def test_a_lost_document_fails(refused, monkeypatch):
-    texts_in = encode.texts_in
-    monkeypatch.setattr(encode, "texts_in", lambda *args, **kwargs: texts_in(*args, **kwargs)[:-1])
+    whole = encode.ShardEncoder.encode
+    monkeypatch.setattr(encode.ShardEncoder, "encode", lambda self, texts: whole(self, texts[:-1]))
     refused("does not hold the 30 documents planned")
 
 

@@ -8,10 +8,9 @@ import shutil
 import pytest
 
 import tokenmill
-from support.building import build, contents, flip
+from support.building import build, contents, flip, one_by_one
 from support.corpora import jsonl, parquet, texts, write
 from tokenmill import DatasetError, InputError, storage
-from tokenmill.stages.build import one_by_one
 
 
 def test_documents_have_the_ids_of_tokenizers_in_their_order(any_store):

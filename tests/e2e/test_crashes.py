@@ -12,8 +12,8 @@ from support.building import build_recipe, contents, recipe_of
 from support.corpora import jsonl, texts, write
 from tokenmill import storage
 from tokenmill.checks.verify import verify
-from tokenmill.storage.local import DRAFT_NAME, Disk
-from tokenmill.storage.s3 import S3
+from tokenmill.storage.local import DRAFT_NAME, LocalBackend
+from tokenmill.storage.s3 import S3Backend
 from tokenmill.store.datasets import read_manifest
 
 
@@ -27,8 +27,8 @@ class Fuse:
     def __init__(self, patch, writes):
         self.left, self.writes = writes, 0
         for backend, names in (
-            (Disk, ["place", "remove"]),
-            (S3, ["write", "compare_and_swap", "remove"]),
+            (LocalBackend, ["commit_draft", "remove"]),
+            (S3Backend, ["write", "compare_and_swap", "remove"]),
         ):
             for name in names:
                 patch.setattr(backend, name, self.guarded(getattr(backend, name)))

@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tokenmill
-from support.building import build
+from support.building import build, one_by_one
 from support.corpora import jsonl, texts, write
 from tokenmill import StorageError, storage
 from tokenmill.checks.verify import verify
 from tokenmill.history import log, versions
-from tokenmill.stages.build import one_by_one
 
 
 @pytest.mark.parametrize("rounds", [1, pytest.param(8, marks=pytest.mark.soak)])

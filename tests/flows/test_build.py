@@ -19,7 +19,7 @@ import tokenmill
 from support.building import build, recipe_of
 from support.corpora import jsonl, texts, write
 from support.processes import is_alive, wait_for
-from tokenmill.stages.jobs import STAGES
+from tokenmill.store.layout import STAGES
 
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 

@@ -9,15 +9,14 @@ import time
 import numpy as np
 import pytest
 
-from support.building import build, contents
+from support.building import build, contents, one_by_one
 from support.corpora import jsonl, texts, write
 from support.processes import wait_for
 from tokenmill import DatasetError, UsageError, storage
 from tokenmill.checks.verify import verify
 from tokenmill.history import leases, versions
 from tokenmill.history.gc import collect
-from tokenmill.stages.build import one_by_one
-from tokenmill.storage.s3 import S3
+from tokenmill.storage.s3 import S3Backend
 from tokenmill.store.datasets import read_manifest
 
 
@@ -150,7 +149,7 @@ def test_abandoned_uploads_and_drafts_go(s3, store, data):
     write(data, {"a.txt": "a"})
     build(s3, data)
     for path in (f"raw/{'0' * 64}", f"datasets/test/shards/{'0' * 64}.bin", "raw/theirs"):
-        S3(storage.S3Login())._call("create_multipart_upload", f"{s3}/{path}")
+        S3Backend(storage.S3Login())._call("create_multipart_upload", f"{s3}/{path}")
     assert len(collect(s3, act=True).uploads) == 2
     assert [url for url, _ in storage.open_uploads(s3)] == [f"{s3}/raw/theirs"]
     build(store, data)

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from support.corpora import write
-from tokenmill.recipe import Hub
-from tokenmill.stages.fetch.hub import splits_of_files
+from tokenmill.sources.hub import splits_of_files
+from tokenmill.sources.model import Hub
 
 pytestmark = pytest.mark.interop
 FOLDERS = ["", "", "data/", "data/", "en/", "train/", "x/dev-1/", "my_test/", "contest/"]

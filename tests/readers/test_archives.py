@@ -16,7 +16,7 @@ from support.corpora import (
     zipped,
 )
 from tokenmill import InputError
-from tokenmill.stages.extract.compression import zstd
+from tokenmill.readers.compression import zstd
 
 
 @pytest.mark.parametrize("suffix", list(COMPRESSIONS)[1:])
@@ -134,9 +134,9 @@ def test_an_archive_of_code(read):
     ],
 )
 def test_a_record_past_the_limit_is_refused_or_skipped(read, monkeypatch, name, source):
-    for module in ("stream", "plain", "documents"):
-        monkeypatch.setattr(f"tokenmill.stages.extract.{module}.MAX_RECORD_BYTES", 1000)
-    monkeypatch.setattr("tokenmill.stages.extract.stream.CHUNK", 64)
+    for module in ("readers.stream", "readers.text", "steps.check_text"):
+        monkeypatch.setattr(f"tokenmill.{module}.MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr("tokenmill.readers.stream.CHUNK_BYTES", 64)
     rows = ["before", "x" * 5000, "after"]
     content = CONTAINERS[name](rows) if name in CONTAINERS else "\n\n".join(rows)
     with pytest.raises(InputError, match="the record is larger than 256 MiB, the limit"):
@@ -145,7 +145,7 @@ def test_a_record_past_the_limit_is_refused_or_skipped(read, monkeypatch, name, 
 
 
 def test_a_file_that_expands_or_nests_past_the_limits_is_refused(read, monkeypatch):
-    monkeypatch.setattr("tokenmill.stages.extract.archives.FREE_EXPANSION", 0)
+    monkeypatch.setattr("tokenmill.readers.archives.FREE_EXPANSION", 0)
     with pytest.raises(InputError, match="expands to more than 1,000 times"):
         read("a.zst", zstd.compress(b"x" * 10**7))
     content = b"text"

@@ -19,7 +19,7 @@ from support.corpora import (
     write,
 )
 from tokenmill import InputError
-from tokenmill.stages.extract.compression import zstd
+from tokenmill.readers.compression import zstd
 
 
 @settings(max_examples=200)
@@ -30,8 +30,8 @@ from tokenmill.stages.extract.compression import zstd
     st.sampled_from([1, 7, 1 << 20]),
 )
 def test_any_text_comes_back_from_any_container(read, monkeypatch, documents, name, suffix, chunk):
-    for module in ("stream", "compression", "jsontext"):
-        monkeypatch.setattr(f"tokenmill.stages.extract.{module}.CHUNK", chunk)
+    for module in ("stream", "compression", "json_values"):
+        monkeypatch.setattr(f"tokenmill.readers.{module}.CHUNK_BYTES", chunk)
     assert (
         read(name + suffix, COMPRESSIONS[suffix](CONTAINERS[name](documents)), keep_crlf=True)
         == documents

@@ -64,8 +64,8 @@ def test_without_dedup_copies_are_counted_and_leaks_warned_of(store, copies):
 
 
 def test_dedup_over_many_partitions_and_blocks(store, data, monkeypatch):
-    monkeypatch.setattr("tokenmill.stages.select.copies.PARTITION_DOCUMENTS", 64)
-    monkeypatch.setattr("tokenmill.stages.blocks.BLOCK_DOCUMENTS", 100)
+    monkeypatch.setattr("tokenmill.selectors.dedup.PARTITION_DOCUMENTS", 64)
+    monkeypatch.setattr("tokenmill.store.blocks.BLOCK_DOCUMENTS", 100)
     documents = random.Random(0).choices(texts(1500, words=2), k=3000)
     assert build(store, write(data, {"a.jsonl": jsonl(documents)}), dedup=True).texts() == list(
         dict.fromkeys(documents)
@@ -94,8 +94,8 @@ def passage(seed, words=13):
 
 
 def test_every_planted_passage_is_found_and_nothing_else(store, data, monkeypatch):
-    monkeypatch.setattr("tokenmill.stages.blocks.BLOCK_BYTES", 30_000)
-    monkeypatch.setattr("tokenmill.stages.select.overlap._BATCH_BYTES", 5000)
+    monkeypatch.setattr("tokenmill.store.blocks.BLOCK_BYTES", 30_000)
+    monkeypatch.setattr("tokenmill.selectors.decontaminate._BATCH_BYTES", 5000)
     rng, clean = random.Random(0), texts(400)
     questions = [" ".join(passage(n, 20)) for n in range(60)]
     write(

@@ -8,15 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from support.building import build, recipe_of
+from support.building import build, new_build, recipe_of
 from support.corpora import jsonl, write
 from tokenmill.checks.verify import verify
 from tokenmill.flows.build import read_corpus
-from tokenmill.recipe import TokenizerSettings, load_recipe
-from tokenmill.stages.build import Build
-from tokenmill.stages.select import select
-from tokenmill.stages.shard import shard
+from tokenmill.recipe import TokenizerSettings
 from tokenmill.store.datasets import read_manifest
+from tokenmill.tasks.select import select
+from tokenmill.tasks.shard import shard
 from tokenmill.tokenizer import training
 
 pytestmark = pytest.mark.soak
@@ -74,8 +73,8 @@ def test_both_trainers_write_the_same_file(files, settings):
 
 def test_ten_thousand_shards_are_planned(store, data):
     write(data, {"a.jsonl": jsonl(f"Document {number:07}" for number in range(10**6))})
-    run = Build(load_recipe(recipe_of(data, shard_size=3000)), store)
-    plans = [planned.plan for planned in shard(run, select(run, read_corpus(run)))]
-    print(f"{len(plans):,} shards in {run.stages['shard'].seconds:.1f} s")
+    run = new_build(store, recipe_of(data, shard_size=3000))
+    plans = shard(run, select(run, read_corpus(run)))
+    print(f"{len(plans):,} shards in {run.runner.statistics['shard'].seconds:.1f} s")
     assert len(plans) > 10_000
-    assert sum(plan.count for plan in plans) == 10**6
+    assert sum(plan.document_count for plan in plans) == 10**6

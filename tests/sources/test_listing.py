@@ -220,6 +220,7 @@ def test_retry_after_is_honoured(store, site, monkeypatch, wait):
             return 2**32 - 90
 
     monkeypatch.setattr("tokenmill.storage.retry.time", clock := Clock())
+    monkeypatch.setattr("tokenmill.storage.faults.time", clock)
     site.files["/a.txt"], site.script = b"a", [(429, {"Retry-After": wait})]
     assert extracted(store, f"{site.url}/a.txt") == ["a"]
     assert clock.now == pytest.approx(90)
@@ -274,8 +275,8 @@ def test_max_bytes_ends_at_a_document_and_fetches_no_more(store, site, limit):
 
 
 def test_max_bytes_is_exact_when_one_wave_overruns(store, data, monkeypatch):
-    monkeypatch.setattr("tokenmill.stages.extract.corpus._JOB_BYTES", 1)
-    monkeypatch.setattr("tokenmill.stages.extract.corpus._FIRST_GUESS", 0.001)
+    monkeypatch.setattr("tokenmill.stages.extract._JOB_BYTES", 1)
+    monkeypatch.setattr("tokenmill.sources.corpus._FIRST_EXPANSION_GUESS", 0.001)
     write(
         data, {f"{n}.parquet": parquet([f"{n}{row}" * 5000 for row in range(3)]) for n in range(5)}
     )

@@ -8,8 +8,8 @@ from support.building import build, extracted, recipe_of
 from support.corpora import write, zipped
 from tokenmill import UsageError
 from tokenmill.recipe import load_recipe
-from tokenmill.stages.build import store_of
-from tokenmill.tasks.pools import choose
+from tokenmill.store.store import open_store
+from tokenmill.tasks.pools import choose_executor
 
 REFUSED = "is not allowed on this worker.*TOKENMILL_ALLOW_"
 
@@ -87,8 +87,8 @@ def test_every_other_way_to_name_a_place_is_held_to_the_lists(store, data, site,
         lambda: build(store, allowed, tokenizer={"load": "org/model"}),
         lambda: build(store, allowed, decontaminate={"sources": [private]}),
         lambda: load_recipe(f"{private}/r.json"),
-        lambda: store_of(None, f"{store}/../elsewhere"),
-        lambda: choose("tcp://127.0.0.1:9", None),
+        lambda: open_store(f"{store}/../elsewhere"),
+        lambda: choose_executor("tcp://127.0.0.1:9", None),
     ):
         with pytest.raises(UsageError, match=REFUSED):
             attempt()

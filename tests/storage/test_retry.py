@@ -9,13 +9,12 @@ import threading
 import numpy as np
 import pytest
 
-from support.building import build, contents
+from support.building import build, contents, one_by_one
 from support.corpora import jsonl, texts, write
 from support.processes import S3Server
 from tokenmill import StorageError, storage
 from tokenmill.history import log
-from tokenmill.stages.build import one_by_one
-from tokenmill.storage.local import Disk
+from tokenmill.storage.local import LocalBackend
 
 needs_seaweedfs = pytest.mark.skipif(
     not S3Server.real, reason="moto keeps nothing and takes any key"
@@ -67,7 +66,7 @@ def test_a_multipart_upload_rides_out_faults_and_leaves_nothing_open(s3, proxy, 
     content = random.Random(0).randbytes(11 << 20)
     with storage.draft(s3) as draft:
         draft.write(content)
-        draft.commit("large")
+        draft.commit(f"{s3}/large")
     assert b"".join(storage.stream(storage.stat(f"{s3}/large"))) == content
     assert storage.open_uploads(s3) == []
 
@@ -148,7 +147,7 @@ def test_a_read_only_folder(store, data, monkeypatch, code, message):
         raise OSError(code, os.strerror(code))
 
     write(data, {"a.txt": "a"})
-    monkeypatch.setattr(Disk, "scratch", refuse)
+    monkeypatch.setattr(LocalBackend, "open_draft", refuse)
     with pytest.raises(StorageError, match=f"Cannot write {store}/.*{message}"):
         build(store, data)
 
@@ -156,7 +155,7 @@ def test_a_read_only_folder(store, data, monkeypatch, code, message):
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_leaves_the_last_version(store, data, monkeypatch):
     first = build(store, write(data, {"a.jsonl": jsonl(texts(60))}))
-    before, scratch = contents(first.folder, "/shards"), Disk.scratch
+    before, scratch = contents(first.folder, "/shards"), LocalBackend.open_draft
 
     def on_a_full_disk(self, folder):
         file = scratch(self, folder)
@@ -165,7 +164,7 @@ def test_a_full_disk_leaves_the_last_version(store, data, monkeypatch):
                 os.dup2(full.fileno(), file.fileno())
         return file
 
-    monkeypatch.setattr(Disk, "scratch", on_a_full_disk)
+    monkeypatch.setattr(LocalBackend, "open_draft", on_a_full_disk)
     with pytest.raises(StorageError, match="shards: the disk is full"):
         build(store, write(data, {"b.txt": "b"}))
     assert (contents(first.folder, "/shards"), log.head(first.folder).version) == (

@@ -1,4 +1,4 @@
-"""Runs the flow's stages without Prefect, and reads the result without tokenmill's reader."""
+"""Runs the flow's stages with no Prefect server, and reads the result without tokenmill's reader."""
 
 import json
 import struct
@@ -9,15 +9,36 @@ import tokenizers
 
 import tokenmill
 from tokenmill import storage
-from tokenmill.flows.build import all_stages, read_corpus
+from tokenmill.flows.build import all_stages, read_corpus, run_with_restarts
+from tokenmill.jobs.receipts import run_and_cache
+from tokenmill.jobs.runner import Runner
+from tokenmill.pipeline.build import Build, BuildOptions
+from tokenmill.pipeline.result import build_result
 from tokenmill.recipe import load_recipe
-from tokenmill.stages.blocks import read_texts
-from tokenmill.stages.build import Build
-from tokenmill.stages.passes import until_done
-from tokenmill.stages.result import result_of
+from tokenmill.store.store import Store
 
 SMALL = {"name": "test", "tokenizer": {"train": {"vocab_size": 400}}, "holdout": {}}
 SWITCHES = ("retrain", "refresh", "allow_shrink", "repair", "execute")
+
+
+def one_by_one(stage, store, jobs):
+    return [run_and_cache(job, store) for job in jobs]
+
+
+class HookedRunner(Runner):
+    """Hands each round of jobs to a test's function, which can act before or between stages."""
+
+    def __init__(self, store, hook):
+        super().__init__(store)
+        self.hook = hook
+
+    def execute(self, jobs, task):
+        return self.hook(jobs[0].stage, self.store, jobs)
+
+
+def new_build(store, recipe, execute=None, **options):
+    runner = HookedRunner(Store(str(store)), execute) if execute else Runner(Store(str(store)))
+    return Build(load_recipe(recipe), runner, BuildOptions(**options))
 
 
 class Built(NamedTuple):
@@ -73,8 +94,8 @@ def recipe_of(sources, **settings):
 
 
 def build_recipe(store, recipe, **switches):
-    run = Build(load_recipe(recipe), str(store), **switches)
-    result = result_of(run, until_done(run, all_stages))
+    run = new_build(store, recipe, **switches)
+    result = build_result(run, run_with_restarts(run, all_stages))
     return Built(
         run.folder, result, json.loads(storage.read(f"{run.folder}/versions/{result.version}.json"))
     )
@@ -87,9 +108,9 @@ def build(store, sources, **settings):
 
 def extracted(store, source, **settings):
     """The documents that a source gives, before any tokenizer sees them."""
-    corpus = read_corpus(Build(load_recipe(recipe_of(source, **settings)), str(store)))
-    blocks = [part.block for text in corpus.sources() for part in text.parts]
-    return [text.decode() for block in blocks for text in read_texts(str(store), block).to_pylist()]
+    run = new_build(store, recipe_of(source, **settings))
+    blocks = [part.block for source in read_corpus(run).sources() for part in source.blocks]
+    return [text.decode() for block in blocks for text in block.read_texts(run.store).to_pylist()]
 
 
 def contents(folder, below=""):

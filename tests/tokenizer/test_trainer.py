@@ -133,7 +133,7 @@ def test_counts_past_32_bits():
 
 def test_a_build_gives_one_version_with_either_trainer(tmp_path, data, monkeypatch):
     write(data, {f"{n}.jsonl": jsonl(texts(200, n)) for n in range(3)})
-    monkeypatch.setattr("tokenmill.stages.blocks.BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("tokenmill.store.blocks.BLOCK_BYTES", 20_000)
     theirs = build(tmp_path / "a", data)
     monkeypatch.setattr(training, "WORTH_COMPILING", 0)
     monkeypatch.setattr("tokenmill.stages.train._LEAST_COUNT_BYTES", 50_000)

@@ -1,7 +1,6 @@
 """The commands that take a recipe: init, plan, build and train-tokenizer."""
 
 import os
-from collections import Counter
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -13,6 +12,7 @@ from tokenmill.errors import UsageError
 from tokenmill.service import NO_TELEMETRY
 
 if TYPE_CHECKING:
+    from tokenmill.plan import BuildPlan
     from tokenmill.recipe import Recipe
 
 Inputs = Annotated[
@@ -71,32 +71,35 @@ def plan(
 ) -> None:
     """Say what a build would fetch, train and encode, and why."""
     from tokenmill.plan import plan
-    from tokenmill.stages.build import store_of
+    from tokenmill.store.store import open_store
 
     recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
-    found = plan(recipe, store_of(recipe, store), retrain, refresh)
+    found = plan(recipe, open_store(store, recipe.store), retrain, refresh)
     if json:
         say_json(found)
-        return
-    say(
-        f"dataset    {found.dataset}"
-        + (f", at version {found.version[:12]}" if found.version else "")
-    )
-    for source, reason in Counter((item.source, item.reason) for item in found.fetch):
-        files = [item for item in found.fetch if (item.source, item.reason) == (source, reason)]
+    else:
+        _say_plan(found)
+
+
+def _say_plan(plan: "BuildPlan") -> None:
+    if plan.version:
+        say(f"dataset    {plan.dataset}, at version {plan.version[:12]}")
+    else:
+        say(f"dataset    {plan.dataset}")
+    for source, reason in dict.fromkeys((item.source, item.reason) for item in plan.fetch):
+        files = [item for item in plan.fetch if (item.source, item.reason) == (source, reason)]
         amount = f"{counted(len(files), 'file')}, {byte_size(sum(f.size or 0 for f in files))}"
         say(f"fetch      {amount} of {source} ({reason}): {listed((f.file for f in files), 3)}")
-    if not found.fetch:
+    if not plan.fetch:
         say("fetch      nothing")
-    say(f"tokenizer  {found.tokenizer.action}: {found.tokenizer.reason}")
-    shards, of, exact = found.encode.shards, found.encode.of, found.encode.exact
-    amount = (
-        "all shards"
-        if shards is None
-        else f"{'' if exact else 'about '}{shards:,} of {counted(of or 0, 'shard')}"
-    )
-    say(f"encode     {amount}: {found.encode.reason}")
-    if found.held:
+    say(f"tokenizer  {plan.tokenizer.action}: {plan.tokenizer.reason}")
+    amount = "all shards"
+    if plan.encode.shards is not None:
+        amount = f"{plan.encode.shards:,} of {counted(plan.encode.of or 0, 'shard')}"
+        if not plan.encode.exact:
+            amount = f"about {amount}"
+    say(f"encode     {amount}: {plan.encode.reason}")
+    if plan.held:
         say("publish    nothing: the dataset is held")
 
 
@@ -176,7 +179,7 @@ def train_tokenizer(
 
 
 def _configure_prefect(verbose: bool) -> None:
-    """Through the environment, so that worker processes follow."""
+    """Sets Prefect up through the environment, so that worker processes follow."""
     quiet = {} if verbose else {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
     for variable, value in (NO_TELEMETRY | quiet).items():
         os.environ.setdefault(variable, value)
@@ -199,7 +202,7 @@ def _recipe(
     min_frequency: int | None,
     max_token_length: int | None,
 ) -> "Recipe":
-    """The flags override a recipe file's settings."""
+    """Makes the recipe from a file or from paths. The flags override a file's settings."""
     from tokenmill.recipe import Recipe, load_recipe, validated
     from tokenmill.recipe.loading import is_recipe_file, name_for
 

@@ -23,16 +23,19 @@ Cron = Annotated[
 def _targets(recipes: list[str] | None, store: str | None, local: bool) -> list["DeployTarget"]:
     from tokenmill.recipe import load_recipe
     from tokenmill.service.deploy import DeployTarget
-    from tokenmill.stages.build import named_store, store_of
     from tokenmill.storage import urls
+    from tokenmill.store.store import named_store, open_store
 
     loaded = {urls.absolute(path): load_recipe(path) for path in recipes or ()}
     if len({recipe.name for recipe in loaded.values()}) < len(loaded):
         raise UsageError("Two of these recipes have the same name. Rename one.")
     for url, recipe in loaded.items():
-        if not (local or named_store(recipe, store)):
+        if not (local or named_store(store, recipe.store)):
             raise UsageError(f"{url} names no store. Give --store, or set TOKENMILL_STORE.")
-    return [DeployTarget(r.name, url, store_of(r, store), bool(store)) for url, r in loaded.items()]
+    return [
+        DeployTarget(recipe.name, url, open_store(store, recipe.store).url, bool(store))
+        for url, recipe in loaded.items()
+    ]
 
 
 def serve(
@@ -43,13 +46,13 @@ def serve(
 ) -> None:
     """Run the Prefect UI, a worker and the schedules on this machine."""
     from tokenmill.service.serve import serve
-    from tokenmill.stages.build import DEFAULT_STORE, named_store
+    from tokenmill.store.store import DEFAULT_STORE, named_store
 
     def ready(address: str, deployments: list[str]) -> None:
         say(f"The Prefect UI is at {address}, with {', '.join(deployments)}.")
         say(f"For the command line: export PREFECT_API_URL={address}/api")
 
-    default = named_store(None, store) or os.path.abspath(DEFAULT_STORE)
+    default = named_store(store) or os.path.abspath(DEFAULT_STORE)
     serve(_targets(recipes, store, local=True), default, port, cron, ready)
 
 

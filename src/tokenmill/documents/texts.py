@@ -1,5 +1,9 @@
-"""Batches of documents: Arrow arrays of UTF-8, with no Python object for each."""
+"""Arrow arrays of UTF-8 text, which need no Python object for each document."""
 
+import array
+import codecs
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
@@ -9,23 +13,34 @@ from numpy.typing import NDArray
 
 Texts: TypeAlias = pa.LargeBinaryArray
 
+# This matches the UTF-8 of any run of the characters that `str.isspace` accepts.
+BLANK = re.compile(
+    rb"(?:[\t-\r\x1c- ]|\xc2[\x85\xa0]|\xe1\x9a\x80|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]"
+    rb"|\xe2\x81\x9f|\xe3\x80\x80)*+"
+)
+
+# With this error handler, bytes that cannot be decoded become a lone surrogate. That is not valid
+# UTF-8 either, so the record that holds them is found to be bad, and the rest of its file is read.
+MARK_UNDECODABLE = "tokenmill-mark"
+codecs.register_error(MARK_UNDECODABLE, lambda error: ("\udcff", error.end))
+
 
 def texts_of(documents: Sequence[bytes]) -> Texts:
-    # By hand, since pa.array imports pandas where that is installed.
-    offsets = np.cumsum([0, *map(len, documents)], dtype=np.int64)
+    """Packs documents into an array. `pa.array` is avoided, since it imports pandas if it can."""
+    offsets = array.array("q", itertools.accumulate(map(len, documents), initial=0))
     parts = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(documents))]
     return pa.Array.from_buffers(pa.large_binary(), len(documents), parts)
 
 
 def buffers(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """The bytes of all documents, not copied, and where each starts and the last ends."""
+    """Returns the bytes of all documents, uncopied, and where each starts and the last ends."""
     _, offsets, data = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
 def batches(texts: Texts, size: int) -> Iterator[Texts]:
-    """Slices of at most `size` bytes, or of one larger document."""
+    """Yields slices of at most `size` bytes. A larger document is a slice of its own."""
     _, offsets = buffers(texts)
     start = 0
     while start < len(texts):
@@ -34,10 +49,20 @@ def batches(texts: Texts, size: int) -> Iterator[Texts]:
         start = stop
 
 
-def chosen(texts: Texts, wanted: NDArray[np.bool_]) -> Texts:
-    """The wanted documents. They are copied only if there are gaps between them."""
+def filter_texts(texts: Texts, wanted: NDArray[np.bool_]) -> Texts:
+    """Returns the wanted documents. They are copied only if there are gaps between them."""
     rows = np.flatnonzero(wanted)
     if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
         return texts[rows[0] : rows[-1] + 1]
-    bits = pa.py_buffer(np.packbits(wanted, bitorder="little"))
-    return texts.filter(pa.Array.from_buffers(pa.bool_(), len(wanted), [None, bits]))
+    return texts.filter(pa.Array.from_buffers(pa.bool_(), len(wanted), [None, _bitmap(wanted)]))
+
+
+def with_nulls(texts: Texts, rows: Sequence[int]) -> Texts:
+    """Marks some documents of an array from `texts_of` as null."""
+    valid = np.ones(len(texts), bool)
+    valid[rows] = False
+    return pa.Array.from_buffers(texts.type, len(texts), [_bitmap(valid), *texts.buffers()[1:]])
+
+
+def _bitmap(flags: NDArray[np.bool_]) -> pa.Buffer:
+    return pa.py_buffer(np.packbits(flags, bitorder="little"))

@@ -24,14 +24,14 @@ MAX_RECIPE_BYTES = 16 * 10**6
 
 
 class _DatesAsText(SafeConstructor):
-    """A name or a filter's value may look like a date."""
+    """Leaves dates as strings, since a name or a filter's value may look like one."""
 
 
 _DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def load_recipe(recipe: Recipe | Mapping[str, Any] | urls.Location) -> Recipe:
-    """A checked recipe in which every path is absolute."""
+    """Returns a checked recipe in which every path is absolute."""
     if isinstance(recipe, Recipe):
         recipe = recipe.model_dump(exclude_defaults=True)
     if not isinstance(recipe, str | os.PathLike):
@@ -58,20 +58,21 @@ def is_recipe_file(location: str) -> bool:
 
 
 def name_for(path: str) -> str:
-    """A dataset's name, from the last step of a path that has no wildcard."""
-    steps = re.split(r"[*?\[]", urls.absolute(path))[0].rstrip("/").split("/")
-    plain = re.sub(r"[^\w-]+", "-", steps[-1].partition(".")[0], flags=re.ASCII)
+    """Makes a dataset's name from the last part of a path before any wildcard."""
+    parts = re.split(r"[*?\[]", urls.absolute(path))[0].rstrip("/").split("/")
+    plain = re.sub(r"[^\w-]+", "-", parts[-1].partition(".")[0], flags=re.ASCII)
     return plain.strip("-")[:100] or "dataset"
 
 
 def parse(data: bytes, where: str) -> Any:
+    """Parses YAML or JSON. `where` names the file in errors."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{where}, line {line}: not UTF-8. Save the recipe as UTF-8.") from None
     try:
-        try:  # YAML forbids the tabs that JSON may be indented with
+        try:  # JSON comes first, since YAML forbids the tabs that JSON may be indented with.
             return json.loads(text, object_pairs_hook=_unique)
         except json.JSONDecodeError:
             yaml = YAML(typ="safe", pure=True)
@@ -121,9 +122,10 @@ def validated(model: type[M], fields: Any, where: str, folder: str | None = None
 
 
 def _path(error: ErrorDetails) -> str:
+    """Returns an error's place, such as sources[0].path, without the names of union members."""
     alternative = r"[A-Z]\w*|.*\[.*|constrained-\w+|str|int|float|bool"
-    steps = [step for step in error["loc"] if not re.fullmatch(alternative, str(step))]
-    return "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps).lstrip(".")
+    parts = [part for part in error["loc"] if not re.fullmatch(alternative, str(part))]
+    return "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in parts).lstrip(".")
 
 
 def _sentence(path: str, error: ErrorDetails) -> str:
@@ -131,4 +133,6 @@ def _sentence(path: str, error: ErrorDetails) -> str:
     message = re.sub(r"a valid dictionary( or instance of \w+)?", "a mapping of keys", message)
     if error["type"] == "missing":
         message = "this key is required"
-    return f"{path}{': ' if path else ''}{message}{'' if message.endswith('?') else '.'}"
+    if not message.endswith("?"):
+        message += "."
+    return f"{path}: {message}" if path else message

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tokenmill.display import quoted
 from tokenmill.format.roles import DEFAULT_SPELLINGS, Role
-from tokenmill.settings import Positive, Section, Sha256, Size, Spelled, Text, place
+from tokenmill.settings import PathText, Positive, Section, Sha256, Size, Text, checked_location
 from tokenmill.storage import urls
 
 HUB_MODEL = re.compile(r"(?!.*\.json$)(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)
@@ -17,6 +17,11 @@ NAMED_PATTERNS = ("gpt2", "gpt4")
 
 class Training(Section):
     """How to train a byte-level BPE tokenizer."""
+
+    released_keys = (
+        *("vocab_size", "min_frequency", "max_token_length", "normalizer", "split_pattern"),
+        *("sample_bytes", "seed"),
+    )
 
     vocab_size: Annotated[Positive, Field(le=2**24)] = 32768
     """How many tokens, counting the 256 bytes and the special tokens."""
@@ -69,7 +74,7 @@ class TokenizerSettings(Section):
 
     train: Training | None = None
     """How to train a byte-level BPE tokenizer."""
-    load: Annotated[Spelled, Field(min_length=1)] | None = None
+    load: Annotated[PathText, Field(min_length=1)] | None = None
     """A tokenizer.json, its folder, a URL, a Hub model id (name@revision) or another dataset."""
     special_tokens: list[SpecialToken] | None = None
     """The spelling of each role. A trained tokenizer gives them the first ids, in this order."""
@@ -97,7 +102,7 @@ class TokenizerSettings(Section):
     def _path_or_hub_model(cls, where: str | None, info: ValidationInfo) -> str | None:
         if where is None or not info.context:
             return where
-        url = place(where, info)
+        url = checked_location(where, info)
         on_disk = urls.is_local(url) and os.path.exists(url)
         return where if HUB_MODEL.fullmatch(where) and not on_disk else url
 
@@ -136,14 +141,14 @@ class TokenizerSettings(Section):
 
     @property
     def hub_model(self) -> re.Match[str] | None:
-        """The model's name and revision, if `load` is a Hub id."""
+        """Matches the model's name and revision, if `load` is a Hub id."""
         return HUB_MODEL.fullmatch(self.load or "")
 
     def settings(self) -> dict[str, Any]:
-        """Everything that shapes the tokenizer, but for a path to load it from."""
+        """Returns every setting that shapes the tokenizer, except a path to load it from."""
         if self.load:
             origin: dict[str, Any] = {"load": self.load if self.hub_model else "tokenizer.json"}
         else:
-            origin = {"train": self.training.model_dump(mode="json")}
+            origin = {"train": self.training.hashed_settings()}
         roles = [{"role": role, "spelling": token} for role, token in self.spellings.items()]
         return origin | {"special_tokens": roles, "extra_special_tokens": self.extra_special_tokens}

@@ -1,1 +1,1 @@
-"""The stages of a build. Each plans its jobs and hands them to the `Build` to run or reuse."""
+"""The eight stages of a build. Each module plans its jobs, defines them, and collects results."""

@@ -4,102 +4,148 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tokenmill import progress, storage
-from tokenmill.documents.texts import Texts, chosen
+from tokenmill import progress
+from tokenmill.documents.texts import Texts, filter_texts
 from tokenmill.format.details import origins_of
-from tokenmill.stages import blobs
-from tokenmill.stages.blobs import Blob
-from tokenmill.stages.blocks import Block, read_members, read_rows, read_texts
-from tokenmill.stages.build import Build, timed
-from tokenmill.stages.extract import Part
-from tokenmill.stages.jobs import Job, receipt_path
-from tokenmill.stages.select import Selected, read_verdicts
+from tokenmill.jobs.job import Job
+from tokenmill.recipe import Recipe
+from tokenmill.selectors.selector import Selection
+from tokenmill.selectors.verdicts import SelectedBlock
+from tokenmill.store.store import Blob, Store
 from tokenmill.threads import prefetch_map
 
 
-class Piece(Struct, frozen=True):
-    """The rows from `start` to `stop` of a block that have the shard's split as their verdict."""
+class BlockSlice(Struct, frozen=True):
+    """The documents from row `start` to `stop` of a block that belong to one split."""
 
-    block: Block
-    verdicts: Blob
+    selected: SelectedBlock
+    split: int
     start: int
     stop: int
 
+    def read_texts(self, store: Store) -> Texts:
+        wanted = self.selected.read_verdicts(store)[self.start : self.stop] == self.split
+        return filter_texts(self.selected.block.read_texts(store)[self.start : self.stop], wanted)
 
-class Plan(Struct, frozen=True):
+
+class ShardPlan(Struct, frozen=True):
+    """The documents of one shard, before they are encoded."""
+
+    label: str
     source: int
     split: int
-    key: str  # of its documents' hashes
-    pieces: list[Piece]
-    count: int
-    size: int
+    slices: list[BlockSlice]
+    documents_hash: str
+    document_count: int
+    text_bytes: int
     first_file: int
     origins: Blob
 
-
-class Plans(Struct, frozen=True):
-    shards: list[Plan]
-
-
-class Planned(NamedTuple):
-    plan: Plan
-    label: str
-    receipt: str
+    def fingerprint(self) -> str:
+        """Identifies it by its documents, so that it is encoded once, wherever they lie."""
+        return self.documents_hash
 
 
-class _Documents(NamedTuple):
+class _DocumentTable(NamedTuple):
+    """Consecutive documents of one source and split, from any number of blocks."""
+
     hashes: NDArray[np.uint64]
     lengths: NDArray[np.int32]
-    parts: NDArray[np.int64]
+    blocks: NDArray[np.int64]
     rows: NDArray[np.int64]
     files: NDArray[np.int64]
     members: NDArray[np.object_]
     records: NDArray[np.int64]
 
-    def between(self, start: int, stop: int | None) -> "_Documents":
-        return _Documents._make(column[start:stop] for column in self)
+    def between(self, start: int, stop: int | None) -> "_DocumentTable":
+        return _DocumentTable._make(column[start:stop] for column in self)
 
 
-@timed("shard")
-def shard(build: Build, selected: Selected) -> list[Planned]:
-    selection, size = selected.selection, build.recipe.shard_size
-    judged = list(zip(selected.parts, selection.verdicts, selection.present, strict=True))
+class ShardJob(Job[list[ShardPlan]], frozen=True):
+    stage = "shard"
+
+    dataset: str
+    label: str
+    blocks: list[SelectedBlock]
+    split: int
+    shard_size: int
+
+    def describe(self) -> str:
+        return self.label
+
+    def input_bytes(self) -> int:
+        return sum(selected.block.size for selected in self.blocks)
+
+    def run(self, store: Store) -> list[ShardPlan]:
+        numbers, concurrency = range(len(self.blocks)), store.io_concurrency
+        tables = prefetch_map(partial(self._documents_in, store), numbers, concurrency)
+        shards = enumerate(_cut_into_shards(tables, self.shard_size), 1)
+        return list(prefetch_map(lambda shard: self._plan(store, *shard), shards, concurrency))
+
+    def _documents_in(self, store: Store, number: int) -> _DocumentTable:
+        selected = self.blocks[number]
+        table = selected.block.read_table(store)
+        rows = np.flatnonzero(selected.read_verdicts(store) == self.split)
+        progress.advance(selected.block.size)
+        return _DocumentTable(
+            table.hashes[rows],
+            table.lengths[rows],
+            np.full(len(rows), number),
+            rows,
+            table.files[rows].astype(np.int64) + selected.first_file,
+            selected.block.read_members(store, table)[rows],
+            table.records[rows],
+        )
+
+    def _plan(self, store: Store, number: int, shard: _DocumentTable) -> ShardPlan:
+        firsts = np.flatnonzero(np.diff(shard.blocks, prepend=-1))
+        lasts = np.append(firsts[1:], len(shard.rows)) - 1
+        spans = np.transpose([shard.blocks[firsts], shard.rows[firsts], shard.rows[lasts] + 1])
+        first_file = int(shard.files[0])
+        origins = origins_of(shard.files - first_file, shard.members, shard.records)
+        return ShardPlan(
+            f"{self.label}, shard {number}",
+            self.blocks[0].source,
+            self.split,
+            [BlockSlice(self.blocks[n], self.split, *rows) for n, *rows in spans.tolist()],
+            hashlib.sha256(shard.hashes.astype("<u8").tobytes()).hexdigest(),
+            len(shard.rows),
+            int(shard.lengths.sum(dtype=np.int64)),
+            first_file,
+            store.put_detail(self.dataset, "origins.json", msgspec.json.encode(origins)),
+        )
+
+
+def plan_sharding(recipe: Recipe, selection: Selection) -> list[ShardJob]:
     jobs = []
-    for split, split_name in enumerate(selected.splits):
-        for source, text in enumerate(selected.sources):
-            parts = [(p, v) for p, v, present in judged if p.source == source and split in present]
-            if parts:
-                work = partial(plan_shards, build.store, build.dataset_path, parts, split, size)
-                receipt = receipt_path("shard", build.dataset_path, parts, split, size)
-                label = f"{text.listing.source.label}/{split_name}"
-                read = sum(part.block.size for part, _ in parts)
-                jobs.append(Job(label, work, Plans, receipt, read, [selected.receipt]))
-    return [
-        Planned(plan, f"{job.label}, shard {number}", job.receipt or "")
-        for job, plans in zip(jobs, build.run("shard", jobs), strict=True)
-        for number, plan in enumerate(plans.shards, 1)
-    ]
+    for split, split_name in enumerate(selection.splits):
+        by_source = itertools.groupby(selection.blocks_in(split), lambda block: block.source)
+        for source, blocks in by_source:
+            label = f"{selection.sources[source].name}/{split_name}"
+            jobs.append(ShardJob(recipe.name, label, list(blocks), split, recipe.shard_size))
+    return jobs
 
 
-def first_cut(hashes: NDArray[np.uint64], ends: NDArray[np.int64], most: int) -> int:
-    """How many documents the next shard takes, given where each ends in bytes.
+def first_cut(hashes: NDArray[np.uint64], ends: NDArray[np.int64], shard_size: int) -> int:
+    """Returns how many documents the next shard takes, given the byte at which each ends.
 
-    It ends at the first document whose hash is the least within a quarter of `most` on both sides.
-    That depends on its neighbours alone, so the cuts fall back into step soon after a change.
+    The shard ends at the first document whose hash is the least within a quarter of `shard_size`
+    on both sides. That depends on its neighbours alone, so after a change to the corpus the cuts
+    soon fall where they fell before.
     """
-    reach = max(1, most // 4)
-    low, high = np.searchsorted(ends, [reach, most + 1]).tolist()
-    if low == high:  # the next document is too long to fit, or needs a shard of its own
+    reach = max(1, shard_size // 4)
+    low, high = np.searchsorted(ends, [reach, shard_size + 1]).tolist()
+    if low == high:  # The next document is too long to fit, or needs a shard of its own.
         return max(1, int(high))
-    # Such a document is also the least of any stretch of that length that it lies in.
-    edges = np.searchsorted(ends, [*range(reach, most + 1, reach), most + 1]).tolist()
+    # Such a document also has the least hash in any stretch of `reach` bytes that holds it.
+    edges = np.searchsorted(ends, [*range(reach, shard_size + 1, reach), shard_size + 1]).tolist()
     for start, stop in itertools.pairwise(edges):
         if start < stop:
             least = start + int(hashes[start:stop].argmin())
@@ -109,72 +155,25 @@ def first_cut(hashes: NDArray[np.uint64], ends: NDArray[np.int64], most: int) ->
     return int(low + hashes[low:high].argmin() + 1)
 
 
-def _shards(stream: Iterable[_Documents], most: int) -> Iterator[_Documents]:
-    held: list[_Documents] = []
+def _cut_into_shards(tables: Iterable[_DocumentTable], shard_size: int) -> Iterator[_DocumentTable]:
+    held: list[_DocumentTable] = []
     size = 0
-    for documents in itertools.chain(stream, [None]):
-        if documents is not None:
-            held.append(documents)
-            size += int(documents.lengths.sum(dtype=np.int64))
-            if size < 4 * most:
+    for table in itertools.chain(tables, [None]):
+        if table is not None:
+            held.append(table)
+            size += int(table.lengths.sum(dtype=np.int64))
+            if size < 4 * shard_size:
                 continue
-        rest = _Documents._make(map(np.concatenate, zip(*held, strict=True)))
+        rest = _DocumentTable._make(map(np.concatenate, zip(*held, strict=True)))
         ends = np.cumsum(rest.lengths, dtype=np.int64)
         start = done = 0
-        # A cut looks ahead. So until the stream ends, it waits for that much to be there.
-        while size - done > (most if documents is None else 2 * most):
-            stop = int(np.searchsorted(ends, done + 2 * most)) + 1
-            stop = start + first_cut(rest.hashes[start:stop, 1], ends[start:stop] - done, most)
+        # A cut looks ahead, so until the last table has come it needs two shards of text.
+        while size - done > (shard_size if table is None else 2 * shard_size):
+            stop = int(np.searchsorted(ends, done + 2 * shard_size)) + 1
+            hashes = rest.hashes[start:stop, 1]
+            stop = start + first_cut(hashes, ends[start:stop] - done, shard_size)
             yield rest.between(start, stop)
             start, done = stop, int(ends[stop - 1])
         held, size = [rest.between(start, None)], size - done
     if size:
         yield held[0]
-
-
-def plan_shards(
-    store: str, dataset_path: str, parts: list[tuple[Part, Blob]], split: int, most: int
-) -> Plans:
-    def documents_of(number: int) -> _Documents:
-        part, verdicts = parts[number]
-        table = read_rows(store, part.block)
-        rows = np.flatnonzero(read_verdicts(store, verdicts) == split)
-        progress.advance(part.block.size)
-        return _Documents(
-            table.hashes[rows],
-            table.lengths[rows],
-            np.full(len(rows), number),
-            rows,
-            table.files[rows].astype(np.int64) + part.first_file,
-            read_members(store, part.block, table)[rows],
-            table.records[rows],
-        )
-
-    def plan(shard: _Documents) -> Plan:
-        firsts = np.flatnonzero(np.diff(shard.parts, prepend=-1))
-        lasts = np.append(firsts[1:], len(shard.rows)) - 1
-        spans: Any = shard.parts[firsts], shard.rows[firsts], shard.rows[lasts] + 1
-        first_file = int(shard.files[0])
-        origins = origins_of(shard.files - first_file, shard.members, shard.records)
-        return Plan(
-            parts[0][0].source,
-            split,
-            hashlib.sha256(shard.hashes.astype("<u8").tobytes()).hexdigest(),
-            [
-                Piece(parts[n][0].block, parts[n][1], a, b)
-                for n, a, b in np.transpose(spans).tolist()
-            ],
-            len(shard.rows),
-            int(shard.lengths.sum(dtype=np.int64)),
-            first_file,
-            blobs.put_detail(store, dataset_path, "origins.json", msgspec.json.encode(origins)),
-        )
-
-    width = storage.io_concurrency(store)
-    stream = prefetch_map(documents_of, range(len(parts)), width)
-    return Plans(list(prefetch_map(plan, _shards(stream, most), width)))
-
-
-def texts_in(store: str, piece: Piece, split: int) -> Texts:
-    wanted = read_verdicts(store, piece.verdicts)[piece.start : piece.stop] == split
-    return chosen(read_texts(store, piece.block)[piece.start : piece.stop], wanted)

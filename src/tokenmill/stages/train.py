@@ -3,27 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tokenmill import progress, storage
 from tokenmill.display import byte_size, redact
-from tokenmill.documents.texts import Texts, chosen
+from tokenmill.documents.texts import Texts, filter_texts
 from tokenmill.errors import DatasetError
 from tokenmill.format.hashing import key, sha256
 from tokenmill.format.manifest import Manifest
 from tokenmill.format.roles import SpecialTokens
-from tokenmill.recipe import TokenizerSettings, Training
-from tokenmill.stages import blobs
-from tokenmill.stages.blobs import Blob
-from tokenmill.stages.blocks import Block, read_rows, read_texts
-from tokenmill.stages.build import Build, timed
-from tokenmill.stages.jobs import Job, intact, receipt_path
-from tokenmill.stages.select import TRAIN, Selected, read_verdicts
+from tokenmill.jobs.job import Job
+from tokenmill.jobs.runner import Runner
+from tokenmill.recipe import Recipe, TokenizerSettings, Training
+from tokenmill.selectors.selector import Selection
+from tokenmill.selectors.verdicts import TRAIN, SelectedBlock
 from tokenmill.storage import urls
+from tokenmill.store import layout
+from tokenmill.store.store import Blob, Store, in_dataset
 from tokenmill.tokenizer import training
 from tokenmill.tokenizer.files import tokenizer_files
 from tokenmill.tokenizer.loading import load
@@ -32,38 +31,41 @@ from tokenmill.tokenizer.validation import check_tokenizer
 
 _MOST_COUNT_JOBS = 16
 _LEAST_COUNT_BYTES = 32 << 20
-_LEAST_DOCUMENTS = 16  # so that a sample of a few long documents is not left empty by chance
+_LEAST_DOCUMENTS = 16  # A sample of a few long documents must not come out empty by chance.
 _LEAST_BLOCKS = 1024
-_READ_AT_MOST = 64  # times the sample
+_MOST_READ_PER_SAMPLED_BYTE = 64
+
+_read_tokenizer_file = functools.lru_cache(maxsize=2)(Store.get)
 
 
-class Made(Struct, frozen=True):
-    """A tokenizer, as tasks pass it."""
+class TokenizerRef(Struct, frozen=True):
+    """A tokenizer in the store, as jobs refer to it."""
 
     file: Blob
     special_tokens: SpecialTokens
     original_sha256: str | None
 
+    @classmethod
+    def put(cls, store: Store, tokenizer: Tokenizer) -> "TokenizerRef":
+        # It keeps only what a manifest holds, so that a kept tokenizer gives jobs the same keys.
+        roles = SpecialTokens(tokenizer.special_tokens.ids, tokenizer.special_tokens.spellings)
+        return cls(store.put(tokenizer.file), roles, tokenizer.original_sha256)
 
-class Trained(NamedTuple):
+    def open(self, store: Store) -> Tokenizer:
+        file = _read_tokenizer_file(store, self.file)
+        return Tokenizer(file, self.special_tokens, None, self.original_sha256)
+
+
+class BuildTokenizer(NamedTuple):
+    """The tokenizer that a build uses."""
+
     tokenizer: Tokenizer
-    made: Made
+    ref: TokenizerRef
     key: str
-    receipt: str
-
-
-class Sample(Struct, frozen=True):
-    blocks: list[tuple[Block, Blob]]  # each with its verdicts
-    share: float
-    seed: int
-
-
-class Counted(Struct, frozen=True):
-    words: Blob
 
 
 def tokenizer_key(settings: TokenizerSettings) -> str:
-    """A dataset keeps its tokenizer for as long as this stays the same."""
+    """Hashes the tokenizer's settings. A dataset keeps its tokenizer while this stays the same."""
     origin: object = None
     if settings.load and not settings.hub_model:
         if urls.is_local(settings.load):
@@ -73,133 +75,157 @@ def tokenizer_key(settings: TokenizerSettings) -> str:
     return key(settings.settings(), origin)
 
 
-@timed("train")
-def train(build: Build, selected: Selected, current: Manifest | None) -> Trained:
-    settings = build.recipe.tokenizer
-    wanted = tokenizer_key(settings)
-    kept = current if current and current.tokenizer_key == wanted and not build.retrain else None
-    receipt = ""
-    if found := kept and published(build, kept):
-        made, data = found
-        if not intact(build.store, [made.file]):
-            blobs.put(build.store, data)
-        build.used.add(made.file.path)
-        build.stages["train"].reused.add(wanted)
-    else:
-        job = _loading_job(build) if settings.load else _training_job(build, selected, wanted)
-        (made,) = build.run("train", [job], again={job.receipt} if build.retrain else ())
-        receipt = job.receipt or "train"
-        if kept and made.file.sha256 != kept.tokenizer_sha256:
-            raise DatasetError(
-                f"{urls.join(build.folder, kept.tokenizer_path)} is missing or damaged, and making "
-                "it again gives other ids. Restore the file, or accept new ids with --retrain."
-            )
-    if current and current.tokenizer_sha256 != made.file.sha256:
-        build.warn("The tokenizer has changed: models trained on earlier versions have other ids.")
-    tokenizer = open_tokenizer(build.store, made)
-    tokenizer = dataclasses.replace(tokenizer, model_max_length=settings.model_max_length)
-    check_tokenizer(tokenizer, settings, build.recipe.framing)
-    return Trained(tokenizer, made, wanted, receipt)
-
-
-def published(build: Build, manifest: Manifest) -> tuple[Made, bytes] | None:
-    """A version's tokenizer. Its copy in work/ serves the tasks, and stands in for a lost one."""
-    copy = f"work/blobs/{manifest.tokenizer_sha256}"
-    for path in (f"{build.dataset_path}/{manifest.tokenizer_path}", copy):
-        data = storage.read_if_present(urls.join(build.store, path))
+def find_published(
+    store: Store, dataset: str, manifest: Manifest
+) -> tuple[TokenizerRef, bytes] | None:
+    """Reads a version's tokenizer, or its copy among the blobs if the published one is lost."""
+    copy = layout.BLOB.path(sha256=manifest.tokenizer_sha256)
+    for path in (in_dataset(dataset, manifest.tokenizer_path), copy):
+        data = storage.read_if_present(store.url_of(path))
         if data and sha256(data) == manifest.tokenizer_sha256:
-            return Made(
-                Blob(copy, len(data)), manifest.roles, manifest.tokenizer_original_sha256
-            ), data
+            file = Blob(copy, len(data))
+            return TokenizerRef(file, manifest.roles, manifest.tokenizer_original_sha256), data
     return None
 
 
-_read_file = functools.lru_cache(maxsize=2)(blobs.get)
+def reuse_published(runner: Runner, dataset: str, manifest: Manifest) -> TokenizerRef | None:
+    """Makes a version's tokenizer available to jobs. Returns None if it is lost."""
+    if (found := find_published(runner.store, dataset, manifest)) is None:
+        return None
+    ref, data = found
+    if not runner.intact([ref.file]):
+        runner.store.put(data)
+    runner.record_reuse("train", manifest.tokenizer_key, [ref.file.path])
+    return ref
 
 
-def open_tokenizer(store: str, made: Made) -> Tokenizer:
-    return Tokenizer(_read_file(store, made.file), made.special_tokens, None, made.original_sha256)
-
-
-def _stored(store: str, tokenizer: Tokenizer) -> Made:
-    file = blobs.put(store, tokenizer.file)
-    roles = tokenizer.special_tokens  # only as a manifest gives them, since jobs are keyed by this
-    return Made(file, SpecialTokens(roles.ids, roles.spellings), tokenizer.original_sha256)
-
-
-def _loading_job(build: Build) -> Job[Made]:
-    settings = build.recipe.tokenizer
-    name = settings.load if settings.hub_model else urls.split(settings.load or "")[1]
-    return Job(f"load {name}", partial(_load, build.store, settings), Made, None)
-
-
-def _load(store: str, settings: TokenizerSettings) -> Made:
-    return _stored(store, load(tokenizer_files(settings), settings))
-
-
-def _training_job(build: Build, selected: Selected, wanted: str) -> Job[Made]:
-    settings = build.recipe.tokenizer
-    sample, size = _sample(selected, settings.training)
-    label = f"{settings.training.vocab_size:,} tokens on {byte_size(size)}"
-    receipt = receipt_path("train", wanted, sample)
-    read = sum(block.size for block, _ in sample.blocks)
-    if not training.suits_kernels(settings.training, size):
-        work = partial(_train_whole, build.store, sample, settings)
-        return Job(label, work, Made, receipt, read, [selected.receipt])
-    pieces = min(_MOST_COUNT_JOBS, len(sample.blocks), 1 + read // _LEAST_COUNT_BYTES)
-    jobs = []
-    for number in range(pieces):
-        piece = Sample(sample.blocks[number::pieces], sample.share, sample.seed)
-        jobs.append(
-            Job(
-                f"count words, part {number + 1}",
-                partial(_count, build.store, piece, settings.training),
-                Counted,
-                receipt_path("train", settings.training.model_dump(include=_COUNTING), piece),
-                sum(block.size for block, _ in piece.blocks),
-                [selected.receipt],
-            )
+def require_same_ids(folder: str, manifest: Manifest, remade: TokenizerRef) -> None:
+    """Refuses to replace a lost tokenizer with one that gives other ids."""
+    if remade.file.sha256 != manifest.tokenizer_sha256:
+        url = urls.join(folder, manifest.tokenizer_path)
+        raise DatasetError(
+            f"{url} is missing or damaged, and making it again gives other ids. Restore the file, "
+            "or accept new ids with --retrain."
         )
-    counts = build.run("train", jobs, {job.receipt for job in jobs} if build.retrain else ())
-    work = partial(_merge, build.store, counts, settings)
-    return Job(label, work, Made, receipt, 0, [job.receipt or "" for job in jobs])
 
 
-_COUNTING = {"normalizer", "split_pattern"}
+def open_checked(store: Store, recipe: Recipe, ref: TokenizerRef) -> Tokenizer:
+    """Opens the tokenizer, and checks its special tokens against the recipe."""
+    length = recipe.tokenizer.model_max_length
+    tokenizer = dataclasses.replace(ref.open(store), model_max_length=length)
+    check_tokenizer(tokenizer, recipe.tokenizer, recipe.framing)
+    return tokenizer
 
 
-def _sample(selected: Selected, settings: Training) -> tuple[Sample, int]:
-    """Draws from every block; of a very large corpus, from evenly spaced ones."""
-    selection = selected.selection
-    judged = zip(selected.parts, selection.verdicts, selection.present, strict=True)
-    blocks = [(part.block, verdicts) for part, verdicts, present in judged if TRAIN in present]
-    size, documents = selection.sizes[TRAIN], selection.documents[TRAIN]
-    share = min(1.0, max(settings.sample_bytes / size, _LEAST_DOCUMENTS / documents))
-    stride = max(1, min(int(1 / (share * _READ_AT_MOST)), len(blocks) // _LEAST_BLOCKS))
-    spaced = blocks[settings.seed % stride :: stride]
-    return Sample(spaced, share * stride, settings.seed), int(share * size)
+class TrainingSample(Struct, frozen=True):
+    """A share of the train documents in some blocks, drawn by their hashes."""
+
+    blocks: list[SelectedBlock]
+    share: float
+    seed: int
+
+    def block_bytes(self) -> int:
+        return sum(selected.block.size for selected in self.blocks)
+
+    def texts(self, store: Store) -> Iterator[Texts]:
+        factor = np.uint64(int(key(self.seed)[:16], 16) | 1)
+        for selected in self.blocks:
+            draws = (selected.block.read_table(store).hashes[:, 1] * factor) >> np.uint64(11)
+            wanted = (selected.read_verdicts(store) == TRAIN) & (draws < int(self.share * 2**53))
+            if wanted.any():
+                yield filter_texts(selected.block.read_texts(store), wanted)
+            progress.advance(selected.block.size)
 
 
-def _texts(store: str, sample: Sample) -> Iterator[Texts]:
-    factor = np.uint64(int(key(sample.seed)[:16], 16) | 1)
-    for block, verdicts in sample.blocks:
-        draws = (read_rows(store, block).hashes[:, 1] * factor) >> np.uint64(11)
-        wanted = (read_verdicts(store, verdicts) == TRAIN) & (draws < int(sample.share * 2**53))
-        if wanted.any():
-            yield chosen(read_texts(store, block), wanted)
-        progress.advance(block.size)
+class LoadTokenizerJob(Job[TokenizerRef], frozen=True):
+    stage = "train"
+    cached = False  # What it loads may have changed.
+
+    settings: TokenizerSettings
+
+    def describe(self) -> str:
+        where = self.settings.load or ""
+        return f"load {where if self.settings.hub_model else urls.split(where)[1]}"
+
+    def run(self, store: Store) -> TokenizerRef:
+        return TokenizerRef.put(store, load(tokenizer_files(self.settings), self.settings))
 
 
-def _train_whole(store: str, sample: Sample, settings: TokenizerSettings) -> Made:
-    return _stored(store, training.train_with_reference(_texts(store, sample), settings))
+class TrainOnSampleJob(Job[TokenizerRef], frozen=True):
+    """Trains with `tokenizers`, in one job."""
+
+    stage = "train"
+
+    sample: TrainingSample
+    sample_bytes: int
+    settings: TokenizerSettings
+
+    def describe(self) -> str:
+        return f"{self.settings.training.vocab_size:,} tokens on {byte_size(self.sample_bytes)}"
+
+    def input_bytes(self) -> int:
+        return self.sample.block_bytes()
+
+    def run(self, store: Store) -> TokenizerRef:
+        tokenizer = training.train_with_reference(self.sample.texts(store), self.settings)
+        return TokenizerRef.put(store, tokenizer)
 
 
-def _count(store: str, sample: Sample, settings: Training) -> Counted:
-    return Counted(blobs.put_columns(store, *training.count_words(_texts(store, sample), settings)))
+class CountWordsJob(Job[Blob], frozen=True):
+    """Counts the words in part of the sample, which is the first step of our own trainer."""
+
+    stage = "train"
+
+    sample: TrainingSample
+    settings: Training
+
+    def describe(self) -> str:
+        return f"count words in {byte_size(self.input_bytes())}"
+
+    def input_bytes(self) -> int:
+        return self.sample.block_bytes()
+
+    def run(self, store: Store) -> Blob:
+        return store.put_arrays(*training.count_words(self.sample.texts(store), self.settings))
 
 
-def _merge(store: str, counts: list[Counted], settings: TokenizerSettings) -> Made:
-    from tokenmill.tokenizer.bpe.count import WordCounts
+class LearnMergesJob(Job[TokenizerRef], frozen=True):
+    """Learns the merges from the counted words, which is the second step of our own trainer."""
 
-    columns: Iterator[Any] = (blobs.get_columns(store, counted.words) for counted in counts)
-    return _stored(store, training.train_on_counts(map(WordCounts._make, columns), settings))
+    stage = "train"
+
+    word_counts: list[Blob]
+    settings: TokenizerSettings
+
+    def describe(self) -> str:
+        return f"learn {self.settings.training.vocab_size:,} tokens"
+
+    def run(self, store: Store) -> TokenizerRef:
+        from tokenmill.tokenizer.bpe.count import WordCounts  # It loads Numba, which takes a while.
+
+        parts = (WordCounts._make(store.get_arrays(blob)) for blob in self.word_counts)
+        return TokenizerRef.put(store, training.train_on_counts(parts, self.settings))
+
+
+def plan_training(selection: Selection, settings: TokenizerSettings) -> TrainOnSampleJob:
+    """Samples every block, or evenly spaced ones if the corpus is very large."""
+    blocks, size = selection.blocks_in(TRAIN), selection.bytes_in(TRAIN)
+    wanted, seed = settings.training.sample_bytes, settings.training.seed
+    share = min(1.0, max(wanted / size, _LEAST_DOCUMENTS / selection.documents_in(TRAIN)))
+    stride = min(int(1 / (share * _MOST_READ_PER_SAMPLED_BYTE)), len(blocks) // _LEAST_BLOCKS)
+    stride = max(1, stride)
+    sample = TrainingSample(blocks[seed % stride :: stride], share * stride, seed)
+    shaping = settings.model_dump(include={"train", "special_tokens", "extra_special_tokens"})
+    return TrainOnSampleJob(sample, int(share * size), TokenizerSettings.model_validate(shaping))
+
+
+def plan_word_counts(whole: TrainOnSampleJob) -> list[CountWordsJob]:
+    """Splits training into jobs for our own trainer. Returns none if `tokenizers` should do it."""
+    sample, settings = whole.sample, whole.settings.training
+    if not training.suits_kernels(settings, whole.sample_bytes):
+        return []
+    count = min(_MOST_COUNT_JOBS, len(sample.blocks), 1 + whole.input_bytes() // _LEAST_COUNT_BYTES)
+    # The counts depend on these settings alone, so another vocab_size reuses them.
+    counting = Training(normalizer=settings.normalizer, split_pattern=settings.split_pattern)
+    parts = [structs.replace(sample, blocks=sample.blocks[n::count]) for n in range(count)]
+    return [CountWordsJob(part, counting) for part in parts]

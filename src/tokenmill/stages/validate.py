@@ -1,99 +1,97 @@
 """validate: reads each new shard back from the store, checks it, and writes its details."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
-from tokenmill import storage
 from tokenmill.checks.excerpts import excerpt_problem
-from tokenmill.checks.shards import ExpectedShard, scan_shard
+from tokenmill.checks.shards import ExpectedShard, ShardScan, scan_shard
 from tokenmill.errors import DatasetError
-from tokenmill.format.roles import Framing
-from tokenmill.stages import blobs
-from tokenmill.stages.blobs import Blob
-from tokenmill.stages.build import Build, timed
-from tokenmill.stages.encode import Files, Shard
-from tokenmill.stages.jobs import Job, receipt_path
-from tokenmill.stages.shard import texts_in
-from tokenmill.stages.train import Made, Trained, open_tokenizer
-from tokenmill.storage import urls
+from tokenmill.format.roles import SpecialTokens
+from tokenmill.jobs.job import Job
+from tokenmill.jobs.receipts import forget
+from tokenmill.stages.encode import EncodedShard, ShardFiles
+from tokenmill.store.store import Blob, Store
+from tokenmill.tokenizer.model import Tokenizer
 
-_EXCERPTS_OF_A_PIECE = 4
+_EXCERPTS_PER_SLICE = 4
 
 
-class Validated(Struct, frozen=True):
+class ValidateResult(Struct, frozen=True):
     chunks: Blob
     statistics: Blob
-    excerpts: int
 
 
-@timed("validate")
-def validate(build: Build, shards: list[Shard], trained: Trained) -> dict[Blob, Validated]:
-    """The result for each .bin file."""
-    framing, made = build.recipe.framing, trained.made
-    written = [(shard, shard.encoded.files) for shard in shards if shard.encoded.files]
-    jobs = [
-        Job(
-            shard.label,
-            partial(validate_shard, build.store, build.dataset_path, shard, files, made, framing),
-            Validated,
-            receipt_path("validate", shard.receipt, files, made.special_tokens),
-            files.tokens.size,
-            [shard.receipt],
+class ValidateJob(Job[ValidateResult], frozen=True):
+    stage = "validate"
+
+    shard: EncodedShard
+    files: ShardFiles
+    special_tokens: SpecialTokens
+
+    def describe(self) -> str:
+        return self.shard.job.describe()
+
+    def input_bytes(self) -> int:
+        return self.files.tokens.size
+
+    def input_paths(self) -> Iterable[str]:
+        return [self.files.tokens.path]
+
+    def run(self, store: Store) -> ValidateResult:
+        files, settings = self.files, self.shard.job.settings
+        tokenizer = Tokenizer(settings.tokenizer.open(store).file, self.special_tokens)
+        scan = scan_shard(
+            store.url_of(files.tokens.path),
+            store.url_of(files.index.path),
+            ExpectedShard(
+                files.sha256, files.index_sha256, files.token_count, files.document_count
+            ),
+            tokenizer,
+            settings.framing,
         )
-        for shard, files in written
+        if problem := next(self._problems(store, scan, tokenizer), None):
+            forget(self.shard.job, store)
+            raise DatasetError(
+                f"Validation failed for {self.describe()}: {problem}. Nothing was published. The "
+                "next run encodes this shard again; if that fails too, check the store's disks."
+            )
+        statistics = msgspec.json.encode(scan.statistics)
+        return ValidateResult(
+            store.put_detail(settings.dataset, "chunks", scan.chunks),
+            store.put_detail(settings.dataset, "statistics.json", statistics),
+        )
+
+    def _problems(self, store: Store, scan: ShardScan, tokenizer: Tokenizer) -> Iterator[str]:
+        """Yields what is wrong. Only the first problem means anything."""
+        url, job = store.url_of(self.files.tokens.path), self.shard.job
+        for where, problem in scan.problems.items():
+            yield f"{where} {problem}"
+        if self.files.document_count + len(self.shard.result.drops) != job.plan.document_count:
+            yield f"{url} does not hold the {job.plan.document_count:,} documents planned for it"
+        for document, text in self._excerpts(store):
+            start, stop = scan.offsets[document : document + 2].tolist()
+            if found := excerpt_problem(url, start, stop, text, tokenizer, job.settings.framing):
+                yield f"{url}, document {document:,}, {found}"
+
+    def _excerpts(self, store: Store) -> Iterator[tuple[int, memoryview]]:
+        """Yields some documents of the first and last blocks, with their numbers in the shard."""
+        plan, dropped = self.shard.job.plan, np.array(self.shard.dropped_documents(), np.int64)
+        for number in dict.fromkeys([0, len(plan.slices) - 1]):
+            texts = plan.slices[number].read_texts(store)
+            first = plan.document_count - len(texts) if number else 0
+            rows = np.setdiff1d(np.arange(first, first + len(texts)), dropped)
+            spread = np.linspace(0, len(rows) - 1, min(len(rows), _EXCERPTS_PER_SLICE)).astype(int)
+            for row in rows[spread].tolist():
+                document = row - int(np.searchsorted(dropped, row))
+                yield document, memoryview(texts[row - first].as_buffer())
+
+
+def plan_validation(shards: list[EncodedShard]) -> list[ValidateJob]:
+    return [
+        ValidateJob(shard, shard.result.files, shard.job.settings.tokenizer.special_tokens)
+        for shard in shards
+        if shard.result.files
     ]
-    rewritten = {job.receipt for job in jobs if job.needs[0] in build.stages["encode"].ran}
-    results = build.run("validate", jobs, again=rewritten)
-    return {files.tokens: result for (_, files), result in zip(written, results, strict=True)}
-
-
-def validate_shard(
-    store: str, dataset_path: str, shard: Shard, files: Files, made: Made, framing: Framing
-) -> Validated:
-    tokenizer = open_tokenizer(store, made)
-    url = urls.join(store, files.tokens.path)
-    expected = ExpectedShard(
-        files.sha256, files.index_sha256, files.token_count, files.document_count
-    )
-    scan = scan_shard(url, urls.join(store, files.index.path), expected, tokenizer, framing)
-    problems = [f"{where} {problem}" for where, problem in scan.problems.items()]
-    if files.document_count + len(shard.encoded.drops) != shard.plan.count:
-        problems.append(f"{url} does not hold the {shard.plan.count:,} documents planned for it")
-    excerpts = 0
-    for document, text in () if problems else _excerpts(store, shard):
-        excerpts += 1
-        start, stop = scan.offsets[document : document + 2].tolist()
-        if problem := excerpt_problem(url, start, stop, text, tokenizer, framing):
-            problems.append(f"{url}, document {document:,}, {problem}")
-            break
-    if problems:
-        storage.remove(urls.join(store, shard.receipt))
-        raise DatasetError(
-            f"Validation failed for {shard.label}: {problems[0]}. Nothing was published. "
-            "The next run encodes this shard again; if that fails too, check the store's disks."
-        )
-    return Validated(
-        blobs.put_detail(store, dataset_path, "chunks", scan.chunks),
-        blobs.put_detail(
-            store, dataset_path, "statistics.json", msgspec.json.encode(scan.statistics)
-        ),
-        excerpts,
-    )
-
-
-def _excerpts(store: str, shard: Shard) -> Iterator[tuple[int, memoryview]]:
-    """Documents from the shard's first and last blocks, with their numbers in the shard."""
-    plan = shard.plan
-    dropped = np.array([drop.document for drop in shard.encoded.drops], np.int64)
-    for piece in dict.fromkeys([0, len(plan.pieces) - 1]):
-        texts = texts_in(store, plan.pieces[piece], plan.split)
-        first = plan.count - len(texts) if piece else 0
-        rows = np.setdiff1d(np.arange(first, first + len(texts)), dropped)
-        spread = np.linspace(0, len(rows) - 1, min(len(rows), _EXCERPTS_OF_A_PIECE)).astype(int)
-        for row in rows[spread].tolist():
-            number = row - int(np.searchsorted(dropped, row))
-            yield number, memoryview(texts[row - first].as_buffer())

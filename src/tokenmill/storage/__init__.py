@@ -1,4 +1,4 @@
-"""The one storage layer: folders and S3 to read and write; HTTP and any fsspec URL to read."""
+"""Reads and writes files by URL. Folders and S3 are writable; HTTP and fsspec URLs are not."""
 
 from tokenmill.storage.objects import (
     Draft,

@@ -7,21 +7,21 @@ from urllib.parse import unquote
 from tokenmill.errors import UsageError
 from tokenmill.storage import urls
 
-Kind = Literal["SOURCES", "STORES", "EXECUTORS"]
-_KINDS: tuple[Kind, ...] = ("SOURCES", "STORES", "EXECUTORS")
+AllowList = Literal["SOURCES", "STORES", "EXECUTORS"]
+_ALLOW_LISTS: tuple[AllowList, ...] = ("SOURCES", "STORES", "EXECUTORS")
 
 
-def require(kind: Kind, url: str) -> None:
+def require(kind: AllowList, url: str) -> None:
     """Refuses a location that is not under a prefix in TOKENMILL_ALLOW_<kind>.
 
     Once any of the lists is set, one that is not set allows nothing.
     """
-    if not any(f"TOKENMILL_ALLOW_{name}" in os.environ for name in _KINDS):
+    if not any(f"TOKENMILL_ALLOW_{name}" in os.environ for name in _ALLOW_LISTS):
         return
     variable = f"TOKENMILL_ALLOW_{kind}"
     prefixes = [prefix.strip() for prefix in os.environ.get(variable, "").split(",")]
-    place = _real(url)
-    roots = [_real(urls.absolute(prefix)) for prefix in prefixes if prefix]
+    place = _resolve(url)
+    roots = [_resolve(urls.absolute(prefix)) for prefix in prefixes if prefix]
     if not (place and any(root and place.startswith(root) for root in roots)):
         raise UsageError(
             f"{url} is not allowed on this worker. "
@@ -29,11 +29,11 @@ def require(kind: Kind, url: str) -> None:
         )
 
 
-def _real(url: str) -> str | None:
-    """Where a location leads, ending in a slash; None if only the other side could tell."""
+def _resolve(url: str) -> str | None:
+    """Returns where a location leads, with a final slash, or None if that cannot be known here."""
     if urls.is_local(url):
         return os.path.realpath(url).rstrip("/") + "/"
-    if "::" in url.partition("]")[2 if "://[" in url else 0]:  # a chain of file systems
+    if "::" in url.partition("]")[2 if "://[" in url else 0]:  # It chains file systems.
         return None
     path = url.partition("?")[0] if urls.is_web(url) else url
     steps = unquote(unquote(path)).replace("\\", "/").split("/")

@@ -9,10 +9,12 @@ from tokenmill.storage.retry import with_retries
 
 class HubFile(NamedTuple):
     entry: FileInfo
-    sha256: str | None  # the Hub knows it for large files
+    sha256: str | None  # The Hub knows it only for large files.
 
 
 class Repository(NamedTuple):
+    """A model or a dataset at one commit, with its card's metadata and its files by name."""
+
     commit: str
     card: dict[str, Any]
     files: dict[str, HubFile]

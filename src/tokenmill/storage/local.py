@@ -3,7 +3,7 @@
 import fcntl
 import os
 import re
-import stat as modes
+import stat as file_modes
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +17,7 @@ _READ_SIZE = 4 << 20
 
 
 def draft_path(folder: str) -> str:
+    """Returns a new hidden name in `folder`, under which a file can be written and then renamed."""
     os.makedirs(folder, exist_ok=True)
     return os.path.join(folder, f".tokenmill-{uuid.uuid4().hex}.tmp")
 
@@ -29,11 +30,12 @@ def locked(path: str) -> Iterator[int]:
         fcntl.flock(handle, fcntl.LOCK_EX)
         yield handle
     finally:
-        fcntl.flock(handle, fcntl.LOCK_UN)  # closing is not enough once a child has been forked
+        fcntl.flock(handle, fcntl.LOCK_UN)  # Closing is not enough once a child has been forked.
         os.close(handle)
 
 
 def sync(path: str) -> None:
+    """Flushes a file or a folder to the disk."""
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
@@ -41,31 +43,31 @@ def sync(path: str) -> None:
         os.close(handle)
 
 
-def _entry(path: str, info: os.stat_result) -> FileInfo:
+def _file_info(path: str, info: os.stat_result) -> FileInfo:
     stamp = f"{info.st_size}-{info.st_mtime_ns}-{info.st_ctime_ns}-{info.st_ino}"
     return FileInfo(path, info.st_size, stamp, info.st_mtime)
 
 
-class Disk:
+class LocalBackend:
     def stat(self, url: str) -> FileInfo | None:
         try:
             info = os.stat(url)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        if modes.S_ISDIR(info.st_mode):
+        if file_modes.S_ISDIR(info.st_mode):
             return None
-        if not modes.S_ISREG(info.st_mode):
+        if not file_modes.S_ISREG(info.st_mode):
             raise StorageError(f"{url} is a pipe or a device. Save its content to a file first.")
-        return _entry(url, info)
+        return _file_info(url, info)
 
     def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, FileInfo]]:
         return self._walk(folder, "", enter, frozenset())
 
     def _walk(
-        self, folder: str, prefix: str, enter: Callable[[str], bool], above: frozenset[str]
+        self, folder: str, prefix: str, enter: Callable[[str], bool], ancestors: frozenset[str]
     ) -> Iterator[tuple[str, FileInfo]]:
         real = os.path.realpath(folder)
-        if real in above or not os.path.isdir(real):
+        if real in ancestors or not os.path.isdir(real):
             return
         with os.scandir(folder) as scan:
             children = list(scan)
@@ -73,11 +75,11 @@ class Disk:
             name = prefix + child.name
             if child.is_dir():
                 if enter(name):
-                    yield from self._walk(child.path, name + "/", enter, above | {real})
+                    yield from self._walk(child.path, name + "/", enter, ancestors | {real})
             elif child.is_file():
-                with suppress(FileNotFoundError):  # removed since the scan
-                    yield name, _entry(child.path, child.stat())
-            elif child.is_symlink():  # broken: whoever reads it is told so
+                with suppress(FileNotFoundError):  # It was removed since the scan.
+                    yield name, _file_info(child.path, child.stat())
+            elif child.is_symlink():  # The link is broken, and reading it will say so.
                 yield name, FileInfo(child.path, None, None)
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
@@ -85,16 +87,16 @@ class Disk:
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)
 
-    def stream(self, entry: FileInfo, start: int) -> Iterator[bytes]:
-        with open(entry.url, "rb", buffering=0) as file:
+    def stream(self, file_info: FileInfo, start: int) -> Iterator[bytes]:
+        with open(file_info.url, "rb", buffering=0) as file:
             file.seek(start)
             while chunk := file.read(_READ_SIZE):
                 yield chunk
 
-    def scratch(self, folder: str) -> BinaryIO:
+    def open_draft(self, folder: str) -> BinaryIO:
         return open(draft_path(folder), "xb+")
 
-    def place(self, file: BinaryIO, url: str, durable: bool) -> None:
+    def commit_draft(self, file: BinaryIO, url: str, durable: bool) -> None:
         if durable:
             os.fsync(file.fileno())
         os.replace(file.name, url)
@@ -102,11 +104,11 @@ class Disk:
             sync(os.path.dirname(url))
 
     def write(self, url: str, data: bytes, durable: bool) -> None:
-        with self.scratch(os.path.dirname(url)) as file:
+        with self.open_draft(os.path.dirname(url)) as file:
             try:
                 file.write(data)
                 file.flush()
-                self.place(file, url, durable)
+                self.commit_draft(file, url, durable)
             except BaseException:
                 self.remove(file.name)
                 raise
@@ -116,7 +118,7 @@ class Disk:
         os.makedirs(folder, exist_ok=True)
         with locked(folder):
             current = self.stat(url)
-            if (current and current.stamp) != stamp:
+            if (current.stamp if current else None) != stamp:
                 return False
             self.write(url, data, durable=True)
             return True

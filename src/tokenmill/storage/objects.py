@@ -5,32 +5,41 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from tokenmill.errors import InputError, MissingError, StorageError, UsageError
 from tokenmill.storage import urls
-from tokenmill.storage.local import Disk
+from tokenmill.storage.fsspec_backend import FsspecBackend
+from tokenmill.storage.local import LocalBackend
 from tokenmill.storage.records import FileInfo, S3Login
-from tokenmill.storage.remote import Remote
-from tokenmill.storage.retry import Backoff, with_retries
-from tokenmill.storage.s3 import S3
-from tokenmill.storage.web import Web
+from tokenmill.storage.retry import with_retries
+from tokenmill.storage.s3 import S3Backend
 from tokenmill.threads import prefetch_map
 
+if TYPE_CHECKING:
+    from tokenmill.storage.web import WebBackend
+
 _ENVIRONMENT = S3Login()
-_WORTH_A_LISTING = 32
+_WORTH_A_LISTING = 32  # For more objects than this, one listing is cheaper than asking for each.
 
 
-def _readable(url: str, login: S3Login = _ENVIRONMENT) -> Disk | S3 | Web | Remote:
+def _readable(
+    url: str, login: S3Login = _ENVIRONMENT
+) -> "LocalBackend | S3Backend | WebBackend | FsspecBackend":
     if urls.is_local(url):
-        return Disk()
+        return LocalBackend()
     if urls.scheme(url) == "s3":
-        return S3(login)
-    return Web() if urls.is_web(url) else Remote()
+        return S3Backend(login)
+    if urls.is_web(url):
+        from tokenmill.storage.web import WebBackend  # Only this backend needs httpx.
+
+        return WebBackend()
+    return FsspecBackend()
 
 
-def _writable(url: str) -> Disk | S3:
+def _writable(url: str) -> LocalBackend | S3Backend:
     backend = _readable(url)
-    if not isinstance(backend, Disk | S3):
+    if not isinstance(backend, LocalBackend | S3Backend):
         raise UsageError(f"Cannot write to {url}. Use a folder or an s3:// URL.")
     return backend
 
@@ -41,24 +50,24 @@ def require_writable(url: str) -> None:
 
 
 def io_concurrency(url: str) -> int:
-    """How many small requests to `url`'s storage are worth overlapping."""
+    """Returns how many small requests to `url`'s storage are worth overlapping."""
     return 1 if urls.is_local(url) else 16
 
 
 def stat(url: str, login: S3Login = _ENVIRONMENT) -> FileInfo | None:
-    """Describes a file; None for a folder, or if there is nothing."""
+    """Describes a file. Returns None for a folder, or if nothing is there."""
     return with_retries("read", url, lambda: _readable(url, login).stat(url))
 
 
 def walk(
     folder: str, login: S3Login = _ENVIRONMENT, enter: Callable[[str], bool] = lambda _: True
 ) -> dict[str, FileInfo]:
-    """All files below a folder, by relative name. Subfolders that fail `enter` may be left out."""
+    """Lists all files below a folder, by relative name. It may skip folders that fail `enter`."""
     return with_retries("list", folder, lambda: dict(_readable(folder, login).walk(folder, enter)))
 
 
 def sizes(locations: Iterable[str]) -> dict[str, int | None]:
-    """The size of each object; None if it is missing."""
+    """Returns the size of each object, or None for one that is missing."""
     by_folder = defaultdict(set)
     for url in locations:
         by_folder[urls.split(url)[0]].add(url)
@@ -69,7 +78,7 @@ def sizes(locations: Iterable[str]) -> dict[str, int | None]:
             entries = walk(folder).values()
         else:
             entries = prefetch_map(stat, wanted, io_concurrency(folder))
-        known = {entry.url: entry.size for entry in entries if entry}
+        known = {file_info.url: file_info.size for file_info in entries if file_info}
         found |= {url: known.get(url) for url in wanted}
     return found
 
@@ -86,42 +95,51 @@ def read_if_present(url: str) -> bytes | None:
 
 
 def read_small(url: str, limit: int, what: str, login: S3Login = _ENVIRONMENT) -> bytes:
-    """Reads a file that a user named, which may be something else altogether."""
-    entry = stat(url, login)
-    if entry is None:
+    """Reads a file that a user named, and refuses one that is too large to be a `what`."""
+    file_info = stat(url, login)
+    if file_info is None:
         raise MissingError(f"There is no {what} at {url}. Check the path.")
     data = bytearray()
-    for chunk in stream(entry, login):
+    for chunk in stream(file_info, login):
         data += chunk
-        if max(len(data), entry.size or 0) > limit:
+        if max(len(data), file_info.size or 0) > limit:
             raise InputError(f"{url} is larger than {limit:,} bytes, the limit for a {what}.")
     return bytes(data)
 
 
-def stream(entry: FileInfo, login: S3Login = _ENVIRONMENT) -> Iterator[bytes]:
+def stream(file_info: FileInfo, login: S3Login = _ENVIRONMENT) -> Iterator[bytes]:
     """Yields a file's bytes, resuming after faults. The caller checks its size or its hash."""
-    backend = _readable(entry.url, login)
-    backoff = Backoff("read", entry.url)
-    seen = hashlib.sha256()
-    done = 0
-    while not (done and done == entry.size):
-        if entry.stamp:
-            chunks = backend.stream(entry, done)
-        else:  # only the bytes themselves can show that it is still the same file
-            chunks = _after(done, seen.digest(), backend.stream(entry, 0), entry.url)
+    backend = _readable(file_info.url, login)
+    chunks: Iterator[bytes] | None = None
+    seen, done = hashlib.sha256(), 0
+
+    def resume() -> Iterator[bytes]:
+        if file_info.stamp:
+            return backend.stream(file_info, done)
+        # With no stamp, only the bytes themselves can show that it is still the same file.
+        return _skip_same_start(done, seen.digest(), backend.stream(file_info, 0), file_info.url)
+
+    def next_chunk() -> bytes:
+        nonlocal chunks
         try:
-            for chunk in chunks:
-                done += len(chunk)
-                if not entry.stamp:
-                    seen.update(chunk)
-                backoff.succeeded()
-                yield chunk
-            return
-        except Exception as error:
-            backoff.wait(error)
+            if chunks is None and done and done == file_info.size:
+                return b""
+            chunks = chunks or resume()
+            return next(chunks, b"")
+        except Exception:
+            chunks = None
+            raise
+
+    while chunk := with_retries("read", file_info.url, next_chunk):
+        done += len(chunk)
+        if not file_info.stamp:
+            seen.update(chunk)
+        yield chunk
 
 
-def _after(size: int, digest: bytes, chunks: Iterator[bytes], url: str) -> Iterator[bytes]:
+def _skip_same_start(
+    size: int, digest: bytes, chunks: Iterator[bytes], url: str
+) -> Iterator[bytes]:
     """Skips the first `size` bytes, which must have this digest."""
     start = hashlib.sha256()
     rest = b""
@@ -147,7 +165,7 @@ def compare_and_swap(url: str, data: bytes, stamp: str | None) -> bool:
     """
     if os.environ.get("TOKENMILL_SINGLE_WRITER") == "1":
         current = stat(url)
-        if swapped := (current and current.stamp) == stamp:
+        if swapped := (current.stamp if current else None) == stamp:
             write(url, data)
         return swapped
     swapped = with_retries("write", url, lambda: _writable(url).compare_and_swap(url, data, stamp))
@@ -155,12 +173,12 @@ def compare_and_swap(url: str, data: bytes, stamp: str | None) -> bool:
 
 
 def require_conditional_writes(url: str, data: bytes) -> None:
-    """Tries both conditions on an object that exists and holds `data`. Both must be refused."""
+    """Checks that the server refuses conditional writes to `url`, which exists and holds `data`."""
     backend = _writable(url)
-    if isinstance(backend, Disk) or os.environ.get("TOKENMILL_SINGLE_WRITER") == "1":
+    if isinstance(backend, LocalBackend) or os.environ.get("TOKENMILL_SINGLE_WRITER") == "1":
         return
 
-    def honoured() -> bool:
+    def is_honoured() -> bool:
         try:
             return not any(
                 backend.compare_and_swap(url, data, stamp) for stamp in (None, f'"{"0" * 32}"')
@@ -168,7 +186,7 @@ def require_conditional_writes(url: str, data: bytes) -> None:
         except NotImplementedError:
             return False
 
-    if not with_retries("write", url, honoured):
+    if not with_retries("write", url, is_honoured):
         raise StorageError(
             f"The server of {urls.split(url)[0]} does not honour conditional writes (If-Match and "
             "If-None-Match), so two runs could overwrite each other's versions. Use one that does, "
@@ -178,7 +196,7 @@ def require_conditional_writes(url: str, data: bytes) -> None:
 
 def create_bucket(url: str) -> None:
     """Creates the bucket of an S3 URL, unless it exists."""
-    if isinstance(backend := _writable(url), S3):
+    if isinstance(backend := _writable(url), S3Backend):
         with_retries("create the bucket of", url, lambda: backend.create_bucket(url))
 
 
@@ -187,23 +205,26 @@ def remove(url: str) -> None:
 
 
 def open_uploads(folder: str) -> list[tuple[str, str]]:
+    """Returns the URL and the id of each unfinished multipart upload below a folder."""
     backend = _writable(folder)
-    if isinstance(backend, Disk):
+    if isinstance(backend, LocalBackend):
         return []
     return with_retries("list uploads in", folder, lambda: list(backend.open_uploads(folder)))
 
 
 def abort_upload(url: str, upload: str) -> None:
-    with_retries("abort the upload of", url, lambda: S3(_ENVIRONMENT).abort(url, upload))
+    with_retries(
+        "abort the upload of", url, lambda: S3Backend(_ENVIRONMENT).abort_upload(url, upload)
+    )
 
 
 class Draft:
-    """A file being written, which gets its name only once its hash is known."""
+    """A file that is being written. It gets its name once its hash is known."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._backend = _writable(folder)
-        self._file = with_retries("write to", folder, lambda: self._backend.scratch(folder))
+        self._file = with_retries("write to", folder, lambda: self._backend.open_draft(folder))
         self._hash = hashlib.sha256()
         self.size = 0
 
@@ -215,15 +236,15 @@ class Draft:
         self._hash.update(data)
         self.size += with_retries("write to", self._folder, lambda: self._file.write(data))
 
-    def commit(self, name: str, *, durable: bool = True) -> None:
-        url = urls.join(self._folder, name)
+    def commit(self, url: str, *, durable: bool = True) -> None:
+        """Makes the file appear at `url`, which lies in the draft's folder."""
         with_retries("write", url, self._file.flush)
-        with_retries("write", url, lambda: self._backend.place(self._file, url, durable))
+        with_retries("write", url, lambda: self._backend.commit_draft(self._file, url, durable))
 
     def discard(self) -> None:
-        with suppress(OSError):  # closing flushes, which fails again on a full disk
+        with suppress(OSError):  # Closing flushes, which fails again on a full disk.
             self._file.close()
-        if isinstance(self._backend, Disk):
+        if isinstance(self._backend, LocalBackend):
             self._backend.remove(self._file.name)
 
 

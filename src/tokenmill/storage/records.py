@@ -1,17 +1,19 @@
-"""What a listing says of one object."""
+"""The small records that the storage layer takes and gives."""
 
 from msgspec import Struct
 
 
 class FileInfo(Struct, frozen=True):
+    """What a listing says about one file."""
+
     url: str
     size: int | None
-    stamp: str | None  # changes whenever the content does; None where nothing tells
-    modified: float = 0.0  # by the storage's own clock
+    stamp: str | None  # It changes whenever the content does, as an ETag. Some servers give none.
+    modified: float = 0.0  # This is by the storage's own clock.
 
 
 class S3Login(Struct, frozen=True):
-    """Which S3 service and AWS profile to use, where the environment's are not the right ones."""
+    """The AWS profile and the S3 server to use in place of those of the environment."""
 
     profile: str | None = None
     endpoint: str | None = None

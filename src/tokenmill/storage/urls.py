@@ -1,4 +1,4 @@
-"""Locations: a local path, or a URL with a scheme."""
+"""Takes apart and joins locations. A location is a local path, or a URL with a scheme."""
 
 import os
 import re
@@ -10,7 +10,7 @@ Location = str | os.PathLike[str]
 
 
 def scheme(url: str) -> str:
-    """The scheme in lower case; empty for a local path."""
+    """Returns the scheme in lower case, or an empty string for a local path."""
     found = _SCHEME.match(url)
     return found[1].lower() if found else ""
 
@@ -24,7 +24,7 @@ def is_web(url: str) -> bool:
 
 
 def absolute(location: Location, base: str | None = None) -> str:
-    """The one spelling of a location. A relative path starts at the folder `base`."""
+    """Returns a location's normal spelling. A relative path starts at the folder `base`."""
     url = os.fspath(location)
     if url.startswith(("file://", "local://")):
         url = url.partition("://")[2]
@@ -46,7 +46,7 @@ def join(folder: str, *names: str) -> str:
 
 
 def split(url: str) -> tuple[str, str]:
-    """The folder and the name, without any query."""
+    """Returns the folder and the name, without any query."""
     if is_web(url):
         url = re.split("[?#]", url)[0]
     first, chained, rest = url.partition("::") if scheme(url) else (url, "", "")

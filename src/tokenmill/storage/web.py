@@ -1,84 +1,100 @@
 """Read-only storage over HTTP and HTTPS."""
 
-import base64
-import http.client
-import urllib.error
-import urllib.request
+import functools
+import logging
+import os
+import ssl
 from collections.abc import Callable, Iterator
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from contextlib import closing
+from contextvars import ContextVar
+
+import httpx
 
 from tokenmill.errors import StorageError
 from tokenmill.storage import access, urls
 from tokenmill.storage.records import FileInfo
 
-_READ_SIZE = 1 << 20
-_TIMEOUT = 60
 _MOST_REDIRECTS = 10
+_REFUSES_HEAD = (400, 403, 405, 501)  # A signed URL, for one, is valid for GET alone.
+
+# httpx logs the URL of each request, and ours may be signed.
+_is_our_request = ContextVar("is_our_request", default=False)
+logging.getLogger("httpx").addFilter(lambda record: not _is_our_request.get())
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *args: object, **kwargs: object) -> None:
-        return None
+@functools.cache
+def _client(process_id: int) -> httpx.Client:
+    """Returns this process's client. A forked child must not share its parent's connections."""
+    return httpx.Client(
+        headers={"user-agent": "tokenmill", "accept-encoding": "identity"},
+        verify=ssl.create_default_context(),
+        timeout=60,
+        limits=httpx.Limits(max_connections=None),
+        follow_redirects=True,
+        max_redirects=_MOST_REDIRECTS,
+        event_hooks={"response": [_check_redirect]},
+    )
+
+
+def _check_redirect(response: httpx.Response) -> None:
+    """Holds each redirect against the allow-list, before httpx follows it."""
+    if not response.has_redirect_location:
+        return
+    target = str(response.url.join(response.headers["Location"]))
+    if not urls.is_web(target):
+        raise StorageError(f"{response.url} redirects to {target}, which is not an HTTP address.")
+    if not response.request.extensions["trust_redirects"]:
+        access.require("SOURCES", target)
 
 
 def _request(
-    method: str, url: str, headers: dict[str, str], trusted: bool = False
-) -> http.client.HTTPResponse:
-    """Follows redirects itself, to hold each against the allow-list unless the host is trusted."""
-    opener = urllib.request.build_opener(_NoRedirects)
-    headers = {"user-agent": "tokenmill", "accept-encoding": "identity", **headers}
-    first = url
-    for _ in range(_MOST_REDIRECTS):
-        parts = urlsplit(url)
-        if parts.username:
-            secret = unquote(f"{parts.username}:{parts.password or ''}").encode()
-            headers["authorization"] = "Basic " + base64.b64encode(secret).decode()
-        host = parts.netloc.rpartition("@")[2]
-        plain = quote(parts._replace(netloc=host).geturl(), safe="%/:=&?~#+!$,;'@()*[]")
-        try:
-            request = urllib.request.Request(plain, headers=headers, method=method)
-            response: http.client.HTTPResponse = opener.open(request, timeout=_TIMEOUT)
-            return response
-        except urllib.error.HTTPError as error:
-            error.close()
-            if error.code not in (301, 302, 303, 307, 308) or not error.headers["Location"]:
-                raise
-            url = urljoin(plain, error.headers["Location"])
-        if not urls.is_web(url):
-            raise StorageError(f"{first} redirects to {url}, which is not an HTTP address.")
-        if not trusted:
-            access.require("SOURCES", url)
-        if urlsplit(url)[:2] != (parts.scheme, host):
-            headers.pop("authorization", None)
-    raise StorageError(f"{first} redirects more than {_MOST_REDIRECTS} times. Check the URL.")
+    method: str, url: str, headers: dict[str, str], trust_redirects: bool = False
+) -> httpx.Response:
+    """Returns a successful response whose body is still unread. The caller closes it."""
+    client, extensions = _client(os.getpid()), {"trust_redirects": trust_redirects}
+    token = _is_our_request.set(True)
+    try:
+        request = client.build_request(method, url, headers=headers, extensions=extensions)
+        response = client.send(request, stream=True)
+    except httpx.TooManyRedirects:
+        raise StorageError(
+            f"{url} redirects more than {_MOST_REDIRECTS} times. Check the URL."
+        ) from None
+    finally:
+        _is_our_request.reset(token)
+    if not response.is_success:
+        response.close()
+    return response.raise_for_status()
 
 
-def download(url: str, start: int, headers: dict[str, str], trusted: bool) -> Iterator[bytes]:
+def download(
+    url: str, start: int, headers: dict[str, str], trust_redirects: bool = False
+) -> Iterator[bytes]:
+    """Yields a file's bytes from `start` on, even if the server ignores ranges."""
     if start:
         headers = {**headers, "range": f"bytes={start}-"}
-    with _request("GET", url, headers, trusted) as response:
-        skip = 0 if response.status == 206 else start  # the server may ignore the range
-        while chunk := response.read(_READ_SIZE):
+    with closing(_request("GET", url, headers, trust_redirects)) as response:
+        skip = 0 if response.status_code == 206 else start
+        for chunk in response.iter_raw():
             if len(chunk) > skip:
                 yield chunk[skip:]
             skip = max(0, skip - len(chunk))
-        if response.length:
-            raise ConnectionError(f"the download ended {response.length:,} bytes early")
 
 
-class Web:
+class WebBackend:
     def stat(self, url: str) -> FileInfo | None:
         try:
             response = _request("HEAD", url, {})
-        except urllib.error.HTTPError as error:
-            if error.code in (404, 410):
+            response.read()  # There is no body, and this frees the connection for reuse.
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code in (404, 410):
                 return None
-            if error.code not in (400, 403, 405, 501):
+            if error.response.status_code not in _REFUSES_HEAD:
                 raise
-            response = _request("GET", url, {})  # a signed URL is good for one method only
-        with response:
-            length = response.headers.get("Content-Length", "")
-            tag = response.headers["ETag"] or response.headers["Last-Modified"]
+            response = _request("GET", url, {})
+            response.close()
+        length = response.headers.get("Content-Length", "")
+        tag = response.headers.get("ETag") or response.headers.get("Last-Modified")
         return FileInfo(url, int(length) if length.isdigit() else None, tag and f"{length}-{tag}")
 
     def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, FileInfo]]:
@@ -86,9 +102,10 @@ class Web:
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
         if stop is None:
-            return b"".join(download(url, start, {}, trusted=False))
-        with _request("GET", url, {"range": f"bytes={start}-{stop - 1}"}) as response:
-            return response.read() if response.status == 206 else response.read()[start:stop]
+            return b"".join(download(url, start, {}))
+        with closing(_request("GET", url, {"range": f"bytes={start}-{stop - 1}"})) as response:
+            data = b"".join(response.iter_raw())
+        return data if response.status_code == 206 else data[start:stop]
 
-    def stream(self, entry: FileInfo, start: int) -> Iterator[bytes]:
-        return download(entry.url, start, {}, trusted=False)
+    def stream(self, file: FileInfo, start: int) -> Iterator[bytes]:
+        return download(file.url, start, {})

@@ -1,0 +1,169 @@
+"""Finds a CSV file's delimiter and its header, which may stand below a title."""
+
+import csv
+import io
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tokenmill.detect.text_field import USUAL_FIELDS, NoTextField, choose_text_field
+from tokenmill.readers.csv import dialect
+from tokenmill.readers.reader import FieldSample
+from tokenmill.readers.spec import CsvLayout, ReadSettings, ReadSpec
+from tokenmill.readers.stream import ByteStream, without_crlf
+
+_HEAD_BYTES = 64 << 10
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\ud800"  # A single column is read with this, which decoding never gives.
+_MOST_TITLE_ROWS = 30
+
+
+class TopRow(NamedTuple):
+    """A row near the top of the file, as one delimiter cuts it."""
+
+    line: int  # The row ends on this line.
+    delimiter: str
+    cells: list[str]
+    is_spaced: bool  # A space follows each delimiter.
+
+    @property
+    def filled(self) -> int:
+        """Counts the cells that are not empty, and the unnamed index columns that pandas writes."""
+        leading = len(list(itertools.takewhile(operator.not_, self.cells)))
+        return sum(map(bool, self.cells)) + (leading if self.cells[-1] else 0)
+
+    @property
+    def is_label(self) -> bool:
+        """Says whether it is a label and its value, such as `Type:,Story`."""
+        return self.filled == 2 and self.cells[0].endswith(":")
+
+
+class _HeaderCandidate(NamedTuple):
+    above: list[TopRow]
+    row: TopRow
+    below: list[TopRow]
+
+
+def with_layout(spec: ReadSpec, stream: ByteStream) -> ReadSpec:
+    """Fills in a CSV file's layout and its text's column."""
+    chunks = stream.look_ahead()
+    head = (chunks if spec.settings.keep_crlf else ByteStream(without_crlf(chunks))).peek(
+        _HEAD_BYTES
+    )
+    if not head.strip():
+        return spec
+    header = find_header(head, spec.settings)
+    if header is None:
+        raise _no_header_error(head, spec)
+    # Whatever ends the header ends every row. Cells may hold other line breaks.
+    top = b"".join(head.splitlines(keepends=True)[: header.line])
+    following = head[len(top) :].lstrip(b"\r")[:1]
+    line_end = b"\r" if top.endswith(b"\r") and following not in (b"", b"\n") else b"\n"
+    skipped = top.count(line_end, 0, -1) + 1
+    layout = CsvLayout(header.delimiter, header.cells, header.line, skipped, header.is_spaced)
+    spec = replace(spec, line_end=line_end, csv_layout=layout)
+    if spec.settings.text_field:
+        return spec
+    return choose_text_field(spec, FieldSample(header.cells, []))
+
+
+def find_header(head: bytes, settings: ReadSettings) -> TopRow | None:
+    """Returns the row that names the text's column. A title or a value may be such a word too."""
+    naming = [found for found in _candidates(head, settings) if _text_names(found.row, settings)]
+    title_lines = {found.row.line for found in naming if _is_title(found, settings)}
+    for candidate in naming:
+        if candidate.row.line not in title_lines and not _is_data(candidate):
+            if len(candidate.row.cells) > 1:
+                return candidate.row
+            return candidate.row._replace(delimiter=settings.delimiter or _NO_DELIMITER)
+    return None
+
+
+def starts_with_header(head: bytes, settings: ReadSettings) -> bool:
+    """Says whether the first line is beyond doubt a header: a text column among short names."""
+    first, second, *_ = *head[:4096].split(b"\n", 2), b""
+    header = find_header(first[:1024], settings)
+    if header is None or len(header.cells) < 2 or header.is_spaced:
+        return False
+    if all(name.replace(".", "_").isidentifier() or not name for name in header.cells):
+        return True
+    are_short = all(len(name.split()) <= 3 for name in header.cells)
+    return are_short and header.delimiter.encode() in second
+
+
+def _candidates(head: bytes, settings: ReadSettings) -> list[_HeaderCandidate]:
+    """Lists the first rows under each delimiter, from the top, each line's widest reading first."""
+    text, candidates = head.decode(errors="replace"), []
+    for delimiter in settings.delimiter or _DELIMITERS:
+        top = list(itertools.islice(_top_rows(text, delimiter, settings), _MOST_TITLE_ROWS))
+        rows = _below_comments(top, settings)
+        candidates += [_HeaderCandidate(rows[:n], row, rows[n + 1 :]) for n, row in enumerate(rows)]
+    return sorted(candidates, key=lambda found: (found.row.line, -len(found.row.cells)))
+
+
+def _top_rows(text: str, delimiter: str, settings: ReadSettings) -> Iterator[TopRow]:
+    rows = csv.reader(io.StringIO(text, newline=""), **dialect(delimiter, settings))
+    for row in filter(any, rows):
+        is_spaced = len(row) > 1 and all(cell.startswith(" ") for cell in row[1:])
+        cells = [cell.strip().strip('"') if is_spaced else cell.strip() for cell in row]
+        yield TopRow(rows.line_num, delimiter, cells, is_spaced)
+
+
+def _below_comments(rows: list[TopRow], settings: ReadSettings) -> list[TopRow]:
+    """Skips leading `#` lines, unless the header is only there, as NumPy writes it."""
+    comments = list(itertools.takewhile(lambda row: row.cells[0].startswith("#"), rows))
+    rest = rows[len(comments) :]
+    columns = _text_columns(rest[0], settings) if rest else set()
+    return rest if any(columns & _text_columns(row, settings) for row in comments) else rows
+
+
+def _text_names(row: TopRow, settings: ReadSettings) -> dict[str, bool]:
+    """Maps the cells that could name the text's column to whether their letter case fits too."""
+    wanted = [settings.text_field] if settings.text_field else USUAL_FIELDS
+    folded = [name.lower() for name in wanted]
+    return {name: name in wanted for name in row.cells if name.lower() in folded}
+
+
+def _text_columns(row: TopRow, settings: ReadSettings) -> set[tuple[int, str]]:
+    return {(row.cells.index(name), name.lower()) for name in _text_names(row, settings)}
+
+
+def _is_title(candidate: _HeaderCandidate, settings: ReadSettings) -> bool:
+    """Says whether it is a sparse row above a fuller table, or a label and its value."""
+    _, row, below = candidate
+    exact = {name for name, is_exact in _text_names(row, settings).items() if is_exact}
+    fuller = [other for other in below if other.filled > row.filled]
+    if 2 * len(fuller) > len(below):
+        if named_again := _text_names(fuller[0], settings):
+            return not exact or bool(exact & named_again.keys())
+        if row.filled == 1 and not fuller[0].is_spaced:
+            return not exact
+    return row.is_label and not exact
+
+
+def _is_data(candidate: _HeaderCandidate) -> bool:
+    """Says whether a row above it is as full, so that the table may have begun there."""
+    above, row, _ = candidate
+    if row.filled == 1:  # In a single column, only a space tells a title from a name.
+        return len(above) > 1 or any(" " not in other.cells[0] for other in above)
+    return any(
+        other.filled >= row.filled and not (other.is_label or other.is_spaced > row.is_spaced)
+        for other in above
+    )
+
+
+def _no_header_error(head: bytes, spec: ReadSpec) -> NoTextField:
+    """Lists the names in the row that is most likely the header."""
+    candidates = _candidates(head, spec.settings)
+    rows = [found.row for found in candidates if not _is_title(found, spec.settings)]
+    names = next((row.cells for row in rows if len(row.cells) > 1), rows[0].cells if rows else [])
+    cause = spec.missing_field_cause(spec.text_field, names)
+    if doubtful := [found.row for found in candidates if _text_names(found.row, spec.settings)]:
+        cause += (
+            f" If line {doubtful[0].line} is the header, give its name for the text exactly, and "
+            "remove any lines above it."
+        )
+    return NoTextField(cause, names)

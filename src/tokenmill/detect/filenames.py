@@ -1,0 +1,101 @@
+"""What a file's name suggests: its format, or that it is not data.
+
+Litter is what tools leave behind, such as hidden files and checksums. Paperwork is what describes
+data, such as a README or a licence.
+"""
+
+import functools
+import re
+from collections.abc import Collection, Mapping
+from typing import Literal
+
+Hint = Literal["json", "csv", "table", "code", "packed", "archive", ""]
+
+_COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
+_SUFFIXES: dict[Hint, str] = {
+    "json": "json jsonl ndjson jl ldjson",
+    "csv": "csv tsv tab psv",
+    "table": "parquet pq arrow feather ipc",
+    "archive": "tar tgz tbz2 txz tzst zip",
+    "code": "asm bash c cc cjs clj cmake cpp cs css cu cxx dart el erl ex f90 go h hpp hs java "
+    "js jsx kt lua m mjs ml php pl pm proto py pyi pyx r rb rs s scala sh sql swift ts tsx vue zig",
+}
+_HINTS = {suffix: hint for hint, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_PROJECT_FILES = {"package", "package-lock", "tsconfig", "jsconfig", "composer"}
+_LITTER_FOLDER = re.compile(
+    r"\.[^.].*|__MACOSX|__pycache__|_temporary|_delta_log|tokenmill-store", re.S
+)
+_LITTER_FILE = re.compile(
+    r"\..*|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini|~\$.*|.*~"
+    r"|.*\.(crc|(md5|sha\d+)(sums?)?)|((md5|sha\d+)sums?|checksums?)(\.txt)?|.*_\$folder\$"
+    r"|.*\.(bak|orig)|#.*#|recipe\.ya?ml",
+    re.I | re.S,
+)
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)([.-](md|txt|rst|cff))?"
+    r"|(dataset_infos?|dataset_dict|state)\.json",
+    re.I,
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def hint(name: str) -> Hint:
+    """Returns the kind of file that a name suggests. "packed" is compressed, of unknown kind."""
+    plain = _COMPRESSED.sub("", name.lower())
+    stem, dot, suffix = plain.rpartition("/")[2].rpartition(".")
+    if suffix == "json" and stem in _PROJECT_FILES:
+        return "code"
+    if dot and stem and suffix in _HINTS:
+        return _HINTS[suffix]
+    return "" if plain == name.lower() else "packed"
+
+
+def promises_binary(name: str) -> bool:
+    """Says whether a file with this name can be empty only if it was cut off."""
+    return bool(_COMPRESSED.search(name.lower())) or hint(name) in ("table", "archive")
+
+
+def is_litter_folder(name: str) -> bool:
+    return any(map(_LITTER_FOLDER.fullmatch, name.split("/")))
+
+
+def is_litter(name: str) -> bool:
+    folder, _, last = name.rpartition("/")
+    return is_litter_folder(folder) or bool(_LITTER_FILE.fullmatch(last))
+
+
+def may_be_paperwork(name: str) -> bool:
+    return bool(_PAPERWORK.fullmatch(name.rpartition("/")[2]))
+
+
+def paperwork(names: Collection[str]) -> set[str]:
+    """Returns the names that are paperwork. A state.json is so only if `datasets` saved it."""
+    found = set(filter(may_be_paperwork, names))
+    return {
+        name
+        for name in found
+        if not name.lower().endswith("state.json")
+        or name.removesuffix("state.json") + "dataset_info.json" in found
+    }
+
+
+def holds_records(name: str) -> bool:
+    return hint(name) not in ("", "code")
+
+
+def mostly_records(sizes: Mapping[str, int | None]) -> bool:
+    """Says whether files of records hold over three quarters of the bytes, paperwork aside."""
+    rest = {name: sizes[name] or 1 for name in sizes.keys() - paperwork(sizes)}
+    return 4 * sum(rest[name] for name in rest if holds_records(name)) > 3 * sum(rest.values())
+
+
+def mostly_code(names: Collection[str]) -> bool:
+    return 2 * sum(hint(name) == "code" for name in names) > len(names)
+
+
+def is_repository(sizes: Mapping[str, int]) -> bool:
+    """Says whether any JSON and CSV files are part of the code, rather than data with scripts."""
+    if mostly_code(sizes):
+        return not mostly_records(sizes)
+    code = [size for name, size in sizes.items() if hint(name) == "code"]
+    return 0 < sum(map(holds_records, sizes)) <= len(code) and 4 * sum(code) > sum(sizes.values())

@@ -1,0 +1,107 @@
+"""A batch of documents on its way from a reader, through the steps, into a block."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct, structs
+from numpy.typing import NDArray
+
+from tokenmill.documents.ledger import DropRecord
+from tokenmill.documents.texts import Texts, buffers, filter_texts
+
+MAX_RECORD_BYTES = 256 << 20
+TOO_LARGE = (
+    f"the record is larger than {MAX_RECORD_BYTES >> 20} MiB, the limit. Split it; "
+    "for plain text, set `documents` on the source."
+)
+
+
+class CsvCell(str):
+    """A field from a CSV file. It has no type, so a filter reads it as the type that it needs."""
+
+
+class Timestamp(int):
+    """A field from a column of dates or times, in nanoseconds since 1970."""
+
+
+class FileOrigin(NamedTuple):
+    """The file, or the member of an archive, that a batch comes from."""
+
+    file: int
+    member: str | None
+    unit: str  # This says what its record numbers count. It is empty if the file is one record.
+
+    def drop(self, record: int, reason: str, cause: str = "") -> DropRecord:
+        return DropRecord(reason, self.file, self.member, record, self.unit or "line", cause)
+
+
+class DocumentBatch(Struct, frozen=True, dict=True):
+    """Consecutive documents of one file, with an account of the records between them.
+
+    Each document, drop and notice has a position in the order of reading. When `max_bytes` ends a
+    source in the middle of a batch, the positions tell which drops came before the end.
+    """
+
+    origin: FileOrigin
+    texts: Texts  # A reader may give null or invalid text, which `CheckTextStep` drops.
+    records: Sequence[int]  # These are the lines or rows of the documents, from 1.
+    positions: Sequence[int]
+    fields: Mapping[str, Sequence[Any]] = {}  # Only the fields that steps ask for are here.
+    drops: Sequence[tuple[int, DropRecord]] = ()
+    notices: Sequence[tuple[int, str]] = ()
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @cached_property
+    def buffers(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """These are the bytes of all documents, and where each starts and the last ends."""
+        return buffers(self.texts)
+
+    @property
+    def text_bytes(self) -> int:
+        return len(self.buffers[0])
+
+    def replace(self, **changes: Any) -> "DocumentBatch":
+        return structs.replace(self, **changes)
+
+    def drop(
+        self, reasons: Mapping[int, str], causes: Mapping[int, str] | None = None
+    ) -> "DocumentBatch":
+        """Drops documents, given the reason for each of their rows and the cause for bad ones."""
+        if not reasons:
+            return self
+        causes = causes or {}
+        drops = [
+            (self.positions[row], self.origin.drop(self.records[row], reason, causes.get(row, "")))
+            for row, reason in reasons.items()
+        ]
+        kept = np.ones(len(self), bool)
+        kept[list(reasons)] = False
+        return self._filter(kept).replace(drops=[*self.drops, *drops])
+
+    def up_to(self, position: int, count: int) -> "DocumentBatch":
+        """Keeps the first `count` documents, and the drops and notices up to `position`."""
+        return self._filter(np.arange(len(self)) < count).replace(
+            drops=[drop for drop in self.drops if drop[0] <= position],
+            notices=[notice for notice in self.notices if notice[0] <= position],
+        )
+
+    def drops_in_order(self) -> list[DropRecord]:
+        return [drop for _, drop in sorted(self.drops, key=lambda item: item[0])]
+
+    def _filter(self, kept: NDArray[np.bool_]) -> "DocumentBatch":
+        flags = kept.tolist()
+
+        def filtered(column: Sequence[Any]) -> list[Any]:
+            return list(itertools.compress(column, flags))
+
+        return self.replace(
+            texts=filter_texts(self.texts, kept),
+            records=filtered(self.records),
+            positions=filtered(self.positions),
+            fields={name: filtered(values) for name, values in self.fields.items()},
+        )

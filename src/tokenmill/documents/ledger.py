@@ -1,0 +1,61 @@
+"""The accounts of a source: every record that was dropped, and why."""
+
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+BAD = "bad"  # This is the reason for a record that cannot be read or encoded.
+JOINED = "joined"  # Such a row lives on inside a document, so it is no example of a loss.
+EXAMPLES_PER_REASON = 3
+
+
+class DropRecord(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A record that was dropped, whichever reader, step, selector or tokenizer dropped it."""
+
+    reason: str
+    file: int  # This is the file's number among those that the ledger covers.
+    member: str | None  # This is the name inside an archive.
+    record: int
+    unit: str = "record"  # This says what `record` counts, such as lines or rows.
+    cause: str = ""  # For a bad record, this says what is wrong and what to do.
+    excerpt: str = ""
+    evaluation_file: int | None = None  # This is the evaluation file that it overlaps.
+
+
+class Ledger(Struct, frozen=True, kw_only=True):
+    """Counts drops by their reason, and keeps the first few examples of each."""
+
+    dropped: dict[str, int] = {}
+    counted: dict[str, int] = {}  # These things were noticed, and dropped nothing.
+    examples: list[DropRecord] = []
+
+    def add(self, drop: DropRecord) -> None:
+        self.count_drops(drop.reason)
+        if self.dropped[drop.reason] <= EXAMPLES_PER_REASON and drop.reason != JOINED:
+            self.examples.append(drop)
+
+    def count_drops(self, reason: str, count: int = 1) -> None:
+        _add_counts(self.dropped, {reason: count})
+
+    def notice(self, what: str, count: int = 1) -> None:
+        _add_counts(self.counted, {what: count})
+
+    def wants_example(self, reason: str, evaluation_file: int | None = None) -> bool:
+        kind = reason, evaluation_file
+        found = sum((drop.reason, drop.evaluation_file) == kind for drop in self.examples)
+        return found < EXAMPLES_PER_REASON
+
+    def merge(self, other: "Ledger", first_file: int = 0) -> None:
+        """Adds the accounts of a later part of the source, whose files start at `first_file`."""
+        _add_counts(self.dropped, other.dropped)
+        _add_counts(self.counted, other.counted)
+        for drop in other.examples:
+            if self.wants_example(drop.reason, drop.evaluation_file):
+                self.examples.append(msgspec.structs.replace(drop, file=first_file + drop.file))
+
+
+def _add_counts(totals: dict[str, int], counts: Mapping[str, int]) -> None:
+    for name, count in counts.items():
+        if count:
+            totals[name] = totals.get(name, 0) + count

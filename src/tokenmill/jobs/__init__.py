@@ -1,0 +1,1 @@
+"""Jobs, the receipts that cache their results, and the runner that reuses or runs them."""

@@ -1,0 +1,100 @@
+"""Brings the ledgers of all stages together, so that every record is published or dropped."""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+
+from msgspec import structs
+
+from tokenmill.documents.ledger import BAD, EXAMPLES_PER_REASON, DropRecord, Ledger
+from tokenmill.format.details import DropExample, Origins
+from tokenmill.format.manifest import InputFile, SourceRecord
+from tokenmill.pipeline.build import Build
+from tokenmill.selectors.selector import Selection
+from tokenmill.sources.corpus import ExtractedSource
+from tokenmill.stages.encode import EncodedShard
+from tokenmill.stages.extract import too_many_bad_records
+from tokenmill.store.store import Store
+
+
+def final_ledgers(store: Store, selection: Selection, shards: list[EncodedShard]) -> list[Ledger]:
+    """Adds what encoding dropped and noticed to each source's ledger."""
+    ledgers = deepcopy(selection.ledgers)
+    for shard in shards:
+        in_shard = Ledger(counted=shard.result.counted)
+        for drop in _drops_with_origins(store, shard):
+            in_shard.add(drop)
+        ledgers[shard.job.plan.source].merge(in_shard)
+    return ledgers
+
+
+def _drops_with_origins(store: Store, shard: EncodedShard) -> Iterator[DropRecord]:
+    if not shard.result.drops:
+        return
+    origins = store.get_record(shard.job.plan.origins, Origins)
+    for drop in shard.result.drops:
+        file, member, record = origins.find(drop.record)
+        file += shard.job.plan.first_file
+        yield structs.replace(drop, file=file, member=member, record=record)
+
+
+def bad_records(
+    store: Store, sources: list[ExtractedSource], shards: Sequence[EncodedShard]
+) -> Iterator[tuple[ExtractedSource, DropRecord]]:
+    """Yields every bad record: first those that could not be read, then those not encoded."""
+    for source in sources:
+        for first_file, blob in source.rejects:
+            for drop in store.get_record(blob, list[DropRecord]):
+                yield source, structs.replace(drop, file=first_file + drop.file)
+    for shard in shards:
+        for drop in _drops_with_origins(store, shard):
+            if drop.reason == BAD:
+                yield sources[shard.job.plan.source], drop
+
+
+def require_few_bad_records(
+    build: Build, sources: list[ExtractedSource], shards: Sequence[EncodedShard] = ()
+) -> None:
+    count = sum(source.ledger.dropped.get(BAD, 0) for source in sources)
+    count += sum(drop.reason == BAD for shard in shards for drop in shard.result.drops)
+    if count > build.recipe.tolerated(sum(source.records_read for source in sources)):
+        source, first = next(bad_records(build.store, sources, shards))
+        name = source.files[first.file].name
+        raise too_many_bad_records(name, first, count, build.recipe.max_bad_records)
+
+
+def source_records(
+    sources: list[ExtractedSource], ledgers: list[Ledger], shards: list[EncodedShard]
+) -> list[SourceRecord]:
+    """Returns the accounts as the manifest holds them."""
+    published = [0] * len(sources)
+    for shard in shards:
+        if shard.result.files:
+            published[shard.job.plan.source] += shard.result.files.document_count
+    return [
+        SourceRecord(
+            source.name,
+            source.listing.revision,
+            source.records_read,
+            source.text_bytes_read,
+            documents,
+            dict(sorted(ledger.dropped.items())),
+            dict(sorted(ledger.counted.items())),
+            [InputFile(file.name, file.blob.size, file.blob.sha256) for file in source.files],
+        )
+        for source, ledger, documents in zip(sources, ledgers, published, strict=True)
+    ]
+
+
+def published_examples(selection: Selection, ledgers: list[Ledger]) -> list[DropExample]:
+    """Returns the first few drops of each source, for each reason and evaluation file."""
+    by_kind: dict[tuple[str, str, str], list[DropExample]] = {}
+    for source, ledger in zip(selection.sources, ledgers, strict=True):
+        for drop in ledger.examples:
+            number, file = drop.evaluation_file, source.files[drop.file].name
+            overlap = None if number is None else selection.overlaps[number].file
+            text = drop.cause or drop.excerpt
+            by_kind.setdefault((source.name, drop.reason, overlap or ""), []).append(
+                DropExample(source.name, drop.reason, file, drop.member, drop.record, text, overlap)
+            )
+    kinds = sorted(by_kind, key=str)
+    return [example for kind in kinds for example in by_kind[kind][:EXAMPLES_PER_REASON]]

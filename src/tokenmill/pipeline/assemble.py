@@ -1,0 +1,156 @@
+"""Puts a version's manifest together, with the small files that it names."""
+
+import json
+
+import msgspec
+import numpy as np
+
+from tokenmill.errors import DatasetError
+from tokenmill.format.details import Origins, origins_of
+from tokenmill.format.hashing import sha256
+from tokenmill.format.manifest import (
+    Manifest,
+    ShardRecord,
+    SplitRecord,
+    disagreements,
+    token_type_for,
+    with_version,
+)
+from tokenmill.pipeline import accounts
+from tokenmill.pipeline.build import Build
+from tokenmill.selectors.selector import Selection
+from tokenmill.stages.encode import EncodedShard
+from tokenmill.stages.publish import NewVersion
+from tokenmill.stages.select import empty_split_error
+from tokenmill.stages.train import BuildTokenizer
+from tokenmill.stages.validate import ValidateResult
+from tokenmill.store import layout
+from tokenmill.store.store import Blob, Store, in_dataset
+from tokenmill.tokenizer.loading import usual_roles
+from tokenmill.tokenizer.model import Tokenizer, config_file
+from tokenmill.tokenizer.spec import spec_of
+
+
+def assemble(
+    build: Build,
+    selection: Selection,
+    chosen: BuildTokenizer,
+    shards: list[EncodedShard],
+    validated: dict[Blob, ValidateResult],
+) -> NewVersion:
+    """`validated` has the result for each shard's file of tokens."""
+    accounts.require_few_bad_records(build, selection.sources, shards)
+    tokenizer, config = chosen.tokenizer, config_file(chosen.tokenizer)
+    tokenizer_path = _tokenizer_path(tokenizer, "tokenizer.json")
+    files = {
+        tokenizer_path: tokenizer.file,
+        _tokenizer_path(tokenizer, "tokenizer_config.json"): config,
+    }
+    ledgers = accounts.final_ledgers(build.store, selection, shards)
+    examples = msgspec.json.encode(accounts.published_examples(selection, ledgers))
+    rejects = _rejects_file(build.store, selection, shards)
+    manifest = Manifest(
+        name=build.recipe.name,
+        dtype="uint16" if token_type_for(tokenizer.vocab_size).itemsize == 2 else "uint32",
+        framing=build.recipe.framing,
+        tokenizer_path=tokenizer_path,
+        tokenizer_sha256=tokenizer.sha256,
+        tokenizer_config_sha256=sha256(config),
+        tokenizer_original_sha256=tokenizer.original_sha256,
+        tokenizer_key=chosen.key,
+        vocab_size=tokenizer.vocab_size,
+        special_token_ids=dict(tokenizer.special_tokens.ids),
+        special_tokens=dict(tokenizer.special_tokens.spellings),
+        splits=_split_records(build, selection, shards, validated, files),
+        sources=accounts.source_records(selection.sources, ledgers, shards),
+        overlaps=selection.overlaps,
+        rejects_path=_add_detail(files, "rejects.jsonl", rejects) if rejects else None,
+        examples_path=_add_detail(files, "examples.json", examples),
+        recipe=build.recipe.settings(),
+    )
+    if problem := next(disagreements(manifest), None):
+        raise DatasetError(
+            f"The accounts do not add up: {problem}. Nothing was published. "
+            "Delete the store's work/ folder and build again."
+        )
+    return NewVersion(with_version(manifest), files)
+
+
+def _add_detail(files: dict[str, bytes], kind: str, data: bytes) -> str:
+    path = layout.DETAIL.path(sha256=sha256(data), detail=kind)
+    files[path] = data
+    return path
+
+
+def _split_records(
+    build: Build,
+    selection: Selection,
+    shards: list[EncodedShard],
+    validated: dict[Blob, ValidateResult],
+    files: dict[str, bytes],
+) -> dict[str, SplitRecord]:
+    def relative(blob: Blob) -> str:
+        return blob.path.removeprefix(in_dataset(build.recipe.name, ""))
+
+    by_split: dict[str, list[ShardRecord]] = {split: [] for split in selection.splits}
+    for shard in shards:
+        plan, written = shard.job.plan, shard.result.files
+        if written is None:
+            continue
+        origins_path = relative(plan.origins)
+        if shard.result.drops:
+            origins_path = _add_detail(files, "origins.json", _origins_of_kept(build.store, shard))
+        record = ShardRecord(
+            source=selection.sources[plan.source].name,
+            path=relative(written.tokens),
+            sha256=written.sha256,
+            index_path=relative(written.index),
+            index_sha256=written.index_sha256,
+            token_count=written.token_count,
+            document_count=written.document_count,
+            text_bytes=written.text_bytes,
+            first_file=plan.first_file,
+            chunks_path=relative(validated[written.tokens].chunks),
+            statistics_path=relative(validated[written.tokens].statistics),
+            origins_path=origins_path,
+        )
+        by_split[selection.splits[plan.split]].append(record)
+    for split in build.recipe.requested_splits:
+        if not by_split[split]:
+            raise empty_split_error(split, "the tokenizer gave none of its documents usable tokens")
+    return {split: _split_record(records) for split, records in by_split.items() if records}
+
+
+def _split_record(shards: list[ShardRecord]) -> SplitRecord:
+    tokens = sum(shard.token_count for shard in shards)
+    return SplitRecord(tokens, sum(shard.document_count for shard in shards), shards)
+
+
+def _tokenizer_path(tokenizer: Tokenizer, name: str) -> str:
+    """Uses a subfolder for a config that the file does not imply: published files never change."""
+    parts = {"sha256": tokenizer.sha256, "tokenizer_file": name}
+    has_usual_roles = tokenizer.special_tokens.spellings == usual_roles(spec_of(tokenizer.file))
+    if has_usual_roles and not tokenizer.model_max_length:
+        return layout.TOKENIZER.path(**parts)
+    return layout.TOKENIZER_WITH_CONFIG.path(config=sha256(config_file(tokenizer))[:16], **parts)
+
+
+def _origins_of_kept(store: Store, shard: EncodedShard) -> bytes:
+    planned = store.get_record(shard.job.plan.origins, Origins)
+    counts = np.array(planned.count)
+    columns = (
+        np.repeat(planned.file, counts),
+        np.repeat(np.array(planned.member, object), counts),
+        np.repeat(planned.record - np.cumsum(counts) + counts, counts) + np.arange(counts.sum()),
+    )
+    dropped = shard.dropped_documents()
+    return msgspec.json.encode(origins_of(*(np.delete(column, dropped) for column in columns)))
+
+
+def _rejects_file(store: Store, selection: Selection, shards: list[EncodedShard]) -> bytes:
+    lines = []
+    for source, drop in accounts.bad_records(store, selection.sources, shards):
+        file = source.files[drop.file].name
+        row = {"source": source.name, "file": file, "member": drop.member, "line": drop.record}
+        lines.append(json.dumps(row | {"cause": drop.cause}) + "\n")
+    return "".join(lines).encode()

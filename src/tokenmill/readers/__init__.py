@@ -1,0 +1,14 @@
+"""A reader for each file format. None of them guesses: each follows a `ReadSpec`."""
+
+from tokenmill.readers import arrow, code, csv, json, parquet, text
+from tokenmill.readers.reader import Reader
+
+# The keys are the values that a source's `format` takes.
+READERS: dict[str, Reader] = {
+    "parquet": parquet.ParquetReader(),
+    "arrow": arrow.ArrowReader(),
+    "json": json.JsonReader(),
+    "csv": csv.CsvReader(),
+    "text": text.TextReader(),
+    "code": code.CodeReader(),
+}

@@ -1,0 +1,138 @@
+"""What the Parquet and Arrow readers share: from a table's columns to batches of documents."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import pyarrow as pa
+
+from tokenmill.display import quoted
+from tokenmill.documents.batch import DocumentBatch, FileOrigin, Timestamp
+from tokenmill.documents.texts import MARK_UNDECODABLE, Texts, texts_of, with_nulls
+from tokenmill.readers.errors import UnreadableFile, damaged_file
+from tokenmill.readers.reader import BATCH_RECORDS, FieldSample
+from tokenmill.readers.spec import ReadSpec
+
+# This is a column's name, and then the names of the struct fields below it.
+ColumnPath = list[str]
+
+_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+
+@contextmanager
+def reporting_damage(format_name: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise damaged_file(format_name, error) from None
+
+
+def fields_of(schema: pa.Schema) -> FieldSample:
+    types = {".".join(path): kind for path, kind in _leaf_columns(schema)}
+    return FieldSample(list(types), [name for name, kind in types.items() if _is_text(kind)])
+
+
+def column_paths(schema: pa.Schema, spec: ReadSpec) -> list[ColumnPath]:
+    """Returns the path of the text's column, and then those of the fields that steps ask for."""
+    leaves = list(_leaf_columns(schema))
+    by_name = {".".join(path): (path, kind) for path, kind in leaves}
+    names = [spec.text_field, *spec.fields]
+    for name in names:
+        if name not in by_name:
+            raise UnreadableFile(spec.missing_field_cause(name, list(by_name)))
+        if [path for path, _ in leaves].count(by_name[name][0]) > 1:
+            raise UnreadableFile(f"two columns are named {quoted(name)}. Rename one.")
+    kind = by_name[spec.text_field][1]
+    if not (_is_text(kind) or pa.types.is_null(kind)):
+        raise UnreadableFile(
+            f"column {quoted(spec.text_field)} holds {kind}, not text. Set text_field."
+        )
+    return [by_name[name][0] for name in names]
+
+
+def document_batches(
+    tables: Iterable[pa.RecordBatch], paths: list[ColumnPath], spec: ReadSpec, origin: FileOrigin
+) -> Generator[DocumentBatch, None, int]:
+    """Yields the rows of Arrow batches as documents, and returns how many there were."""
+    count = 0
+    for table in tables:
+        for start in range(0, len(table), BATCH_RECORDS):
+            text, *others = (_column(table.slice(start, BATCH_RECORDS), path) for path in paths)
+            texts = _as_bytes(text)
+            if encoding := spec.settings.encoding:
+                texts = _transcoded(texts, encoding, declared_utf8="string" in str(text.type))
+            rows = range(count + 1, count + len(texts) + 1)
+            fields = dict(zip(spec.fields, map(_values, others), strict=True))
+            yield DocumentBatch(origin, texts, rows, rows, fields)
+            count += len(texts)
+    return count
+
+
+def _leaf_columns(fields: Iterable[pa.Field]) -> Iterator[tuple[ColumnPath, pa.DataType]]:
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from (([field.name, *path], kind) for path, kind in _leaf_columns(field.type))
+        else:
+            yield [field.name], _value_type(field.type)
+
+
+def _value_type(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.BaseExtensionType):
+        return _value_type(kind.storage_type)
+    return _value_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return not pa.types.is_nested(kind) and any(word in str(kind) for word in ("string", "binary"))
+
+
+def _column(table: pa.RecordBatch, path: ColumnPath) -> pa.Array:
+    column = table.column(path[0])
+    for name in path[1:]:
+        column = column.flatten()[column.type.get_field_index(name)]  # This keeps a parent's nulls.
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    if pa.types.is_dictionary(column.type):
+        values = column.dictionary
+        values = values.cast(pa.large_binary()) if _is_text(values.type) else values
+        column = values.take(column.indices)
+    return column
+
+
+def _as_bytes(column: pa.Array) -> Texts:
+    texts = column.cast(pa.large_binary())
+    texts.validate(full=True)  # A damaged file may have offsets that point anywhere.
+    return texts
+
+
+def _transcoded(texts: Texts, encoding: str, declared_utf8: bool) -> Texts:
+    """Converts from the source's encoding. A string column's valid UTF-8 is left as it is."""
+
+    def as_utf8(text: bytes) -> bytes:
+        with suppress(UnicodeDecodeError):
+            if declared_utf8 and text.decode():
+                return text
+        return text.decode(encoding, MARK_UNDECODABLE).encode(errors="surrogatepass")
+
+    values = texts.to_pylist()
+    converted = texts_of([as_utf8(text or b"") for text in values])
+    return with_nulls(converted, [row for row, text in enumerate(values) if text is None])
+
+
+def _values(column: pa.Array) -> list[Any]:
+    """Returns a field's values as the Python objects that steps see."""
+    if _is_text(column.type):
+        texts = _as_bytes(column).to_pylist()
+        return [None if text is None else text.decode(errors="replace") for text in texts]
+    if pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("ms"))
+    if pa.types.is_timestamp(column.type):
+        scale, ticks = _NANOSECONDS[column.type.unit], column.view(pa.int64()).to_pylist()
+        return [None if count is None else Timestamp(count * scale) for count in ticks]
+    if pa.types.is_float32(column.type) or pa.types.is_decimal(column.type):
+        # Going through text keeps a float32's 0.7 from being less than 0.7.
+        column = column.cast(pa.string()).cast(pa.float64())
+    elif pa.types.is_temporal(column.type):
+        column = column.cast(pa.string())
+    values: list[Any] = column.to_pylist()
+    return values

@@ -1,0 +1,72 @@
+"""Decompresses gzip, zstd, bz2 and xz. A cut-off file or stray bytes are an error."""
+
+import bz2
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tokenmill.readers.errors import damaged_file
+from tokenmill.readers.stream import CHUNK_BYTES
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_SIGNATURES = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\0"),
+}
+
+
+class _GzipDecompressor:
+    """Gives zlib's decompressor the interface that the other three share."""
+
+    def __init__(self) -> None:
+        self._inner = zlib.decompressobj(31)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        out = self._inner.decompress(self._inner.unconsumed_tail + data, max_length)
+        self.eof, self.unused_data = self._inner.eof, self._inner.unused_data
+        self.needs_input = not self._inner.unconsumed_tail and len(out) < max_length
+        return out
+
+
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": _GzipDecompressor,
+    # `zstd --long=31` needs a larger window than the default allows.
+    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
+    "bz2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+}
+
+
+def compression_of(head: bytes) -> str | None:
+    return next((name for name, signature in _SIGNATURES.items() if signature.match(head)), None)
+
+
+def decompressed(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
+    """Reads every member. The standard library would skip a damaged second one in silence."""
+    member = None
+    for data in chunks:
+        while data or (member and not member.needs_input):
+            if member is None:
+                if not (data := data.lstrip(b"\0")):  # Zeros may pad a member.
+                    break
+                member = _DECOMPRESSORS[kind]()
+            try:
+                out, data = member.decompress(data, CHUNK_BYTES), b""
+            except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+                raise damaged_file(kind, error) from None
+            if member.eof:
+                data, member = member.unused_data, None
+            if out:
+                yield out
+    if member:
+        raise damaged_file(kind, "it ends in the middle of its data")

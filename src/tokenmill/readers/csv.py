@@ -1,0 +1,111 @@
+"""Reads CSV and TSV."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.display import counted, quoted
+from tokenmill.documents.batch import MAX_RECORD_BYTES, TOO_LARGE, CsvCell
+from tokenmill.readers.errors import UnreadableFile
+from tokenmill.readers.reader import Record, RecordReader
+from tokenmill.readers.spec import CsvLayout, ReadSettings, ReadSpec
+from tokenmill.readers.stream import ByteStream, split_at, without_crlf
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+
+
+def dialect(delimiter: str, settings: ReadSettings) -> dict[str, Any]:
+    """Returns the arguments for the standard library's `csv.reader`."""
+    quoting = csv.QUOTE_MINIMAL if settings.quoting else csv.QUOTE_NONE
+    return {"delimiter": delimiter, "quoting": quoting}
+
+
+def _named_width(names: list[str]) -> int:
+    """Counts a row's cells up to the last that is not empty."""
+    return max((number for number, name in enumerate(names, 1) if name), default=0)
+
+
+class CsvReader(RecordReader):
+    def records(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
+        if (layout := spec.csv_layout) is None:
+            return
+        text_column, *columns = (_column(n, layout, spec) for n in (spec.text_field, *spec.fields))
+        width, least_width = len(layout.names), _named_width(layout.names)
+        for line, row in _rows(stream, layout, spec):
+            if _is_blank(row, width) or _repeats_header(row, layout):
+                continue
+            if len(row) < least_width or any(row[width:]):
+                yield Record.bad(
+                    line,
+                    f"the row has {counted(len(row), 'column')}, but the header has {width}. "
+                    "Mend its quotes, or set `delimiter` on the source.",
+                )
+            else:
+                text = row[text_column].encode(errors="surrogateescape")
+                yield Record(line, text, [CsvCell(row[column]) for column in columns])
+
+
+def _rows(stream: ByteStream, layout: CsvLayout, spec: ReadSpec) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row below the header, with the line on which it starts."""
+    rows = csv.reader(
+        itertools.islice(_lines(stream, spec), layout.skipped_lines, None),
+        strict=True,
+        skipinitialspace=layout.space_after_delimiter,
+        **dialect(layout.delimiter, spec.settings),
+    )
+    line = layout.skipped_lines + 1
+    try:
+        for row in rows:
+            yield line, row
+            line = layout.skipped_lines + rows.line_num + 1
+    except csv.Error as error:
+        raise _misquoted(str(error), line) from None
+
+
+def _lines(stream: ByteStream, spec: ReadSpec) -> Iterator[str]:
+    keep_crlf = spec.settings.keep_crlf
+    chunks, ending = (stream, spec.line_end.decode()) if keep_crlf else (without_crlf(stream), "\n")
+    for number, line in enumerate(split_at(chunks, spec.line_end), 1):
+        if line is None:
+            raise UnreadableFile(TOO_LARGE, number)
+        yield line.decode(errors="surrogateescape") + ending
+
+
+def _is_blank(row: list[str], width: int) -> bool:
+    """Says whether a row is only spacing. In a single column, an empty cell is a record."""
+    return not row or (width > 1 and (not any(row) or (len(row) == 1 and row[0].isspace())))
+
+
+def _repeats_header(row: list[str], layout: CsvLayout) -> bool:
+    """Finds the header again, with its byte-order mark, in files that were joined by `cat`."""
+    if row[0].startswith("\ufeff"):
+        return [row[0][1:].strip('"'), *row[1:]] == layout.names
+    return len(row) > 1 and row == layout.names
+
+
+def _misquoted(problem: str, line: int) -> UnreadableFile:
+    if "field limit" in problem:
+        return UnreadableFile(f"{TOO_LARGE} Or a quote is never closed.", line)
+    if "end of data" in problem:
+        problem = "a quote is never closed, so the file may be cut off"
+    elif "new-line" in problem:
+        problem = "a carriage return stands outside quotes"
+    elif "expected after" in problem:
+        problem = "text follows a closing quote"
+    return UnreadableFile(
+        f"not valid CSV: {problem}. Mend it, or set `quoting: false` if quotes are text.", line
+    )
+
+
+def _column(name: str, layout: CsvLayout, spec: ReadSpec) -> int:
+    """Finds a column by its exact name, or else by its name in any letter case."""
+    numbered = list(enumerate(layout.names))
+    columns = [column for column, found in numbered if found == name]
+    columns = columns or [column for column, found in numbered if found.lower() == name.lower()]
+    if len(columns) > 1:
+        cause = f"two columns are named {quoted(name)}. Rename one."
+        raise UnreadableFile(cause, layout.header_line)
+    if not columns:
+        raise UnreadableFile(spec.missing_field_cause(name, layout.names), layout.header_line)
+    return columns[0]

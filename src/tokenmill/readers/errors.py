@@ -1,0 +1,14 @@
+"""The error for a file that cannot be read to its end."""
+
+
+class UnreadableFile(Exception):
+    """Stops the build, whatever `max_bad_records` allows. The caller adds the file's name."""
+
+    def __init__(self, cause: str, line: int | None = None) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
+def damaged_file(kind: str, detail: object) -> UnreadableFile:
+    cause = str(detail).strip().rstrip(".")
+    return UnreadableFile(f"this {kind} file is cut off or damaged ({cause}). Get it again.")

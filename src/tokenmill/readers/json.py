@@ -1,0 +1,105 @@
+"""Reads JSON: one record on each line, an array of records, or records one after another."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from tokenmill.display import quoted
+from tokenmill.documents.batch import TOO_LARGE
+from tokenmill.readers.json_values import SURROGATE, BadJson, parse_lines, parse_sequence
+from tokenmill.readers.reader import FieldSample, Record, RecordReader
+from tokenmill.readers.spec import ReadSpec
+from tokenmill.readers.stream import ByteStream
+
+_SAMPLED_RECORDS = 100
+_DEEPEST_LISTED_FIELD = 4
+_ABSENT = object()
+_TYPE_NAMES = {
+    dict: "an object",
+    list: "a list",
+    bool: "true or false",
+    str: "a string",
+    type(None): "null",
+}
+
+
+class JsonReader(RecordReader):
+    def unit(self, spec: ReadSpec) -> str:
+        return "line" if spec.json_lines else "record"
+
+    def sample_fields(self, stream: ByteStream, spec: ReadSpec) -> FieldSample | None:
+        fields: list[tuple[str, Any]] = []
+        for _, value in itertools.islice(_values(stream.look_ahead(), spec), _SAMPLED_RECORDS):
+            if isinstance(value, dict):
+                fields += _leaf_fields(value)
+            if value == BadJson(TOO_LARGE) or (isinstance(value, dict) and "text" in value):
+                break
+        if not fields:
+            return None
+        with_text = dict.fromkeys(name for name, value in fields if isinstance(value, str))
+        return FieldSample(list(dict(fields)), list(with_text))
+
+    def records(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
+        name, others = spec.text_field, spec.fields
+        takes_bare_strings = not (others or spec.settings.text_field)
+        for number, value in _values(stream, spec):
+            if type(value) is dict:
+                text = value[name] if name in value else _field(value, name)
+                values = [_field(value, other) for other in others] if others else ()
+                if text is _ABSENT or _ABSENT in values:
+                    absent = name if text is _ABSENT else others[values.index(_ABSENT)]
+                    present = list(dict(_leaf_fields(value)))
+                    yield Record.bad(number, spec.missing_field_cause(absent, present))
+                elif isinstance(text, str) or text is None:
+                    yield Record(number, _encoded(text, stream), values)
+                else:
+                    cause = f"{quoted(name)} is {_type_name(text)}, not text."
+                    yield Record.bad(number, f"{cause} Mend it, or set text_field.")
+            elif isinstance(value, BadJson):
+                yield Record.bad(number, value.cause)
+            elif isinstance(value, str | None) and takes_bare_strings:
+                yield Record(number, _encoded(value, stream))
+            else:
+                cause = f"the record is {_type_name(value)}, not an object. Mend it."
+                yield Record.bad(number, cause)
+
+
+def _values(stream: ByteStream, spec: ReadSpec) -> Iterator[tuple[int, Any]]:
+    return parse_lines(stream, spec) if spec.json_lines else parse_sequence(stream, spec)
+
+
+def _type_name(value: object) -> str:
+    return _TYPE_NAMES.get(type(value), "a number")
+
+
+def _encoded(text: str | None, stream: ByteStream) -> bytes | None:
+    """Encodes a text as UTF-8. JSON can spell half of a surrogate pair, which becomes U+FFFD."""
+    if text is None:
+        return None
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        stream.notices.append("repaired")
+        return SURROGATE.sub("\ufffd", text).encode()
+
+
+def _leaf_fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the dotted name and the value of each field that is not itself an object."""
+    for name, value in record.items():
+        if isinstance(value, dict) and value and prefix.count(".") < _DEEPEST_LISTED_FIELD:
+            yield from _leaf_fields(value, f"{prefix}{name}.")
+        else:
+            yield SURROGATE.sub("\ufffd", prefix + name), value
+
+
+def _field(record: Any, name: str) -> Any:
+    """Looks up a dotted name. A field below a null is null."""
+    if name in record:
+        return record[name]
+    for part in name.split("."):
+        if record is None:
+            return None
+        if not isinstance(record, dict) or part not in record:
+            return _ABSENT
+        record = record[part]
+    return record

@@ -1,0 +1,175 @@
+"""Drops or counts the train documents that share a run of words with evaluation data."""
+
+import functools
+import unicodedata
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import numpy as np
+from msgspec import Struct, json
+from pydantic import Field
+
+from tokenmill import progress
+from tokenmill.display import counted, quoted
+from tokenmill.documents.texts import batches
+from tokenmill.errors import InputError
+from tokenmill.format.manifest import Overlap
+from tokenmill.jobs.job import Job, group_by_content
+from tokenmill.jobs.runner import MapJobs
+from tokenmill.selectors.selector import Selection, Selector, VerdictJob
+from tokenmill.selectors.verdicts import TRAIN, OpenBlock, VerdictChanges, judge_blocks
+from tokenmill.settings import Positive, Section
+from tokenmill.sources.corpus import ExtractedSource, describe_accounts
+from tokenmill.sources.model import EvaluationSources, Source
+from tokenmill.store.blocks import Block
+from tokenmill.store.store import Blob, Store
+
+if TYPE_CHECKING:
+    from tokenmill.selectors.ngrams import NgramIndex
+
+_JOB_BYTES = 32 << 20  # This counts the compressed blocks.
+_BATCH_BYTES = 1 << 20
+
+
+class Decontaminate(Section):
+    """Finds train documents that share a run of words with evaluation data."""
+
+    released_keys = ("sources", "words", "action")
+
+    sources: EvaluationSources
+    """The evaluation files, given like any other source."""
+    words: Annotated[Positive, Field(le=256)] = 13
+    """How many words in a row make a match, ignoring case and punctuation."""
+    action: Literal["drop", "count"] = "drop"
+    """Whether to drop such documents or only to count them."""
+
+
+class DecontaminateSelector(Selector):
+    decontaminate: Decontaminate | None = None
+    """Drop or count train documents that overlap evaluation data."""
+
+    def hashed_settings(self) -> dict[str, Any]:
+        if self.decontaminate is None:
+            return {"decontaminate": None}
+        sources = [source.settings() for source in self.decontaminate.sources]
+        return {"decontaminate": self.decontaminate.hashed_settings() | {"sources": sources}}
+
+    def evaluation_sources(self) -> list[Source]:
+        return self.decontaminate.sources if self.decontaminate else []
+
+    def select(self, selection: Selection, map_jobs: MapJobs) -> None:
+        if self.decontaminate is None:
+            return
+        evaluation = _evaluation_text(selection.evaluation_sources, self.decontaminate.words)
+        # Blocks are searched whatever their verdicts, so that a changed holdout reuses the search.
+        blocks = [found.block for found in selection.blocks if found.split in (None, "train")]
+        groups = list(group_by_content(((block, block.text) for block in blocks), _JOB_BYTES))
+        searched = map_jobs([FindOverlapsJob(group, evaluation) for group in groups])
+
+        by_text: dict[Blob, Blob | None] = {}
+        for group, result in zip(groups, searched, strict=True):
+            by_text |= zip((block.text for block in group), result.matches, strict=True)
+        matches = [by_text.get(selected.block.text) for selected in selection.blocks]
+        drop = self.decontaminate.action == "drop"
+        (changes,) = map_jobs([DecontaminateJob(selection.blocks, matches, drop)])
+        selection.apply(changes)
+
+        short = searched[0].short_records if searched else {}
+        files = [(s.name, file) for s in selection.evaluation_sources for file in s.files]
+        selection.overlaps = [
+            Overlap(
+                source, file.name, file.blob.sha256, changes.overlaps.get(n, 0), short.get(n, 0)
+            )
+            for n, (source, file) in enumerate(files)
+        ]
+
+
+class EvaluationText(Struct, frozen=True):
+    """The text to look for. Its files are numbered across all evaluation sources."""
+
+    blocks: list[tuple[Block, int]]  # Each comes with the number of its first file.
+    words: int
+    unicode_version: str  # This decides which characters are letters.
+
+
+def _evaluation_text(sources: list[ExtractedSource], words: int) -> EvaluationText:
+    blocks, first_file = [], 0
+    for source in sources:
+        if not source.blocks:
+            raise InputError(
+                f"The evaluation source {quoted(source.name)} has no documents: "
+                f"{describe_accounts([source])}. Check it."
+            )
+        blocks += [(found.block, first_file + found.first_file) for found in source.blocks]
+        first_file += len(source.files)
+    return EvaluationText(blocks, words, unicodedata.unidata_version)
+
+
+class FoundOverlaps(Struct, frozen=True):
+    matches: list[Blob | None]  # Each block that has any gets the arrays of its `NgramMatches`.
+    short_records: dict[int, int]  # This counts, by file, the records with too few words.
+
+
+class FindOverlapsJob(Job[FoundOverlaps], frozen=True):
+    stage = "select"
+
+    blocks: list[Block]
+    evaluation: EvaluationText
+
+    def describe(self) -> str:
+        return f"overlaps, {counted(sum(block.count for block in self.blocks), 'document')}"
+
+    def input_bytes(self) -> int:
+        return sum(block.size for block in self.blocks)
+
+    def run(self, store: Store) -> FoundOverlaps:
+        index, matches = _cached_index(store, json.encode(self.evaluation)), []
+        for block in self.blocks:
+            found, first_row = [], 0
+            for texts in batches(block.read_texts(store), _BATCH_BYTES):
+                in_batch = index.find(texts)
+                found.append(in_batch._replace(rows=in_batch.rows + first_row))
+                first_row += len(texts)
+            arrays = [np.concatenate(column) for column in zip(*found, strict=True)]
+            matches.append(store.put_arrays(*arrays) if len(arrays[0]) else None)
+            progress.advance(block.size)
+        return FoundOverlaps(matches, dict(index.short_records))
+
+
+@functools.lru_cache(maxsize=1)
+def _cached_index(store: Store, evaluation_json: bytes) -> "NgramIndex":
+    from tokenmill.selectors.ngrams import NgramIndex  # It loads Numba, which takes a while.
+
+    evaluation = json.decode(evaluation_json, type=EvaluationText)
+    parts = (
+        (block.read_texts(store), block.read_table(store).files.astype(np.int64) + first_file)
+        for block, first_file in evaluation.blocks
+    )
+    return NgramIndex(parts, evaluation.words)
+
+
+class DecontaminateJob(VerdictJob, frozen=True):
+    matches: list[Blob | None]  # There is one for each block.
+    drop: bool  # Otherwise the documents are only counted.
+
+    def run(self, store: Store) -> VerdictChanges:
+        overlaps: Counter[int] = Counter()
+
+        def judge(block: OpenBlock) -> None:
+            arrays = store.get_arrays(found[block.number])
+            rows, files, starts = (array[block.verdicts[arrays[0]] == TRAIN] for array in arrays)
+            overlaps.update(files.tolist())
+            for row, file, start in zip(
+                rows.tolist(), files.tolist(), starts.tolist(), strict=True
+            ):
+                block.add_example(row, "contaminated", start, file)
+            is_contaminated = np.isin(np.arange(len(block.verdicts)), rows)
+            if self.drop:
+                block.drop(is_contaminated, "contaminated", examples=False)
+            else:
+                block.ledger.notice("contaminated", int(is_contaminated.sum()))
+
+        found = {number: blob for number, blob in enumerate(self.matches) if blob}
+        changes = judge_blocks(store, self.blocks, judge, found)
+        changes.overlaps.update(overlaps)
+        return changes

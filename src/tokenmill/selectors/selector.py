@@ -1,0 +1,70 @@
+"""What every selector offers, and the selection that passes from one to the next."""
+
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from tokenmill.display import counted
+from tokenmill.documents.ledger import Ledger
+from tokenmill.format.manifest import Overlap
+from tokenmill.jobs.job import Job
+from tokenmill.jobs.runner import MapJobs
+from tokenmill.selectors.verdicts import SelectedBlock, VerdictChanges
+from tokenmill.settings import Section
+from tokenmill.sources.corpus import ExtractedSource
+from tokenmill.sources.model import Source
+
+
+@dataclass
+class Selection:
+    """The corpus with its verdicts so far."""
+
+    sources: list[ExtractedSource]
+    evaluation_sources: list[ExtractedSource]
+    splits: list[str]  # A verdict is a number in this list, which starts with train.
+    blocks: list[SelectedBlock]
+    ledgers: list[Ledger]  # These are the accounts of each source, from its readers on.
+    overlaps: list[Overlap] = field(default_factory=list)
+
+    def apply(self, changes: VerdictChanges) -> None:
+        for number, verdicts in changes.verdicts.items():
+            self.blocks[number] = structs.replace(self.blocks[number], verdicts=verdicts)
+        for source, ledger in changes.ledgers.items():
+            self.ledgers[source].merge(ledger)
+
+    def blocks_in(self, split: int) -> list[SelectedBlock]:
+        return [block for block in self.blocks if split in block.verdicts.documents]
+
+    def documents_in(self, split: int) -> int:
+        return sum(block.verdicts.documents[split] for block in self.blocks_in(split))
+
+    def bytes_in(self, split: int) -> int:
+        return sum(block.verdicts.sizes[split] for block in self.blocks_in(split))
+
+
+class Selector(Section):
+    """A selector's fields are its keys in the recipe."""
+
+    def select(self, selection: Selection, map_jobs: MapJobs) -> None:
+        """Runs its jobs through `map_jobs`, and applies their changes to the selection."""
+        raise NotImplementedError
+
+    def evaluation_sources(self) -> list[Source]:
+        """Names the sources that must be read for it, beside those of the dataset."""
+        return []
+
+
+class VerdictJob(Job[VerdictChanges], frozen=True):
+    """The base of the jobs that take the blocks of a selection and change their verdicts."""
+
+    stage = "select"
+
+    blocks: list[SelectedBlock]
+
+    def describe(self) -> str:
+        documents = sum(selected.block.count for selected in self.blocks)
+        purpose = type(self).__name__.removesuffix("Job").lower()
+        return f"{purpose}, {counted(documents, 'document')}"
+
+    def input_bytes(self) -> int:
+        return sum(selected.block.size for selected in self.blocks)

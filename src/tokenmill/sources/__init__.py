@@ -1,0 +1,1 @@
+"""A recipe's sources: their settings, the files that they stand for, and the documents in those."""

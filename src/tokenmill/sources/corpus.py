@@ -1,0 +1,172 @@
+"""The corpus while it is read: which files to fetch next, and the blocks that they gave.
+
+A source without `max_bytes` is read in one wave. One with it is read a few files at a time, since
+only their text can tell how many of them are needed.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from tokenmill.detect import filenames
+from tokenmill.display import counted
+from tokenmill.documents.ledger import Ledger
+from tokenmill.sources.listing import Listing, SourceFile
+from tokenmill.store.blocks import Block
+from tokenmill.store.store import Blob
+
+_FIRST_EXPANSION_GUESS = 32  # Until some text has been read, a raw byte may give this many.
+
+
+class RawFile(Struct, frozen=True):
+    """A source's file, and its copy in the store."""
+
+    name: str
+    blob: Blob
+
+    def fingerprint(self) -> object:
+        """Identifies it by its content and by what its name suggests, so renaming costs nothing."""
+        return self.blob.sha256, filenames.hint(self.name), filenames.promises_binary(self.name)
+
+
+class ExtractResult(Ledger, frozen=True, kw_only=True):
+    """The blocks that some raw files gave, with the ledger of their other records."""
+
+    blocks: list[Block]
+    files: int  # This many of the files were reached before max_bytes.
+    full: bool  # This says whether max_bytes ended the reading.
+    chosen_fields: list[str]  # Detection took these for the text.
+    rejects: list[Blob]  # Each holds a list of the `DropRecord`s of bad records.
+
+    @property
+    def text_bytes(self) -> int:
+        return sum(block.size for block in self.blocks)
+
+
+class ExtractedFiles(NamedTuple):
+    files: list[RawFile]
+    result: ExtractResult
+
+
+@dataclass
+class SourceCursor:
+    """How far we have read the files of one source that go to one split."""
+
+    listing: Listing
+    split: str | None
+    waiting: list[SourceFile]
+    budget: int | None  # This much is left of max_bytes.
+    done: list[ExtractedFiles] = field(default_factory=list)
+
+    def next_files(self) -> list[SourceFile]:
+        """Returns the files that are surely needed, or at least the next one."""
+        if self.budget is None:
+            return self.waiting
+        expansions = [
+            2 * result.text_bytes / (1 + sum(file.blob.size for file in files))
+            for files, result in self.done
+        ]
+        raw_bytes = self.budget / max(1, max(expansions, default=_FIRST_EXPANSION_GUESS))
+        for count, file in enumerate(self.waiting):
+            raw_bytes -= self.budget if file.info.size is None else file.info.size
+            if raw_bytes < 0:
+                return self.waiting[: max(1, count)]
+        return self.waiting
+
+    def advance(self, wave: list[ExtractedFiles]) -> None:
+        """Takes a wave's results. Each job had the whole budget, so one that overran is redone."""
+        for number, (files, result) in enumerate(wave):
+            if self.budget is not None:
+                if number > 0 and (result.full or result.text_bytes >= self.budget):
+                    return
+                self.budget -= result.text_bytes
+            self.done.append(ExtractedFiles(files[: result.files], result))
+            if result.full:
+                self.waiting = []
+                return
+            self.waiting = self.waiting[len(files) :]
+
+
+class CorpusBlock(Struct, frozen=True):
+    """A block, and where it stands in the corpus."""
+
+    block: Block
+    source: int
+    first_file: int  # The block's file numbers count from this one among its source's files.
+    split: str | None  # None stands for train, less the holdout.
+
+
+@dataclass
+class ExtractedSource:
+    """All that has been read of one source."""
+
+    listing: Listing
+    files: list[RawFile] = field(default_factory=list)
+    blocks: list[CorpusBlock] = field(default_factory=list)
+    ledger: Ledger = field(default_factory=Ledger)
+    rejects: list[tuple[int, Blob]] = field(default_factory=list)  # Each has its first file.
+    reached_max_bytes: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.listing.source.label
+
+    @property
+    def records_read(self) -> int:
+        return sum(part.block.count for part in self.blocks) + sum(self.ledger.dropped.values())
+
+    @property
+    def text_bytes_read(self) -> int:
+        return sum(part.block.size for part in self.blocks)
+
+
+def describe_accounts(
+    sources: Sequence[ExtractedSource], fates: Sequence[Mapping[str, int]] = ()
+) -> str:
+    """Says where the records went, as in "7 records read, 2 empty, 5 in train".
+
+    `fates` counts the records by what became of them. By default, it has the drops of extract.
+    """
+    read = counted(sum(source.records_read for source in sources), "record") + " read"
+    if any(source.reached_max_bytes for source in sources):
+        read += " within max_bytes"
+    totals: Counter[str] = Counter()
+    for counts in fates or [source.ledger.dropped for source in sources]:
+        totals.update(counts)
+    return ", ".join([read, *(f"{count:,} {what}" for what, count in totals.items() if count)])
+
+
+class Corpus:
+    def __init__(self, listings: list[Listing]) -> None:
+        self.listings = listings
+        self._cursors = []
+        for listing in listings:
+            for split in dict.fromkeys(file.split for file in listing.files):
+                files = [file for file in listing.files if file.split == split]
+                self._cursors.append(SourceCursor(listing, split, files, listing.source.max_bytes))
+
+    def unfinished(self) -> list[SourceCursor]:
+        """Returns the cursors that have files left for the next wave."""
+        return [cursor for cursor in self._cursors if cursor.waiting]
+
+    def sources(self, evaluation: bool = False) -> list[ExtractedSource]:
+        """Returns the sources of the dataset, or else the evaluation sources."""
+        listings = [listing for listing in self.listings if listing.is_evaluation == evaluation]
+        return [self._extracted(listing, number) for number, listing in enumerate(listings)]
+
+    def _extracted(self, listing: Listing, number: int) -> ExtractedSource:
+        source = ExtractedSource(listing)
+        for cursor in (cursor for cursor in self._cursors if cursor.listing is listing):
+            for files, result in cursor.done:
+                first = len(source.files)
+                source.files += files
+                source.blocks += [
+                    CorpusBlock(b, number, first, cursor.split) for b in result.blocks
+                ]
+                source.ledger.merge(result, first)
+                source.rejects += [(first, blob) for blob in result.rejects]
+                source.reached_max_bytes |= result.full
+        return source

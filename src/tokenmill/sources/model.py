@@ -1,0 +1,129 @@
+"""A source in a recipe: where its files are, and how documents are read out of them."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from tokenmill.display import quoted
+from tokenmill.readers import READERS
+from tokenmill.readers.spec import ReadSettings
+from tokenmill.settings import Location, Name, Section, Sha256, Size, Text, with_keys_of
+from tokenmill.steps import STEPS
+
+
+class Hub(Section):
+    """A dataset on the Hugging Face Hub."""
+
+    dataset: Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")]
+    """Its name, such as Salesforce/wikitext."""
+    config: Text | None = None
+    """Which of its configs to read. Default: its default or only one."""
+    split: Text | None = None
+    """One upstream split to read, as train data. Default: all, each kept as a split."""
+    revision: Text | None = None
+    """A branch, tag or commit. Default: main."""
+    files: Text | None = None
+    """A path or glob inside the repository, in place of a config."""
+
+    @model_validator(mode="after")
+    def _config_or_files(self) -> Self:
+        if self.config and self.files:
+            raise ValueError("give config or files, not both")
+        return self
+
+
+class SourceLocation(Section):
+    """The keys of a source that say where its files are."""
+
+    name: Name | None = None  # This is declared here too, so that it comes first in the form.
+    path: Location | Annotated[list[Location], Field(min_length=1)] | None = None
+    """A file, folder or glob, or a list of these: local, s3://, https:// or any fsspec URL."""
+    url_list: Location | None = None
+    """A text file with one URL a line, each optionally followed by its SHA-256."""
+    hub: Hub | None = None
+    """A dataset on the Hugging Face Hub."""
+    sha256: Sha256 | dict[str, Sha256] | None = None
+    """The SHA-256 that the file must have, or one for each file name."""
+    profile: Text | None = None
+    """The AWS profile, set up on the worker, with which to read this source."""
+    endpoint: Annotated[str, Field(pattern=r"^https?://[^\s@?]+$")] | None = None
+    """The S3 server that holds this source, if it is not the store's."""
+
+
+@with_keys_of(STEPS)
+class DocumentSettings(ReadSettings):
+    """The keys of a source that decide which documents a file gives. Extract sees no others."""
+
+    released_keys = (
+        *("name", "format", "text_field", "documents", "encoding", "keep_crlf", "delimiter"),
+        *("quoting", "strip", "join", "where"),
+    )
+
+    format: Literal["auto", *READERS] = "auto"  # type: ignore[valid-type]
+    """How to read the files. Default: by their content."""
+
+
+class Source(DocumentSettings, SourceLocation):
+    """A set of files that are read the same way."""
+
+    min_length: Size | None = None
+    """Drop documents with fewer bytes of text than this."""
+    max_length: Size | None = None
+    """Drop documents with more bytes of text than this."""
+    max_bytes: Size | None = None
+    """Stop reading at the last document that fits in this much text, in each of its splits."""
+    split: Name | None = None
+    """Send the whole source to this split. Default: train, less the holdout."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if sum(place is not None for place in (self.path, self.url_list, self.hub)) != 1:
+            raise ValueError("give exactly one of path, url_list and hub")
+        if self.documents and (self.text_field or self.format not in ("auto", "text")):
+            raise ValueError("documents is for plain text. Remove it, or text_field and format")
+        if self.min_length and self.max_length and self.min_length > self.max_length:
+            raise ValueError("min_length is greater than max_length")
+        return self
+
+    def whereabouts(self) -> dict[str, Any]:
+        """Returns the settings that stay out of the manifest, since they may hold signed URLs."""
+        return self.model_dump(mode="json", include={"path", "url_list", "profile", "endpoint"})
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the settings as the manifest holds them."""
+        hidden = {*self.whereabouts(), "sha256"}
+        return self.model_dump(mode="json", exclude=hidden, exclude_defaults=True)
+
+
+def _list_validators(name_prefix: str) -> Any:
+    """Lets a plain path stand for a source in a list, and gives each source a name."""
+
+    def from_paths(sources: Any) -> Any:
+        if not isinstance(sources, list | tuple):
+            return sources
+        return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in sources]
+
+    def with_names(sources: list[Source]) -> list[Source]:
+        named: dict[str, Source] = {}
+        for number, source in enumerate(sources, 1):
+            name = source.name or f"{name_prefix}-{number}"
+            if name in named:
+                raise ValueError(f"two sources are named {quoted(name)}. Rename one")
+            named[name] = source.model_copy(update={"name": name})
+        return list(named.values())
+
+    # Prefect's form shows a source's fields only where a list holds nothing else.
+    in_the_form = (
+        Annotated[list[Source], Field(title="Sources")]
+        | Annotated[list[Source | str], Field(title="Paths")]
+    )
+    return (
+        Field(min_length=1),
+        BeforeValidator(from_paths, json_schema_input_type=in_the_form),
+        AfterValidator(with_names),
+    )
+
+
+CorpusSources = Annotated[list[Source], *_list_validators("source")]
+EvaluationSources = Annotated[list[Source], *_list_validators("evaluation")]

@@ -1,0 +1,114 @@
+"""Finds the files that a path, folder, glob or list of URLs stands for."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fsspec.utils import glob_translate
+
+from tokenmill import storage
+from tokenmill.detect import filenames
+from tokenmill.display import quoted
+from tokenmill.errors import InputError
+from tokenmill.storage import FileInfo, S3Login, access, urls
+from tokenmill.store import layout
+
+_MAX_LIST_BYTES = 256 * 10**6
+
+
+class FoundFiles(NamedTuple):
+    root: str
+    files: dict[str, FileInfo]  # Their names start at the root.
+
+
+def find_files(path: str, login: S3Login, store: str) -> FoundFiles:
+    """Finds the files at a path. A name that exists is taken as it is, never as a glob."""
+    access.require("SOURCES", path)
+    if entry := storage.stat(path, login):
+        folder, name = urls.split(path)
+        return FoundFiles(folder, {name: entry})
+    if urls.is_web(path):
+        return FoundFiles(path, {})
+    files = _walk(path, login, store, lambda name: not filenames.is_litter_folder(name))
+    root, pattern = (path, None) if files else _split_glob(path, login)
+    if pattern is None:
+        return FoundFiles(
+            path, {name: e for name, e in files.items() if not filenames.is_litter(name)}
+        )
+    access.require("SOURCES", root)
+    parts = pattern.split("/")
+    fixed = parts[: parts.index("**")] if "**" in parts else parts
+    hidden_too = any(part.startswith(".") for part in parts)
+
+    def enter(name: str) -> bool:
+        if filenames.is_litter_folder(name) and not hidden_too:
+            return False
+        return all(map(matches, fixed, name.split("/")))
+
+    files = _walk(root, login, store, enter)
+    chosen = [name for name in files if matches(pattern, name)]
+    return FoundFiles(
+        root, {n: files[n] for n in chosen if hidden_too or not filenames.is_litter(n)}
+    )
+
+
+def matches(pattern: str, name: str, folders: bool = True) -> bool:
+    """Says whether a glob matches a file or, with `folders`, a folder above it."""
+    try:
+        expression = re.compile(glob_translate(pattern))
+    except (ValueError, re.error) as error:
+        raise InputError(f"{quoted(pattern)} is not a valid glob: {error}.") from None
+    ends = [len(name), *(slash.start() for slash in re.finditer("/", name) if folders)]
+    return any(expression.match(name[:end]) for end in ends)
+
+
+def _split_glob(path: str, login: S3Login) -> tuple[str, str | None]:
+    """Returns the folder before the first wildcard, and the pattern after it if there is one."""
+    first, chained, rest = path.partition("::") if urls.scheme(path) else (path, "", "")
+    for wildcard in re.finditer(r"[*?\[]", first):
+        end = first.find("/", wildcard.end())
+        if end < 0 or not _is_folder(first[:end], login):
+            cut = first.rfind("/", 0, wildcard.start())
+            return urls.split(first[: cut + 1] + "_")[0] + chained + rest, first[cut + 1 :]
+    return path, None
+
+
+def _is_folder(path: str, login: S3Login) -> bool:
+    if urls.scheme(path) != "s3":
+        return urls.is_local(path) and os.path.isdir(path)
+    access.require("SOURCES", path)
+    return bool(storage.walk(path, login))
+
+
+def _walk(
+    folder: str, login: S3Login, store: str, enter: Callable[[str], bool]
+) -> dict[str, FileInfo]:
+    """Lists the files below a folder, except those of the store, should that lie inside."""
+    store_folders = tuple(urls.join(store, name, "") for name in layout.STORE_FOLDERS)
+
+    def outside_store(name: str) -> bool:
+        return not urls.join(folder, name, "").startswith(store_folders)
+
+    files = storage.walk(folder, login, lambda name: enter(name) and outside_store(name))
+    return {name: entry for name, entry in files.items() if outside_store(name)}
+
+
+def read_url_list(url: str, login: S3Login) -> dict[str, str | None]:
+    """Returns each URL in a list, with its SHA-256 if the list gives one."""
+    access.require("SOURCES", url)
+    data = storage.read_small(url, _MAX_LIST_BYTES, "list of URLs", login)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise InputError(f"{url} is not text. url_list wants one URL on each line.") from None
+    listed: dict[str, str | None] = {}
+    for written in re.split(r"[\r\n]", text):
+        if line := re.split(r"(?:^|\s)#", written)[0].strip():
+            hashed = re.fullmatch(r"(.*\S)\s+([0-9a-fA-F]{64})", line)
+            location = urls.absolute(hashed[1] if hashed else line, urls.split(url)[0])
+            if "\0" in location or (urls.is_local(location) and not urls.is_local(url)):
+                raise InputError(f"{url} lists {quoted(line)}, which is not a URL. Correct it.")
+            listed[location] = hashed[2].lower() if hashed else None
+    return listed

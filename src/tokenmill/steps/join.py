@@ -1,0 +1,116 @@
+"""Joins consecutive rows of a file into documents."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import pyarrow as pa
+from pydantic import model_validator
+
+from tokenmill.documents.batch import MAX_RECORD_BYTES, TOO_LARGE, DocumentBatch
+from tokenmill.documents.ledger import BAD, JOINED
+from tokenmill.documents.texts import Texts, texts_of
+from tokenmill.settings import Positive, Section, Text, TextOrEmpty
+from tokenmill.steps.step import Step
+
+
+class Join(Section):
+    """Joins consecutive rows into one document. With no rule, each file is one document."""
+
+    separator: TextOrEmpty = "\n"
+    """What to put between the rows."""
+    start: Text | None = None
+    """A regular expression (RE2) that finds the first row of each document."""
+    by: Text | None = None
+    """A field whose value is the same on all rows of a document."""
+    rows: Positive | None = None
+    """A fixed number of rows for each document."""
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        if sum(rule is not None for rule in (self.start, self.by, self.rows)) > 1:
+            raise ValueError("give only one of start, by and rows")
+        try:
+            self.find_starts(texts_of([b""]))
+        except pa.ArrowInvalid as error:
+            raise ValueError(f"start: {error}") from None
+        return self
+
+    def find_starts(self, texts: Texts) -> list[bool]:
+        """Says which rows match `start`. RE2 takes linear time, whatever the pattern."""
+        if self.start is None:
+            return [False] * len(texts)
+        import pyarrow.compute as pc  # This is slow to import, and few recipes need it.
+
+        return list(pc.match_substring_regex(texts.view(pa.large_string()), self.start).to_pylist())
+
+
+class JoinStep(Step):
+    join: Join | None = None
+    """Join consecutive rows into documents."""
+
+    def wanted_fields(self) -> list[str]:
+        return [self.join.by] if self.join and self.join.by else []
+
+    def run(self, batches: Iterable[DocumentBatch]) -> Iterator[DocumentBatch]:
+        assert self.join
+        joiner, batch = _RowJoiner(self.join), None
+        for batch in batches:
+            yield joiner.add(batch)
+        if batch is not None:
+            yield joiner.finish(batch)
+
+
+class _OpenDocument:
+    """A document that may get more rows. It has the number and the fields of its first row."""
+
+    def __init__(self, batch: DocumentBatch, row: int) -> None:
+        self.record = batch.records[row]
+        self.fields: dict[str, Any] = {name: values[row] for name, values in batch.fields.items()}
+        self.texts: list[bytes] = []
+        self.rows = self.size = 0
+        self.position = sys.maxsize  # Once it is complete, it stands where the next one starts.
+
+
+class _RowJoiner:
+    def __init__(self, rule: Join) -> None:
+        self._rule, self._separator = rule, rule.separator.encode()
+        self._open: _OpenDocument | None = None
+
+    def add(self, batch: DocumentBatch) -> DocumentBatch:
+        """Returns the documents that this batch completes. Their later rows count as joined."""
+        complete, drops = [], list(batch.drops)
+        starts = self._rule.find_starts(batch.texts)
+        for row, text in enumerate(batch.texts.to_pylist()):
+            if self._open and not (starts[row] or self._ends_before(self._open, batch, row)):
+                drops.append((batch.positions[row], batch.origin.drop(batch.records[row], JOINED)))
+            else:
+                if self._open:
+                    self._open.position = batch.positions[row]
+                    complete.append(self._open)
+                self._open = _OpenDocument(batch, row)
+            self._open.rows += 1
+            self._open.size += len(text) + len(self._separator)
+            if self._open.size <= MAX_RECORD_BYTES:
+                self._open.texts.append(text)
+        return self._with_documents(batch.replace(drops=drops), complete)
+
+    def finish(self, last: DocumentBatch) -> DocumentBatch:
+        """Returns the document that the end of the file completes."""
+        complete = [self._open] if self._open else []
+        return self._with_documents(last.replace(drops=(), notices=()), complete)
+
+    def _ends_before(self, document: _OpenDocument, batch: DocumentBatch, row: int) -> bool:
+        if by := self._rule.by:
+            return bool(batch.fields[by][row] != document.fields[by])
+        return document.rows == self._rule.rows
+
+    def _with_documents(self, batch: DocumentBatch, found: list[_OpenDocument]) -> DocumentBatch:
+        too_large = [row for row, document in enumerate(found) if document.size > MAX_RECORD_BYTES]
+        joined = batch.replace(
+            texts=texts_of([self._separator.join(document.texts) for document in found]),
+            records=[document.record for document in found],
+            positions=[document.position for document in found],
+            fields={name: [document.fields[name] for document in found] for name in batch.fields},
+        )
+        return joined.drop(dict.fromkeys(too_large, BAD), dict.fromkeys(too_large, TOO_LARGE))

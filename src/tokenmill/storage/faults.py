@@ -1,0 +1,112 @@
+"""Tells transient storage faults from permanent ones, and explains both."""
+
+import errno
+import http
+import time
+from collections.abc import Iterator
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from tokenmill.errors import MissingError, StorageError, TokenmillError
+
+_CHECK_KEYS = "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
+_REMEDIES = {
+    "NoSuchBucket": "the bucket does not exist. Create it, or correct its name.",
+    "InvalidAccessKeyId": f"the server does not know the access key. {_CHECK_KEYS}",
+    "SignatureDoesNotMatch": f"the secret key is wrong. {_CHECK_KEYS}",
+    "ExpiredToken": "the credentials have expired. Renew them.",
+    "NoCredentialsError": f"there are no AWS credentials. {_CHECK_KEYS}",
+    "ProfileNotFound": "the AWS profile is not set up on this machine. Add it to ~/.aws/config.",
+    401: "the server wants credentials. Check the keys or the token in the environment.",
+    403: "access denied. Check the credentials, and that they may read and write here.",
+    507: "the store is full. Free some space, for instance with `tokenmill gc`.",
+}
+_DISK_FULL = "the disk is full. Free some space, for instance with `tokenmill gc`."
+_LOCAL_REMEDIES = {
+    errno.ENOSPC: _DISK_FULL,
+    errno.EDQUOT: _DISK_FULL,
+    errno.EROFS: "the file system is read-only. Choose a folder that can be written.",
+    errno.EACCES: "permission denied. Check its owner and mode.",
+}
+# Errors are matched by name, so that reading local files imports no network library.
+_TRANSIENT_S3_CODES = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict"}
+_NETWORK_ERRORS = {
+    *("ClientConnectionError", "ClientPayloadError", "ConnectionError", "HTTPClientError"),
+    *("IncompleteReadError", "ResponseParserError", "TimeoutError", "TransportError", "gaierror"),
+    *("HTTPException", "SSLError"),
+}
+_WRONG_ADDRESS_ERRORS = {"SSLCertVerificationError", "InvalidURL", "UnsupportedProtocol"}
+
+
+def is_transient(error: BaseException) -> bool:
+    """Says whether the same request may succeed if it is made again."""
+    if isinstance(error, TokenmillError) or not isinstance(error, Exception):
+        return False
+    names = set(_names(error))
+    if names & _TRANSIENT_S3_CODES:
+        return True
+    if status := http_status(error):
+        return status in (408, 429) or (status >= 500 and status not in (501, 507))
+    return bool(names & _NETWORK_ERRORS) and not names & _WRONG_ADDRESS_ERRORS
+
+
+def http_status(error: BaseException) -> int | None:
+    """Returns the HTTP status behind an error from botocore, aiohttp or httpx, if it has one."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        else:
+            status = getattr(response, "status_code", None) or getattr(cause, "status", None)
+        if isinstance(status, int):
+            return status
+    return None
+
+
+def retry_after(error: BaseException) -> float:
+    """Returns how many seconds the server asked us to wait, or 0 if it did not say."""
+    response: Any = getattr(error, "response", error)
+    value = (getattr(response, "headers", None) or {}).get("Retry-After", "0")
+    if value.isdigit():
+        return int(value)
+    try:
+        return parsedate_to_datetime(value).timestamp() - time.time()
+    except ValueError:
+        return 0
+
+
+def explain(context: str, error: Exception) -> StorageError:
+    """Turns a permanent fault into an error that gives the remedy."""
+    for clue in (*_names(error), http_status(error)):
+        if clue in _REMEDIES:
+            return StorageError(f"{context}: {_REMEDIES[clue]}")
+    if isinstance(error, FileNotFoundError) or http_status(error) in (404, 410):
+        return MissingError(f"{context}: it does not exist. Check the path.")
+    if isinstance(error, OSError) and error.errno in _LOCAL_REMEDIES:
+        return StorageError(f"{context}: {_LOCAL_REMEDIES[error.errno]}")
+    return StorageError(f"{context}: {describe(error)}.")
+
+
+def describe(error: Exception) -> str:
+    """Says what went wrong, without the library's own message where that may hold a signed URL."""
+    if status := http_status(error):
+        phrase = next((known.phrase for known in http.HTTPStatus if known == status), "")
+        return f"the server answered {status} {phrase}".strip()
+    if "InvalidURL" in _names(error):
+        return "the URL is malformed"
+    return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+
+
+def _causes(error: object) -> Iterator[BaseException]:
+    """Yields an error and those behind it. httpx keeps a socket's error only as an argument."""
+    while isinstance(error, BaseException):
+        yield error
+        error = error.__cause__ or getattr(error, "reason", None) or next(iter(error.args), None)
+
+
+def _names(error: BaseException) -> Iterator[str]:
+    """Yields the class names and the S3 error codes behind an error."""
+    for cause in _causes(error):
+        yield from (kind.__name__ for kind in type(cause).__mro__)
+        if isinstance(response := getattr(cause, "response", None), dict):
+            yield response.get("Error", {}).get("Code", "")

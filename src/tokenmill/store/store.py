@@ -1,0 +1,152 @@
+"""The store: the folder or S3 prefix that holds raw files, finished work and datasets."""
+
+import hashlib
+import io
+import os
+import tempfile
+from collections.abc import Collection, Iterator
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tokenmill import progress, storage
+from tokenmill.errors import DamagedBlobError, MissingError
+from tokenmill.format.hashing import sha256
+from tokenmill.storage import access, urls
+from tokenmill.storage.retry import with_retries
+from tokenmill.store import layout
+
+T = TypeVar("T")
+
+DEFAULT_STORE = "tokenmill-store"
+_HELD_IN_MEMORY = 4 << 20
+
+
+class Blob(Struct, frozen=True):
+    """A file that a job wrote into the store. Its name starts with its SHA-256."""
+
+    path: str  # It starts at the store's root.
+    size: int
+
+    @property
+    def sha256(self) -> str:
+        return self.path.rpartition("/")[2].partition(".")[0]
+
+
+def blobs_in(value: Any) -> Iterator[Blob]:
+    """Yields every blob that a job or a result names, however deeply."""
+    if isinstance(value, Blob):
+        yield value
+    elif isinstance(value, Struct):
+        yield from blobs_in(msgspec.structs.astuple(value))
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from blobs_in(item)
+
+
+def in_dataset(dataset: str, path: str) -> str:
+    """Turns a path inside a dataset's folder into one that starts at the store's root."""
+    return f"{layout.DATASET.path(dataset=dataset)}/{path}"
+
+
+class Store(Struct, frozen=True):
+    """Writes blobs under their hashes, and checks each against its hash when it reads it."""
+
+    url: str
+
+    def url_of(self, path: str) -> str:
+        return urls.join(self.url, path)
+
+    def dataset_folder(self, dataset: str) -> str:
+        return self.url_of(layout.DATASET.path(dataset=dataset))
+
+    @property
+    def io_concurrency(self) -> int:
+        return storage.io_concurrency(self.url)
+
+    def put(self, data: bytes) -> Blob:
+        blob = Blob(layout.BLOB.path(sha256=sha256(data)), len(data))
+        storage.write(self.url_of(blob.path), data, durable=False)
+        return blob
+
+    def put_detail(self, dataset: str, kind: str, data: bytes) -> Blob:
+        """Writes one of a dataset's details. It will be published, so it is written durably."""
+        path = layout.DETAIL.path(sha256=sha256(data), detail=kind)
+        blob = Blob(in_dataset(dataset, path), len(data))
+        storage.write(self.url_of(blob.path), data)
+        return blob
+
+    def get(self, blob: Blob) -> bytes:
+        data = storage.read_if_present(self.url_of(blob.path))
+        if data is None or sha256(data) != blob.sha256:
+            raise self._damaged(blob)
+        return data
+
+    def open(self, blob: Blob) -> BinaryIO:
+        """Opens a blob of any size as a file that can seek. A large remote one is downloaded."""
+        if blob.size <= _HELD_IN_MEMORY:
+            return io.BytesIO(self.get(blob))
+        url, digest = self.url_of(blob.path), hashlib.sha256()
+        try:
+            file = with_retries("read", url, lambda: _open_or_create_copy(url))
+            for chunk in storage.stream(storage.FileInfo(url, blob.size, blob.sha256)):
+                progress.advance(0)
+                digest.update(chunk)
+                if not urls.is_local(url):
+                    with_retries("write to", tempfile.gettempdir(), lambda: file.write(chunk))  # noqa: B023
+        except MissingError:
+            raise self._damaged(blob) from None
+        if digest.hexdigest() != blob.sha256:
+            raise self._damaged(blob)
+        file.seek(0)
+        return file
+
+    def put_record(self, value: object) -> Blob:
+        return self.put(msgspec.json.encode(value))
+
+    def get_record(self, blob: Blob, kind: type[T]) -> T:
+        return msgspec.json.decode(self.get(blob), type=kind)
+
+    def put_arrays(self, *arrays: NDArray[Any]) -> Blob:
+        sink = io.BytesIO()
+        for array in arrays:
+            np.save(sink, array, allow_pickle=False)
+        return self.put(sink.getvalue())
+
+    def get_arrays(self, blob: Blob) -> list[NDArray[Any]]:
+        source, arrays = io.BytesIO(self.get(blob)), []
+        while source.tell() < blob.size:
+            arrays.append(np.load(source, allow_pickle=False))
+        return arrays
+
+    def present(self, blobs: Collection[Blob]) -> set[Blob]:
+        """Returns the blobs that are in the store with their right size."""
+        sizes = storage.sizes(self.url_of(blob.path) for blob in blobs)
+        return {blob for blob in blobs if sizes[self.url_of(blob.path)] == blob.size}
+
+    def _damaged(self, blob: Blob) -> DamagedBlobError:
+        message = f"{self.url_of(blob.path)} was missing or damaged, and is made again."
+        return DamagedBlobError(message, blob.path)
+
+
+def _open_or_create_copy(url: str) -> BinaryIO:
+    return open(url, "rb") if urls.is_local(url) else tempfile.TemporaryFile()
+
+
+def named_store(*choices: urls.Location | None) -> str | None:
+    """Returns the first store that is named: by a caller, by a recipe, or in TOKENMILL_STORE."""
+    for choice in (*choices, os.environ.get("TOKENMILL_STORE")):
+        if choice:
+            return urls.absolute(choice)
+    return None
+
+
+def open_store(*choices: urls.Location | None) -> Store:
+    """Returns the store that is named, or the default one, if this worker may write to it."""
+    url = named_store(*choices) or urls.absolute(DEFAULT_STORE)
+    access.require("STORES", url)
+    storage.require_writable(url)
+    return Store(url)

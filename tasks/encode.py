@@ -1,0 +1,27 @@
+"""The tasks of encode: one for each shard."""
+
+from prefect import task
+
+from tokenmill.pipeline.build import Build
+from tokenmill.stages.encode import EncodedShard, EncodeJob, EncodeResult, plan_encoding
+from tokenmill.stages.shard import ShardPlan
+from tokenmill.stages.train import TokenizerRef
+from tokenmill.store.store import Store
+from tokenmill.tasks.states import JOB_OPTIONS, run_job
+
+
+@task(**JOB_OPTIONS)
+def encode_shard(job: EncodeJob, store: Store) -> EncodeResult:
+    """Encodes the documents of one shard, and writes its tokens and its index."""
+    return run_job(job, store)
+
+
+def encode(build: Build, plans: list[ShardPlan], tokenizer: TokenizerRef) -> list[EncodedShard]:
+    with build.runner.timed("encode"):
+        jobs = plan_encoding(build.recipe, plans, tokenizer, build.runner.workers)
+        results = build.runner.map(jobs, encode_shard)
+    if reason := results[0].fallback_reason:
+        build.warn(
+            f"This tokenizer is encoded by `tokenizers`, many times slower, because {reason}."
+        )
+    return list(map(EncodedShard, jobs, results))

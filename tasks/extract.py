@@ -1,0 +1,23 @@
+"""The tasks of extract: one for each large file, or for each group of small ones."""
+
+from prefect import task
+
+from tokenmill.pipeline.build import Build
+from tokenmill.sources.corpus import ExtractResult, RawFile, SourceCursor
+from tokenmill.stages.extract import ExtractJob, collect_extracted, plan_extract
+from tokenmill.store.store import Store
+from tokenmill.tasks.states import JOB_OPTIONS, run_job
+
+
+@task(**JOB_OPTIONS)
+def extract_files(job: ExtractJob, store: Store) -> ExtractResult:
+    """Reads some raw files into blocks of documents."""
+    return run_job(job, store)
+
+
+def extract(build: Build, cursors: list[SourceCursor], fetched: list[list[RawFile]]) -> None:
+    """Reads the files that were fetched for each source, and moves its cursor past them."""
+    with build.runner.timed("extract"):
+        wave = [plan_extract(build.recipe, *pair) for pair in zip(cursors, fetched, strict=True)]
+        results = build.runner.map([job for source in wave for job in source.jobs], extract_files)
+        collect_extracted(wave, results, build.warn)

@@ -1,0 +1,62 @@
+"""Shows each stage's progress: in the Prefect UI, and to whoever started the run."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
+from typing import Any
+
+from prefect import get_run_logger
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+
+from tokenmill.display import byte_size, counted
+from tokenmill.progress import ProgressDisplay
+
+_SECONDS_BETWEEN_ARTIFACTS = 3.0
+
+
+class ProgressMeter:
+    """Counts the bytes that the jobs of one stage have done. Any thread may advance it."""
+
+    def __init__(self, display: ProgressDisplay | None) -> None:
+        self._display = display
+        self._flow_context = copy_context()  # An artifact made in a task would belong to the task.
+        self._lock = threading.Lock()
+        self._artifacts: dict[str, Any] = {}  # This has each stage's artifact id.
+        self._stage, self._artifact_time = "", 0.0
+        self._left: list[int] = []
+        self._done = self._total = 0
+
+    @contextmanager
+    def stage(self, stage: str, job_bytes: list[int]) -> Iterator[None]:
+        self._stage, self._artifact_time = stage, time.monotonic()
+        self._left, self._done, self._total = list(job_bytes), 0, sum(job_bytes)
+        tasks = counted(len(job_bytes), "task")
+        get_run_logger().info("%s: %s, %s", stage, tasks, byte_size(self._total))
+        self._show(ended=False)
+        yield
+        self._show(ended=True)
+
+    def advance(self, job: int, size: int) -> None:
+        with self._lock:
+            size = min(size, self._left[job])
+            self._left[job] -= size
+            self._done += size
+            self._show(ended=False)
+
+    def _show(self, ended: bool) -> None:
+        if self._display:
+            self._display(self._stage, self._done, self._total, ended)
+        if ended or time.monotonic() - self._artifact_time > _SECONDS_BETWEEN_ARTIFACTS:
+            self._artifact_time = time.monotonic()
+            percent = 100.0 if ended else round(100 * self._done / max(1, self._total), 1)
+            self._flow_context.run(self._write_artifact, percent)
+
+    def _write_artifact(self, percent: float) -> None:
+        if self._stage in self._artifacts:
+            update_progress_artifact(self._artifacts[self._stage], percent, self._stage)
+        else:
+            self._artifacts[self._stage] = create_progress_artifact(
+                percent, description=self._stage
+            )

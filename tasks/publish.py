@@ -1,0 +1,49 @@
+"""The task of publish, and the guards before and the commit after it."""
+
+from prefect import task
+
+from tokenmill.history.leases import Lease
+from tokenmill.pipeline import commit
+from tokenmill.pipeline.build import Build
+from tokenmill.pipeline.repair import Repair
+from tokenmill.sources.corpus import Corpus
+from tokenmill.sources.listing import require_unchanged
+from tokenmill.stages.publish import NewVersion, WriteVersionJob, plan_writing
+from tokenmill.store.store import Store
+from tokenmill.tasks.states import JOB_OPTIONS, run_job
+
+
+@task(**JOB_OPTIONS)
+def write_version(job: WriteVersionJob, store: Store) -> None:
+    """Writes a version's tokenizer, details, report and manifest."""
+    return run_job(job, store)
+
+
+def publish(
+    build: Build,
+    version: NewVersion,
+    corpus: Corpus,
+    before: commit.DatasetState,
+    lease: Lease,
+    repair: Repair,
+) -> commit.Outcome:
+    with build.runner.timed("publish"):
+        commit.require_same_head(build, before)
+        for listing in corpus.listings:
+            require_unchanged(listing, build.store.url)
+        if build.options.repair:
+            repair.check_new_version(version)
+            _write(build, version)  # A repair mends its version even if the dataset is held.
+        if held := commit.held_outcome(build, before, version.manifest):
+            return held
+        if before.manifest and not build.options.allow_shrink:
+            commit.require_no_shrinking(build, before.manifest, version.manifest)
+        _write(build, version)
+        return commit.commit(build, lease, before, version.manifest)
+
+
+def _write(build: Build, version: NewVersion) -> None:
+    if job := plan_writing(build.store, version):
+        build.runner.map([job], write_version)
+    else:
+        build.runner.record_reuse("publish", version.manifest.version)

@@ -1,0 +1,86 @@
+"""The tasks of train. A dataset that keeps its tokenizer runs none of them."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from prefect import task
+
+from tokenmill.format.manifest import Manifest
+from tokenmill.jobs.job import Job
+from tokenmill.jobs.runner import JobTask
+from tokenmill.pipeline.build import Build
+from tokenmill.selectors.selector import Selection
+from tokenmill.stages.train import (
+    BuildTokenizer,
+    CountWordsJob,
+    LearnMergesJob,
+    LoadTokenizerJob,
+    TokenizerRef,
+    TrainOnSampleJob,
+    open_checked,
+    plan_training,
+    plan_word_counts,
+    require_same_ids,
+    reuse_published,
+    tokenizer_key,
+)
+from tokenmill.store.store import Blob, Store
+from tokenmill.tasks.states import JOB_OPTIONS, run_job
+
+R = TypeVar("R")
+
+
+@task(**JOB_OPTIONS)
+def load_tokenizer(job: LoadTokenizerJob, store: Store) -> TokenizerRef:
+    """Loads a tokenizer from a file, a URL, the Hub or another dataset."""
+    return run_job(job, store)
+
+
+@task(**JOB_OPTIONS)
+def train_on_sample(job: TrainOnSampleJob, store: Store) -> TokenizerRef:
+    """Trains a tokenizer on a small sample, or with a split pattern of the user's own."""
+    return run_job(job, store)
+
+
+@task(**JOB_OPTIONS)
+def count_words(job: CountWordsJob, store: Store) -> Blob:
+    """Counts the words in one part of a large sample."""
+    return run_job(job, store)
+
+
+@task(**JOB_OPTIONS)
+def learn_merges(job: LearnMergesJob, store: Store) -> TokenizerRef:
+    """Learns a tokenizer's merges from the counted words."""
+    return run_job(job, store)
+
+
+def train(build: Build, selection: Selection, current: Manifest | None) -> BuildTokenizer:
+    """Keeps the current version's tokenizer if its settings stand, and otherwise makes one."""
+    with build.runner.timed("train"):
+        key, dataset = tokenizer_key(build.recipe.tokenizer), build.recipe.name
+        if current is None or current.tokenizer_key != key or build.options.retrain:
+            ref = _make_tokenizer(build, selection)
+        elif kept := reuse_published(build.runner, dataset, current):
+            ref = kept
+        else:
+            ref = _make_tokenizer(build, selection)
+            require_same_ids(build.folder, current, ref)
+        if current and current.tokenizer_sha256 != ref.file.sha256:
+            build.warn(
+                "The tokenizer has changed: models trained on earlier versions have other ids."
+            )
+        return BuildTokenizer(open_checked(build.store, build.recipe, ref), ref, key)
+
+
+def _make_tokenizer(build: Build, selection: Selection) -> TokenizerRef:
+    def fan_out(jobs: Sequence[Job[R]], job_task: JobTask) -> list[R]:
+        return build.runner.map(jobs, job_task, rerun=jobs if build.options.retrain else ())
+
+    settings = build.recipe.tokenizer
+    if settings.load:
+        return fan_out([LoadTokenizerJob(settings)], load_tokenizer)[0]
+    whole = plan_training(selection, settings)
+    if parts := plan_word_counts(whole):
+        word_counts = fan_out(parts, count_words)
+        return fan_out([LearnMergesJob(word_counts, whole.settings)], learn_merges)[0]
+    return fan_out([whole], train_on_sample)[0]

@@ -1,0 +1,25 @@
+"""The tasks of validate: one for each shard that has been written."""
+
+from prefect import task
+
+from tokenmill.pipeline.build import Build
+from tokenmill.stages.encode import EncodedShard
+from tokenmill.stages.validate import ValidateJob, ValidateResult, plan_validation
+from tokenmill.store.store import Blob, Store
+from tokenmill.tasks.states import JOB_OPTIONS, run_job
+
+
+@task(**JOB_OPTIONS)
+def validate_shard(job: ValidateJob, store: Store) -> ValidateResult:
+    """Reads one shard back from the store, and checks every token of it."""
+    return run_job(job, store)
+
+
+def validate(build: Build, shards: list[EncodedShard]) -> dict[Blob, ValidateResult]:
+    """Returns the result for each file of tokens."""
+    with build.runner.timed("validate"):
+        jobs = plan_validation(shards)
+        # An earlier validation says nothing about a file that has just been written again.
+        rewritten = [job for job in jobs if build.runner.has_run(job.shard.job)]
+        results = build.runner.map(jobs, validate_shard, rerun=rewritten)
+    return {job.files.tokens: result for job, result in zip(jobs, results, strict=True)}
