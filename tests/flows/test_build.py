@@ -1,5 +1,7 @@
 """The flow on a real Prefect server, from the command line and from Python."""
 
+import contextlib
+import importlib.metadata
 import json
 import os
 import pty
@@ -19,6 +21,7 @@ import tokenmill
 from support.building import build, recipe_of
 from support.corpora import jsonl, texts, write
 from support.processes import is_alive, wait_for
+from tokenmill.stages.encode import ShardEncoder
 from tokenmill.store.layout import STAGES
 
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
@@ -127,13 +130,17 @@ def test_a_run_shows_its_tasks_artifacts_and_event_and_no_secret(api, store, sit
 
     tasks = wait_for(all_tasks, "the task runs")
     assert {"fetch: {a}|<b>.jsonl", "encode: source-1/train, shard 1"} < tasks.keys()
+    assert {task.task_key.partition("-")[0] for task in tasks.values()} == {
+        *("fetch_files", "extract_files", "run_selector", "train_on_sample", "plan_shards"),
+        *("encode_shard", "validate_shard", "write_version"),
+    }
     upstream = {item.id for item in tasks["validate: source-1/train, shard 1"].task_inputs["job"]}
     assert upstream == {tasks["encode: source-1/train, shard 1"].id}
 
     artifacts = api.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]}))
     named = {artifact.key: artifact.data for artifact in artifacts}
     assert result.version[:12] in named["my-set-summary"]
-    assert "passed" in named["my-set-validation"]
+    assert named["my-set-validation"].startswith("1 shard, each read back")
     assert f"versions/{result.version}.json)" in named["my-set-manifest"]
     assert f"{result.report})" in named["my-set-report"]
     assert [artifact.data for artifact in artifacts if artifact.type == "progress"] == [100] * 8
@@ -153,6 +160,17 @@ def test_a_run_shows_its_tasks_artifacts_and_event_and_no_secret(api, store, sit
         "manifest": f"{store}/datasets/my_set/versions/{result.version}.json",
     }
     assert "s3cret" not in repr([run, tasks, artifacts, api.read_logs()])
+
+
+def test_a_run_whose_shard_fails_validation_reports_no_passed_check(api, store, data, monkeypatch):
+    frame = ShardEncoder._frame
+    monkeypatch.setattr(ShardEncoder, "_frame", lambda *arguments: frame(*arguments)[::-1].copy())
+    with pytest.raises(tokenmill.DatasetError, match="Validation failed"):
+        tokenmill.build(recipe_of(write(data, {"a.jsonl": jsonl(texts(9))})), store=store)
+    run = last_run(api)
+    artifacts = api.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]}))
+    assert (run.state.name, "passed" in repr(artifacts)) == ("Failed", False)
+    assert {artifact.description for artifact in artifacts} >= {"fetch", "encode"}
 
 
 def test_bad_input_gives_one_line_and_the_run_has_the_same_message(api, start, data):
@@ -192,16 +210,16 @@ def test_a_terminal_shows_bars_and_only_verbose_shows_prefect(start, data):
     )
     os.close(theirs)
     shown = b""
-    with pytest.raises(OSError):
+    with contextlib.suppress(OSError):  # Linux ends a terminal's output with an error.
         while chunk := os.read(ours, 65536):
             shown += chunk
-        raise OSError
     os.close(ours)
     assert re.search(r"encode .*kB.*B/s.*\d:\d\d:\d\d", shown.decode())
     assert b"Flow run" not in shown
     assert re.search(
         r"train +[\d,]+ +\d+ +1 .*manifest +/.*manifest.json", process.communicate()[0], re.S
     )
+    assert process.returncode == 0
     assert "Flow run" in start("build", data, "--vocab-size", 300, "-v").communicate()[1]
 
 
@@ -261,28 +279,63 @@ def test_processes_give_the_version_of_threads_even_if_one_is_killed(start, site
 def test_a_stopped_build_leaves_no_process_and_publishes_nothing(
     api, start, site, tmp_path, ending, executor, embedded
 ):
-    site.files["/a.txt"], site.script = b"a", [(503, {"Retry-After": "500"})]
-    process = start(
-        "build",
-        f"{site.url}/a.txt",
-        "--executor",
-        executor,
-        **({"server": None} if embedded else {}),
-    )
-    wait_for(site.downloads, "the download")
+    # The last request before the commit lists the source again. The build is held there, with
+    # every shard written and validated, and may go on once the signal has been sent.
+    site.files["/a.txt"], signalled = b"a", threading.Event()
+    dataset, respond = tmp_path / "tokenmill-store" / "datasets" / "a", site.respond
+    held = threading.Event()
+
+    def hold_before_the_commit(request):
+        if list(dataset.glob("details/*.chunks")):
+            held.set()
+            signalled.wait(120)
+        respond(request)
+
+    site.respond = hold_before_the_commit
+    server = {"server": None} if embedded else {}
+    process = start("build", f"{site.url}/a.txt", "--executor", executor, **server)
+    assert held.wait(180)
     family = psutil.Process(process.pid).children(recursive=True)
     assert len(family) >= 2 * (executor == "processes") + embedded
     process.send_signal(ending)
+    signalled.set()
     _, err = process.communicate(timeout=120)
     wait_for(
         lambda: not any(map(is_alive, family)),
         "its processes to end",
     )
     assert process.returncode not in (0, 2)
-    assert not (tmp_path / "tokenmill-store" / "datasets").exists()
+    assert {path.name for path in dataset.iterdir()} == {"shards", "details"}
     if not embedded:
         assert "Traceback" not in err
         assert last_run(api).state.name in ("Crashed", "Cancelled")
+
+
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_ctrl_c_ends_a_task_that_is_waiting_to_retry(start, site, executor):
+    site.files["/a.txt"], site.script = b"a", [(503, {"Retry-After": "500"})]
+    process = start("build", f"{site.url}/a.txt", "--executor", executor)
+    wait_for(site.downloads, "the download")
+    family = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    assert "Traceback" not in process.communicate(timeout=120)[1]
+    wait_for(lambda: not any(map(is_alive, family)), "its processes to end")
+    assert (process.returncode not in (0, 2), len(site.downloads())) == (True, 1)
+
+
+def test_the_version_is_that_of_the_package(cli):
+    assert cli("--version").out == f"tokenmill {importlib.metadata.version('tokenmill')}\n"
+
+
+def test_the_stages_run_without_prefect(tmp_path):
+    """`plan` goes through the stages from fetch to encode, here with Prefect out of reach."""
+    sources = [{"name": "web", "path": write(tmp_path / "in", {"a.jsonl": jsonl(texts(20))})}]
+    build(tmp_path / "store", sources)
+    write(tmp_path, {"r.json": json.dumps(recipe_of(sources, store="store", framing="bos"))})
+    script = "import sys; sys.modules['prefect'] = None; from tokenmill.cli import main; main()"
+    command = [sys.executable, "-c", script, "plan", tmp_path / "r.json", "--json"]
+    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert (found["encode"]["shards"], found["encode"]["exact"]) == (1, True)
 
 
 def test_commands_that_run_no_flow_do_not_import_prefect(shared):

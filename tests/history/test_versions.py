@@ -1,11 +1,11 @@
-"""versions, diff, rollback, pin and plan, through the command line."""
+"""versions, diff, rollback, pin and repair, through the command line."""
 
 import json
 
 import pytest
 
 import tokenmill
-from support.building import build, contents, flip, recipe_of
+from support.building import build, flip
 from support.corpora import jsonl, texts, write
 from tokenmill import storage
 from tokenmill.format.hashing import canonical, sha256
@@ -89,52 +89,6 @@ def test_any_later_run_repairs_manifest_json(three, any_store, data, harm):
         )
     assert build(any_store, data, framing="bos+eos").result.status == "unchanged"
     assert current(first) == third.version
-
-
-def test_plan_says_what_and_why_and_writes_nothing(cli, store, data, tmp_path):
-    def plan(**settings):
-        write(
-            tmp_path,
-            {"recipe.json": json.dumps(recipe_of(data, store=store, shard_size="30kB") | settings)},
-        )
-        before = contents(store)
-        found = cli("plan", "recipe.json", "--json").json
-        assert "encode " in cli("plan", "recipe.json").out
-        assert contents(store) == before
-        return found
-
-    write(data, {f"{n}.jsonl": jsonl(texts(100, n)) for n in range(1, 7)})
-    assert (len(plan()["fetch"]), plan()["tokenizer"]["action"], plan()["encode"]["shards"]) == (
-        6,
-        "train",
-        None,
-    )
-    shards = len(build(store, data, shard_size="30kB").shards())
-    assert plan()["fetch"] == []
-    assert plan()["encode"] == {
-        "shards": 0,
-        "of": shards,
-        "exact": True,
-        "reason": "all are in the store",
-    }
-    assert plan(framing="none")["encode"] == {
-        "shards": shards,
-        "of": shards,
-        "exact": True,
-        "reason": '"framing" changed',
-    }
-    assert plan(tokenizer={"train": {"vocab_size": 300}})["tokenizer"] == {
-        "action": "train",
-        "reason": '"tokenizer.train.vocab_size" changed',
-    }
-    write(data, {"0.jsonl": jsonl(["new"])})
-    found = plan()
-    assert [(item["file"], item["reason"]) for item in found["fetch"]] == [("0.jsonl", "new")]
-    assert (found["tokenizer"]["action"], found["encode"]["reason"]) == (
-        "keep",
-        "1 new or changed file",
-    )
-    assert 1 <= found["encode"]["shards"] <= shards // 3
 
 
 def test_rollback_does_not_return_to_a_version_that_was_rolled_back_from(

@@ -1,8 +1,8 @@
 """Loading from S3: the cache, what is downloaded, and faults on the way."""
 
-import itertools
 import multiprocessing
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -10,17 +10,13 @@ import pytest
 import tokenmill
 from support.building import build, contents, flip
 from support.corpora import jsonl, texts, write
+from support.loading import inputs, rank_inputs
 from tokenmill.loader.order import StripeLayout, key_of, windows_at
 
 
 @pytest.fixture
 def remote(shared, s3):
     return write(s3, contents(shared.folder))
-
-
-def inputs(split, steps=None, **options):
-    loader = split.loader(512, 16, epochs=1, **options)
-    return np.concatenate([batch.inputs for batch in itertools.islice(loader, steps)])
 
 
 def cached_bytes(folder):
@@ -61,11 +57,6 @@ def test_a_damaged_download_or_cache_file_is_fetched_again(shared, remote, proxy
     assert proxy.faults["flip"] == len(seen) > len(shared.shards())
 
 
-def rank_inputs(url, cache, rank):
-    train = tokenmill.open_dataset(url, cache_dir=cache, cache_size=100_000)["train"]
-    return inputs(train, 12, rank=rank, world_size=2)
-
-
 def test_processes_share_a_small_cache_safely(shared, remote, tmp_path):
     (tmp_path / "not ours").write_text("kept")
     with multiprocessing.get_context("spawn").Pool(2) as pool:
@@ -99,3 +90,9 @@ def test_a_batch_mixes_many_places(gigabytes, page):
     layout = StripeLayout.for_items(gigabytes * 10**9 // 4096, 4096, page)
     batches = windows_at(np.arange(64 * 100), layout, key_of(0)).reshape(100, 64)
     assert min(len(set(batch * 1000 // layout.total)) for batch in batches) >= 24
+
+
+def test_a_job_without_tenacity_reads_and_is_told_that_it_cannot_retry(remote, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tenacity", None)
+    with pytest.warns(UserWarning, match="tenacity is not installed"):
+        assert len(tokenmill.open_dataset(remote)["train"].document(0))

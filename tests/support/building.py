@@ -1,4 +1,4 @@
-"""Runs the flow's stages with no Prefect server, and reads the result without tokenmill's reader."""
+"""Runs the flow's stages with no Prefect server, and reads the result without the loader."""
 
 import json
 import struct

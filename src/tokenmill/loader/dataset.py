@@ -16,6 +16,7 @@ from tokenmill.loader.files import VersionFiles
 from tokenmill.loader.split import Split
 from tokenmill.loader.stream import TokenStream
 from tokenmill.storage import urls
+from tokenmill.storage.retry import warn_if_retries_are_unavailable
 from tokenmill.store.datasets import locate, read_manifest, read_object, version_url
 
 
@@ -91,6 +92,8 @@ def open_dataset(
         cache_size: The most bytes that the cache may hold. A size of 0 turns it off.
     """
     folder, url = locate(where)
+    if not urls.is_local(folder):
+        warn_if_retries_are_unavailable()
     manifest = read_manifest(url)
     if tokenizer_sha256 is not None and tokenizer_sha256.lower() != manifest.tokenizer_sha256:
         raise DatasetError(

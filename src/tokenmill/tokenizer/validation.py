@@ -1,13 +1,16 @@
 """Checks a tokenizer's special tokens against its file and against the recipe."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from tokenmill.display import listed, quoted
 from tokenmill.errors import DatasetError, InputError
 from tokenmill.format.roles import Framing
-from tokenmill.recipe import TokenizerSettings
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.spec import spec_of
+
+if TYPE_CHECKING:  # `verify` needs no recipe, and so does not wait for pyarrow to load.
+    from tokenmill.recipe import TokenizerSettings
 
 
 def misplaced_roles(tokenizer: Tokenizer) -> Iterator[str]:
@@ -21,7 +24,7 @@ def misplaced_roles(tokenizer: Tokenizer) -> Iterator[str]:
             yield f"{role} is declared as id {number}, but {quoted(spelling)} is {found}"
 
 
-def _differences_from_recipe(tokenizer: Tokenizer, settings: TokenizerSettings) -> Iterator[str]:
+def _differences_from_recipe(tokenizer: Tokenizer, settings: "TokenizerSettings") -> Iterator[str]:
     """Yields a clause for each special token that is not as the recipe describes it."""
     special = spec_of(tokenizer.file).special
     for role, spelling in settings.spellings.items():
@@ -34,7 +37,7 @@ def _differences_from_recipe(tokenizer: Tokenizer, settings: TokenizerSettings) 
             yield f"{quoted(token)} has id {special[token]}, not {number}"
 
 
-def check_tokenizer(tokenizer: Tokenizer, settings: TokenizerSettings, framing: Framing) -> None:
+def check_tokenizer(tokenizer: Tokenizer, settings: "TokenizerSettings", framing: Framing) -> None:
     """Raises unless the tokenizer agrees with its file, the recipe and the framing."""
     if problems := [*misplaced_roles(tokenizer), *_differences_from_recipe(tokenizer, settings)]:
         raise DatasetError(
@@ -56,7 +59,7 @@ def _require_framing_roles(tokenizer: Tokenizer, framing: Framing) -> None:
             )
 
 
-def _require_as_expected(tokenizer: Tokenizer, settings: TokenizerSettings) -> None:
+def _require_as_expected(tokenizer: Tokenizer, settings: "TokenizerSettings") -> None:
     """Checks the ids and the hash that the recipe pins under `tokenizer.expect`."""
     ids = tokenizer.special_tokens.ids
     remedy = "Check that this is the right tokenizer, or change tokenizer.expect."

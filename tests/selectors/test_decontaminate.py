@@ -1,0 +1,86 @@
+"""Train documents that overlap evaluation data are found, and no others."""
+
+import json
+import random
+
+import pytest
+
+from support.building import build
+from support.corpora import delimited, jsonl, parquet, texts, write
+from tokenmill import InputError
+
+
+def passage(seed, words=13):
+    return [f"w{seed}x{number}" for number in range(words)]
+
+
+def test_every_planted_passage_is_found_and_nothing_else(store, data, monkeypatch):
+    monkeypatch.setattr("tokenmill.store.blocks.BLOCK_BYTES", 30_000)
+    monkeypatch.setattr("tokenmill.selectors.decontaminate._BATCH_BYTES", 5000)
+    rng, clean = random.Random(0), texts(400)
+    questions = [" ".join(passage(n, 20)) for n in range(60)]
+    write(
+        data / "exam",
+        {"a.csv": delimited(questions[:40]), "b.parquet": parquet([*questions[35:], "too short"])},
+    )
+    planted, near = [], []
+    for n in range(60):
+        words = passage(n, 20)[rng.randrange(8) :][:13]
+        spelled = "".join(
+            rng.choice([w, w.upper()]) + rng.choice([" ", ", ", "\n", " — ", "! "]) for w in words
+        )
+        planted.append(rng.choice(["", clean[n] + " "]) + spelled + rng.choice(["", clean[n + 1]]))
+        near += [
+            " ".join(words[:12]),
+            " ".join([*words[:6], "other", *words[6:]]),
+            " ".join(words)[:-1] + "z",
+        ]
+    near += [
+        " ".join(passage(0, 20)[10:] + passage(1, 20)[:10]),
+        " ".join(passage(2)[:7]),
+        " ".join(passage(2)[7:]),
+    ]
+    documents = clean + near
+    for text in planted:
+        documents.insert(rng.randrange(len(clean)), text)
+    write(data / "corpus", {"a.jsonl": jsonl(documents)})
+
+    built = build(store, data / "corpus", decontaminate={"sources": [str(data / "exam")]})
+    assert built.texts() == clean + near
+    assert built.source["dropped"] == {"contaminated": 60}
+    assert [
+        (o["file"], o["documents"], o["short_records"]) for o in built.manifest["overlaps"]
+    ] == [("a.csv", 40, 0), ("b.parquet", 25, 1)]
+    examples = json.loads(built.read(built.manifest["examples_path"]))
+    assert [example["evaluation_file"] for example in examples] == ["a.csv"] * 3 + ["b.parquet"] * 3
+    assert all(e["text"][0] in "wW" and e["text"] in documents[e["record"] - 1] for e in examples)
+
+
+@pytest.mark.parametrize(
+    ("question", "document"),
+    [
+        ("Don't stop Éric", "dont STOP, éric"),
+        ("ΟΔΟΣ один два", "οδος Один два"),
+        ("東京都", "昨日、東京都へ"),
+        ("it’s a b", "it's_a_b"),
+    ],
+)
+def test_overlap_can_be_only_counted_and_spares_held_out_text(store, data, question, document):
+    write(data, {"exam.txt": question, "a.jsonl": jsonl([document, "clean"]), "held.txt": question})
+    sources = [data / "a.jsonl", {"path": str(data / "held.txt"), "split": "test"}]
+    built = build(
+        store,
+        sources,
+        decontaminate={"sources": [str(data / "exam.txt")], "words": 3, "action": "count"},
+    )
+    assert (built.texts(), built.texts("test")) == ([document, "clean"], [question])
+    assert (built.source["counted"], built.manifest["overlaps"][0]["documents"]) == (
+        {"contaminated": 1},
+        1,
+    )
+
+
+def test_no_evaluation_record_is_skipped(store, data, tmp_path):
+    screening = {"sources": [write(tmp_path / "evals", {"a.jsonl": jsonl(["a"]) + b"{"})]}
+    with pytest.raises(InputError, match=r"a.jsonl, line 2: .*This is evaluation data"):
+        build(store, write(data, {"a.txt": "a"}), decontaminate=screening, max_bad_records=9)
