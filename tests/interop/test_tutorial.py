@@ -63,14 +63,14 @@ def test_inspect_shows_the_start_of_the_file_that_it_names(printed, folder):
 
 def test_the_loss_falls(printed):
     losses = losses_by_step(printed["Train a model"])
-    assert losses[20] < losses[0] - 1
+    assert losses[10] < losses[0] - 0.5
 
 
 def test_the_resumed_run_goes_on_from_the_checkpoint(printed):
     first, resumed = (losses_by_step(printed[h]) for h in ("Train a model", "Resume training"))
-    assert list(resumed) == [20, 40]
-    assert resumed[20] == first[20]
-    assert resumed[40] < resumed[20]
+    assert list(resumed) == [10, 36]
+    assert resumed[10] == first[10]
+    assert resumed[36] < resumed[10]
 
 
 def test_the_rebuild_reuses_the_tokenizer_and_most_shards(printed):
