@@ -72,6 +72,9 @@ def with_layout(spec: ReadSpec, stream: ByteStream) -> ReadSpec:
 
 def find_header(head: bytes, settings: ReadSettings) -> TopRow | None:
     """Returns the row that names the text's column. A title or a value may be such a word too."""
+    lowered = head.decode(errors="replace").lower().replace('"', "")
+    if not any(name.lower().replace('"', "") in lowered for name in _wanted_names(settings)):
+        return None  # This spares nearly every plain text file the search below.
     naming = [found for found in _candidates(head, settings) if _text_names(found.row, settings)]
     title_lines = {found.row.line for found in naming if _is_title(found, settings)}
     for candidate in naming:
@@ -120,9 +123,13 @@ def _below_comments(rows: list[TopRow], settings: ReadSettings) -> list[TopRow]:
     return rest if any(columns & _text_columns(row, settings) for row in comments) else rows
 
 
+def _wanted_names(settings: ReadSettings) -> tuple[str, ...]:
+    return (settings.text_field,) if settings.text_field else USUAL_FIELDS
+
+
 def _text_names(row: TopRow, settings: ReadSettings) -> dict[str, bool]:
     """Maps the cells that could name the text's column to whether their letter case fits too."""
-    wanted = [settings.text_field] if settings.text_field else USUAL_FIELDS
+    wanted = _wanted_names(settings)
     folded = [name.lower() for name in wanted]
     return {name: name in wanted for name in row.cells if name.lower() in folded}
 
