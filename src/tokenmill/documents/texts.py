@@ -36,7 +36,8 @@ def buffers(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """Returns the bytes of all documents, uncopied, and where each starts and the last ends."""
     _, offsets, data = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
-    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+    start, stop = int(bounds[0]), int(bounds[-1])
+    return np.frombuffer(data or b"", np.uint8, stop - start, start), bounds - start
 
 
 def batches(texts: Texts, size: int) -> Iterator[Texts]:

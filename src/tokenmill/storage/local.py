@@ -3,8 +3,8 @@
 import fcntl
 import os
 import re
+import secrets
 import stat as file_modes
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
@@ -18,8 +18,7 @@ _READ_SIZE = 4 << 20
 
 def draft_path(folder: str) -> str:
     """Returns a new hidden name in `folder`, under which a file can be written and then renamed."""
-    os.makedirs(folder, exist_ok=True)
-    return os.path.join(folder, f".tokenmill-{uuid.uuid4().hex}.tmp")
+    return f"{folder}/.tokenmill-{secrets.token_hex(16)}.tmp"
 
 
 @contextmanager
@@ -94,7 +93,11 @@ class LocalBackend:
                 yield chunk
 
     def open_draft(self, folder: str) -> BinaryIO:
-        return open(draft_path(folder), "xb+")
+        try:
+            return open(draft_path(folder), "xb+")
+        except FileNotFoundError:
+            os.makedirs(folder, exist_ok=True)
+            return open(draft_path(folder), "xb+")
 
     def commit_draft(self, file: BinaryIO, url: str, durable: bool) -> None:
         if durable:

@@ -226,6 +226,7 @@ class Draft:
         self._backend = _writable(folder)
         self._file = with_retries("write to", folder, lambda: self._backend.open_draft(folder))
         self._hash = hashlib.sha256()
+        self._is_committed = False
         self.size = 0
 
     @property
@@ -240,11 +241,12 @@ class Draft:
         """Makes the file appear at `url`, which lies in the draft's folder."""
         with_retries("write", url, self._file.flush)
         with_retries("write", url, lambda: self._backend.commit_draft(self._file, url, durable))
+        self._is_committed = True
 
     def discard(self) -> None:
         with suppress(OSError):  # Closing flushes, which fails again on a full disk.
             self._file.close()
-        if isinstance(self._backend, LocalBackend):
+        if isinstance(self._backend, LocalBackend) and not self._is_committed:
             self._backend.remove(self._file.name)
 
 

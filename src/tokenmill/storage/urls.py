@@ -11,6 +11,8 @@ Location = str | os.PathLike[str]
 
 def scheme(url: str) -> str:
     """Returns the scheme in lower case, or an empty string for a local path."""
+    if url.startswith("/"):  # This is asked several times for each small file.
+        return ""
     found = _SCHEME.match(url)
     return found[1].lower() if found else ""
 
