@@ -72,7 +72,7 @@ def download(
 ) -> Iterator[bytes]:
     """Yields a file's bytes from `start` on, even if the server ignores ranges."""
     if start:
-        headers = {**headers, "range": f"bytes={start}-"}
+        headers = {**headers, "Range": f"bytes={start}-"}
     with closing(_request("GET", url, headers, trust_redirects)) as response:
         skip = 0 if response.status_code == 206 else start
         for chunk in response.iter_raw():
@@ -103,7 +103,7 @@ class WebBackend:
     def read(self, url: str, start: int, stop: int | None) -> bytes:
         if stop is None:
             return b"".join(download(url, start, {}))
-        with closing(_request("GET", url, {"range": f"bytes={start}-{stop - 1}"})) as response:
+        with closing(_request("GET", url, {"Range": f"bytes={start}-{stop - 1}"})) as response:
             data = b"".join(response.iter_raw())
         return data if response.status_code == 206 else data[start:stop]
 
