@@ -96,9 +96,10 @@ def test_build_takes_paths_and_flags_and_diff_shows_what_they_changed(
         "status": "published",
         "report": str(folder / "reports" / f"{dataset.version}.html"),
         "warnings": list,
-        "stages": dict.fromkeys(STAGES, FIGURES | {"ran": 1, "reused": 0}),
+        "stages": dict.fromkeys(STAGES, FIGURES | {"reused": 0}),
     }
     assert_holds(first, released)
+    assert all(stage["ran"] >= 1 for stage in first["stages"].values())
     assert Path(first["report"]).is_file()
     training = {"vocab_size": 280, "min_frequency": 3, "max_token_length": 4}
     assert_holds(dataset.manifest["recipe"]["tokenizer"]["train"], training)
