@@ -1,6 +1,5 @@
 """The build-dataset flow, and train-tokenizer, which stops after train."""
 
-import itertools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,9 +8,8 @@ from prefect import flow
 from tokenmill import storage
 from tokenmill.errors import RestartBuild
 from tokenmill.history.leases import Lease, lease
-from tokenmill.pipeline.accounts import require_few_bad_records
 from tokenmill.pipeline.assemble import assemble
-from tokenmill.pipeline.build import Build, BuildOptions, prepare_restart
+from tokenmill.pipeline.build import Build, BuildOptions, Restarts
 from tokenmill.pipeline.commit import Outcome, read_state
 from tokenmill.pipeline.repair import Repair
 from tokenmill.pipeline.result import BuildResult, TokenizerResult, build_result, tokenizer_result
@@ -20,7 +18,7 @@ from tokenmill.sources.corpus import Corpus
 from tokenmill.storage import access, urls
 from tokenmill.tasks.artifacts import announce_build, announce_tokenizer
 from tokenmill.tasks.encode import encode
-from tokenmill.tasks.extract import extract
+from tokenmill.tasks.extract import check_extracted, extract
 from tokenmill.tasks.fetch import fetch, list_sources
 from tokenmill.tasks.parameters import open_build, require_absolute
 from tokenmill.tasks.publish import publish
@@ -52,13 +50,13 @@ def read_corpus(build: Build) -> Corpus:
     while cursors := corpus.unfinished():
         raw_files = fetch(build, cursors)
         extract(build, cursors, raw_files)
-    require_few_bad_records(build, corpus.sources())
+    check_extracted(build, corpus)
     return corpus
 
 
 def run_with_restarts(build: Build, stages: Callable[[Build, Lease, Repair], R]) -> R:
     """Runs the stages under a lease, and again whenever the store changes beneath them."""
-    repair, attempts = Repair(build), itertools.count(1)
+    repair, restarts = Repair(build), Restarts(build)
     while True:
         try:
             with lease(build.store.url, build.recipe.name) as held:
@@ -67,7 +65,7 @@ def run_with_restarts(build: Build, stages: Callable[[Build, Lease, Repair], R])
                 repair.report_what_is_left()
                 return result
         except RestartBuild as reason:
-            prepare_restart(build, reason, next(attempts))
+            restarts.prepare(reason)
 
 
 def stages_up_to_train(build: Build, held: Lease, repair: Repair) -> Tokenizer:

@@ -2,9 +2,10 @@
 
 from prefect import task
 
+from tokenmill.pipeline.accounts import require_few_bad_records
 from tokenmill.pipeline.build import Build
-from tokenmill.sources.corpus import ExtractResult, RawFile, SourceCursor
-from tokenmill.stages.extract import ExtractJob, collect_extracted, plan_extract
+from tokenmill.sources.corpus import Corpus, ExtractResult, RawFile, SourceCursor
+from tokenmill.stages.extract import ExtractJob, collect_extracted, plan_extract, reading_warnings
 from tokenmill.store.store import Store
 from tokenmill.tasks.states import JOB_OPTIONS, run_job
 
@@ -20,4 +21,11 @@ def extract(build: Build, cursors: list[SourceCursor], fetched: list[list[RawFil
     with build.runner.timed("extract"):
         wave = [plan_extract(build.recipe, *pair) for pair in zip(cursors, fetched, strict=True)]
         results = build.runner.map([job for source in wave for job in source.jobs], extract_files)
-        collect_extracted(wave, results, build.warn)
+        collect_extracted(wave, results)
+
+
+def check_extracted(build: Build, corpus: Corpus) -> None:
+    """Warns of the guesses that reading took, and refuses too many bad records."""
+    for warning in reading_warnings(corpus):
+        build.warn(warning)
+    require_few_bad_records(build, corpus.sources())

@@ -3,7 +3,7 @@
 from prefect import task
 
 from tokenmill.history.leases import Lease
-from tokenmill.pipeline import commit
+from tokenmill.pipeline import commit, guards
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.repair import Repair
 from tokenmill.sources.corpus import Corpus
@@ -36,10 +36,11 @@ def publish(
             _write(build, version)  # A repair mends its version even if the dataset is held.
         if held := commit.held_outcome(build, before, version.manifest):
             return held
-        if before.manifest and not build.options.allow_shrink:
-            commit.require_no_shrinking(build, before.manifest, version.manifest)
+        if before.manifest:
+            guards.check_shrinking(build, corpus.listings, before.manifest, version.manifest)
+            guards.check_kept_tokenizer(build, before.manifest, version.manifest)
         _write(build, version)
-        return commit.commit(build, lease, before, version.manifest)
+        return commit.commit(build, lease, corpus.listings, before, version.manifest)
 
 
 def _write(build: Build, version: NewVersion) -> None:

@@ -122,6 +122,23 @@ def read(tmp_path_factory):
 
 
 @pytest.fixture
+def warned(tmp_path_factory):
+    """Gives the documents of some files, and the warnings that reading them gives as one text."""
+
+    def documents_and_warnings(files, path="", **source):
+        folder = tmp_path_factory.mktemp("warned")
+        source = {
+            "name": "web",
+            "path": f"{corpora.write(folder / 'data', files)}/{path}",
+            **source,
+        }
+        run = building.new_build(folder / "store", building.recipe_of(source))
+        return building.read_texts(run), " ".join(run.warnings)
+
+    return documents_and_warnings
+
+
+@pytest.fixture
 def site():
     with web.Files() as server:
         yield server

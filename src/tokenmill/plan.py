@@ -72,7 +72,7 @@ def plan(recipe: Recipe, store: Store, retrain: bool = False, refresh: bool = Fa
                 break
             extractions = [plan_extract(recipe, s.cursor, s.raw_files([])) for s in wave]
             results = build.runner.map([job for source in extractions for job in source.jobs])
-            collect_extracted(extractions, results, build.warn)
+            collect_extracted(extractions, results)
         if current and tokenizer.action == "keep" and not fetches:
             counts = _count_encode_jobs(build, corpus, current)
 

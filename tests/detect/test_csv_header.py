@@ -2,6 +2,8 @@
 
 import pytest
 
+from support.building import build
+from support.corpora import write
 from tokenmill import InputError
 
 
@@ -69,3 +71,49 @@ def test_a_header_that_looks_like_a_title_can_be_named(read):
 def test_a_spreadsheet_saved_as_unicode_text(read):
     content = "Doc ID\tText\tScore\r\n1\té\t3\r\n2\tb\t4\r\n"
     assert read("a.txt", content.encode("utf-16")) == ["é", "b"]
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t", ";"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"], ids=repr)
+def test_without_a_header_columns_have_numbers_and_no_row_is_lost(read, delimiter, end):
+    rows = [(1, "story", '"One, two."'), (2, "job", "three"), (1, "story", '"One, two."')]
+    content = "".join(delimiter.join(map(str, row)) + end for row in rows)
+    with pytest.raises(InputError, match="`header: false`"):
+        read("a.csv", content)
+    assert read("a.csv", content, header=False, text_field=3) == ["One, two.", "three", "One, two."]
+    where = [{"field": "1", "value": 2}]
+    assert read("a.txt", content, header=False, text_field="3", where=where) == ["three"]
+
+
+def test_a_doubtful_delimiter_or_column_is_named(read):
+    with pytest.raises(InputError, match=r'any of ",", ";". Set `delimiter`'):
+        read("a.csv", "1,a;b\n2,c;d\n", header=False, text_field=2)
+    with pytest.raises(InputError, match="`documents: line`"):
+        read("a.csv", "One, two\nthree\n", header=False)
+    with pytest.raises(InputError, match=r'it has "1", "2"'):
+        read("a.csv", "1,a\n2,b\n", header=False)
+
+
+@pytest.mark.parametrize(
+    ("files", "source", "warning"),
+    [
+        ({"a.csv": "Notes\nid,text\n1,a\n"}, {}, "passes over 1 row above it"),
+        ({"a.csv": "7,text,x\n8,a,y\n"}, {}, "line 1 is taken for the header, but it looks like"),
+        ({"a.csv": "7,b\n8,a\n"}, {"text_field": "b"}, "looks like the rows below it"),
+    ],
+)
+def test_a_row_that_is_passed_over_is_warned_of_until_the_header_is_confirmed(
+    warned, files, source, warning
+):
+    assert warning in warned(files, **source)[1]
+    assert warned(files, header=True, **source) == (["a"], "")
+
+
+def test_confirming_a_default_changes_no_version(store, data):
+    write(data, {"a.csv": "id,text\n1,a\n"})
+    confirmed = {"path": str(data), "header": True, "quoting": True}
+    assert build(store, data).version == build(store, confirmed).version
+
+
+def test_plain_text_that_is_taken_for_csv_is_warned_of(warned):
+    assert "it is read as CSV" in warned({"a.txt": "mind,body,spirit\na,b,c\n"})[1]

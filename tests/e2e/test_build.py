@@ -262,7 +262,9 @@ def test_a_source_that_lost_half_is_refused(store, data):
 def test_a_source_may_shrink_with_its_settings(store, data, smaller):
     build(store, write(data, {f"{n}.jsonl": jsonl(texts(20, n)) for n in range(3)}))
     source = smaller | {"path": str(data / smaller.get("path", ""))}
-    assert build(store, source).result.status == "published"
+    result = build(store, source).result
+    assert result.status == "published"
+    assert "where the last version had 60" in result.warnings[0]
 
 
 def test_a_source_that_grows_during_the_build_is_not_published(store, data):

@@ -3,7 +3,7 @@
 import pytest
 
 from support.building import build
-from support.corpora import write
+from support.corpora import delimited, write
 from tokenmill import InputError
 
 
@@ -29,3 +29,51 @@ def test_csv_faults_name_their_line(read):
     with pytest.raises(InputError, match=r"line 2: .*`quoting: false`"):
         read("a.tsv", 'id\ttext\n1\t"Hi," he said\n')
     assert read("a.tsv", 'id\ttext\n1\t"Hi," he said\n', quoting=False) == ['"Hi," he said']
+
+
+STRAY = ['"Stop, he said.', "Nobody did.", 'It was over."', "The end."]
+
+
+@pytest.mark.parametrize("row", ["{n}\t{text}", "{text}\t{n}", "pos\t{text}\t{n}"])
+def test_rows_that_stray_quotes_would_join_are_refused(read, row):
+    header = row.format(n="id", text="text").replace("pos", "label")
+    content = "\n".join([header, *(row.format(n=n, text=t) for n, t in enumerate(STRAY))])
+    with pytest.raises(InputError, match=r"line 2: a quote joins 3 lines.*`quoting: false`"):
+        read("a.tsv", content, max_bad_records=9)
+    assert read("a.tsv", content, quoting=False) == STRAY
+    assert len(read("a.tsv", content, quoting=True)) == 2
+
+
+@pytest.mark.parametrize("text", ["Hello\nworld, again", "def f():\n\treturn 1", "a\n\nb", 'a "b"'])
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_a_quoted_text_of_several_lines_raises_no_doubt(warned, text, delimiter):
+    assert warned({"a.csv": delimited([text, "z"], delimiter)}) == ([text, "z"], "")
+
+
+def test_quotes_that_are_used_in_two_ways_are_warned_of(warned):
+    files = {"a.tsv": 'text\nShe said "no" twice\n"Yes\nor no."\n'}
+    assert "quotes may be lost and rows joined" in warned(files)[1]
+    assert warned(files, quoting=True)[1] == ""
+
+
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [
+        (r'"a \"b\" c"', 'a "b" c'),
+        (r'"a \"b\""', 'a "b"'),
+        (r'"a \", b"', 'a ", b'),
+        (r'"C:\\new \"x\" \d"', r'C:\new "x" \d'),
+    ],
+)
+def test_backslash_escapes_are_named_and_then_read(read, written, text):
+    content = f"id,text\n1,{written}\n2,z\n"
+    with pytest.raises(InputError, match=r"line 2: .*`escape: backslash`"):
+        read("a.csv", content, max_bad_records=9)
+    assert read("a.csv", content, escape="backslash") == [text, "z"]
+
+
+def test_backslashes_outside_quotes(warned):
+    assert "`escape: backslash`" in warned({"a.csv": 'id,text\n1,a \\"b\\" c\n'})[1]
+    assert warned({"a.csv": 'id,text\n1,"C:\\"\n2,"a\\""b"\n'}) == (["C:\\", 'a\\"b'], "")
+    dump = {"a.tsv": 'id\ttext\n1\ta\\nb\\t"c"\\\\\n2\td\\\ne\n'}
+    assert warned(dump, escape="backslash", quoting=False)[0] == ['a\nb\t"c"\\', "d\ne"]

@@ -10,6 +10,7 @@ from support.fuzzing import damaged
 from tokenmill import InputError
 from tokenmill.readers.stream import ByteStream, split_at, without_crlf
 from tokenmill.sources.model import DocumentSettings
+from tokenmill.sources.notes import ReadingNotes
 from tokenmill.sources.reading import DocumentReader
 
 ROWS = ["one", 'two, "é"\n', "three"]
@@ -29,7 +30,8 @@ FILES = {
 
 def documents(name, content):
     stream = ByteStream.from_file(io.BytesIO(content))
-    for part in DocumentReader(DocumentSettings()).read(stream, name, len(content)):
+    reader = DocumentReader(DocumentSettings(), True, ReadingNotes())
+    for part in reader.read(stream, name, name, len(content), 0):
         for batch in part.batches:
             assert min(batch.records, default=1) >= 1
             yield from (text.decode() for text in batch.texts.to_pylist())

@@ -61,7 +61,7 @@ def test_records_may_follow_one_another_over_several_lines(read):
             r'no field "text" \(it has "content", "url"\). Set text_field',
         ),
         (b'{"text": 1.5}', '"text" is a number, not text'),
-        (b'{"text": ["a"]}', '"text" is a list, not text'),
+        (b'{"text": ["a", 1]}', '"text" is a list, not text'),
         (b"7", "the record is a number, not an object"),
         (b'{"text": "caf\xe9"}', "the text is not valid UTF-8. Set `encoding`"),
         (
@@ -76,3 +76,38 @@ def test_a_bad_record_names_its_line_and_can_be_skipped(read, line, cause):
     with pytest.raises(InputError, match=f"^a.jsonl, line 3: {cause}.*max_bad_records"):
         read("a.jsonl", content)
     assert read("a.jsonl", content, max_bad_records=1) == ["before", "after"]
+
+
+@pytest.mark.parametrize(
+    ("content", "source"),
+    [
+        ({"n": [1], "data": [{"text": "a"}, {"text": "b"}], "z": {}}, {"records": "data"}),
+        ({"r": {"docs": [{"t": "a"}, {"t": "b"}]}}, {"records": "r.docs", "text_field": "t"}),
+        ({"r.docs": ["a", "b"]}, {"records": "r.docs"}),
+        ({"d": [{"p": [{"text": "a"}]}, {"p": []}, {"p": [{"text": "b"}]}]}, {"records": "d.p"}),
+        ([{"d": [{"text": "a"}]}, {"d": [{"text": "b"}]}], {"records": "d"}),
+    ],
+)
+@pytest.mark.parametrize("indent", [None, 1])
+def test_records_are_read_out_of_a_wrapper(read, monkeypatch, content, source, indent):
+    monkeypatch.setattr("tokenmill.readers.stream.CHUNK_BYTES", 3)
+    monkeypatch.setattr("tokenmill.readers.json_values.CHUNK_BYTES", 3)
+    assert read("a.json", json.dumps(content, indent=indent), **source) == ["a", "b"]
+
+
+def test_a_wrapper_may_be_larger_than_a_record(read, monkeypatch):
+    monkeypatch.setattr("tokenmill.readers.json_values.MAX_RECORD_BYTES", 500)
+    monkeypatch.setattr("tokenmill.readers.stream.CHUNK_BYTES", 50)
+    content = json.dumps({"data": [{"text": "a"}] * 200})
+    assert read("a.json", content, records="data") == ["a"] * 200
+
+
+def test_a_wrong_or_cut_wrapper_is_named(read):
+    content = '{"data": [{"text": "a"}], "version": 1}'
+    with pytest.raises(InputError, match=r'no field "rows" \(it has "data", "version"\)'):
+        read("a.json", content, records="rows")
+    for size in (12, 24, 25, len(content) - 1):
+        with pytest.raises(InputError, match="cut off or malformed"):
+            read("a.json", content[:size], records="data", max_bad_records=9)
+    with pytest.raises(InputError, match="`records` is for JSON, and this is csv"):
+        read("a.csv", "text\na", records="data")

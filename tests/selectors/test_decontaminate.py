@@ -84,3 +84,16 @@ def test_no_evaluation_record_is_skipped(store, data, tmp_path):
     screening = {"sources": [write(tmp_path / "evals", {"a.jsonl": jsonl(["a"]) + b"{"})]}
     with pytest.raises(InputError, match=r"a.jsonl, line 2: .*This is evaluation data"):
         build(store, write(data, {"a.txt": "a"}), decontaminate=screening, max_bad_records=9)
+
+
+@pytest.mark.parametrize(
+    ("limits", "kept"),
+    [({"min_length": 6}, ["a b c", "z"]), ({"max_length": 5}, ["dd ee ff", "z"])],
+)
+def test_the_lengths_of_an_evaluation_source_choose_what_is_looked_for(store, data, limits, kept):
+    write(data, {"a.jsonl": jsonl(["a b c", "dd ee ff", "z"]), "e": jsonl(["a b c", "dd ee ff"])})
+    screening = {"sources": [{"path": str(data / "e"), **limits}], "words": 3}
+    assert build(store, data / "a.jsonl", decontaminate=screening).texts() == kept
+    screening["sources"][0] = {"path": str(data / "e"), "min_length": 99}
+    with pytest.raises(InputError, match="No evaluation record lies within min_length"):
+        build(store, data / "a.jsonl", decontaminate=screening)

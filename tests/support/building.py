@@ -108,7 +108,10 @@ def build(store, sources, **settings):
 
 def extracted(store, source, **settings):
     """The documents that a source gives, before any tokenizer sees them."""
-    run = new_build(store, recipe_of(source, **settings))
+    return read_texts(new_build(store, recipe_of(source, **settings)))
+
+
+def read_texts(run):
     blocks = [part.block for source in read_corpus(run).sources() for part in source.blocks]
     return [text.decode() for block in blocks for text in block.read_texts(run.store).to_pylist()]
 

@@ -1,13 +1,14 @@
 """The commands that take a recipe: init, plan, build and train-tokenizer."""
 
 import os
+import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from tokenmill.cli.options import Json, Store
 from tokenmill.cli.output import progress_bars, say, say_json, say_summary, warn
-from tokenmill.display import byte_size, counted, listed
+from tokenmill.display import byte_size, counted, listed, quoted
 from tokenmill.errors import UsageError
 from tokenmill.service import NO_TELEMETRY
 
@@ -42,18 +43,38 @@ def init(
     output: Annotated[
         str, Option(help="Where to write it; - for standard output.")
     ] = "recipe.yaml",
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A key for every source, as in encoding=cp1252."),
+    ] = None,
 ) -> None:
     """Look at some data, and write a commented recipe for it."""
     from tokenmill import storage
-    from tokenmill.scaffold import recipe_for
+    from tokenmill.recipe.loading import parse
+    from tokenmill.scaffold import draft_recipe
     from tokenmill.storage import urls
 
-    if output == "-":
-        print(recipe_for(paths, None), end="")
-        return
-    if storage.stat(url := urls.absolute(output)):
+    given = {}
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise UsageError(
+                f"--set takes KEY=VALUE, as in encoding=cp1252, not {quoted(setting)}."
+            )
+        # A lone comma, bar or tab is a delimiter, which YAML would take for its own syntax.
+        is_plain = len(value) == 1 and not value.isdigit()
+        given[key] = value if is_plain else parse(value.encode(errors="replace"), f"--set {key}")
+    url = None if output == "-" else urls.absolute(output)
+    if url and storage.stat(url):
         raise UsageError(f"{output} exists. Remove it, or give another --output.")
-    storage.write(url, recipe_for(paths, url).encode())
+    recipe = draft_recipe(paths, url, given)
+    if url is None:
+        print(recipe.text, end="")
+        print(*recipe.report, sep="\n", file=sys.stderr)
+        return
+    storage.write(url, recipe.text.encode())
+    for line in recipe.report:
+        say(line)
     say(f"Wrote {output}. Read it, then run: tokenmill build {output}")
 
 

@@ -7,15 +7,10 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from tokenmill.detect.text_field import USUAL_FIELDS, NoTextField, choose_text_field
+from tokenmill.detect.text_field import USUAL_FIELDS
 from tokenmill.readers.csv import dialect
-from tokenmill.readers.reader import FieldSample
-from tokenmill.readers.spec import CsvLayout, ReadSettings, ReadSpec
-from tokenmill.readers.stream import ByteStream, without_crlf
+from tokenmill.readers.spec import ReadSettings
 
-_HEAD_BYTES = 64 << 10
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\ud800"  # A single column is read with this, which decoding never gives.
 _MOST_TITLE_ROWS = 30
@@ -41,38 +36,17 @@ class TopRow(NamedTuple):
         return self.filled == 2 and self.cells[0].endswith(":")
 
 
-class _HeaderCandidate(NamedTuple):
+class HeaderCandidate(NamedTuple):
     above: list[TopRow]
     row: TopRow
     below: list[TopRow]
+    rows_passed_over: int  # These are the rows above it, and any comments.
 
 
-def with_layout(spec: ReadSpec, stream: ByteStream) -> ReadSpec:
-    """Fills in a CSV file's layout and its text's column."""
-    chunks = stream.look_ahead()
-    head = (chunks if spec.settings.keep_crlf else ByteStream(without_crlf(chunks))).peek(
-        _HEAD_BYTES
-    )
-    if not head.strip():
-        return spec
-    header = find_header(head, spec.settings)
-    if header is None:
-        raise _no_header_error(head, spec)
-    # Whatever ends the header ends every row. Cells may hold other line breaks.
-    top = b"".join(head.splitlines(keepends=True)[: header.line])
-    following = head[len(top) :].lstrip(b"\r")[:1]
-    line_end = b"\r" if top.endswith(b"\r") and following not in (b"", b"\n") else b"\n"
-    skipped = top.count(line_end, 0, -1) + 1
-    layout = CsvLayout(header.delimiter, header.cells, header.line, skipped, header.is_spaced)
-    spec = replace(spec, line_end=line_end, csv_layout=layout)
-    if spec.settings.text_field:
-        return spec
-    return choose_text_field(spec, FieldSample(header.cells, []))
-
-
-def find_header(head: bytes, settings: ReadSettings) -> TopRow | None:
+def find_header(head: bytes, settings: ReadSettings) -> HeaderCandidate | None:
     """Returns the row that names the text's column. A title or a value may be such a word too."""
-    lowered = head.decode(errors="replace").lower().replace('"', "")
+    text = head.decode(errors="replace")
+    lowered = text.lower().replace('"', "")
     if not any(name.lower().replace('"', "") in lowered for name in _wanted_names(settings)):
         return None  # This spares nearly every plain text file the search below.
     naming = [found for found in _candidates(head, settings) if _text_names(found.row, settings)]
@@ -80,30 +54,45 @@ def find_header(head: bytes, settings: ReadSettings) -> TopRow | None:
     for candidate in naming:
         if candidate.row.line not in title_lines and not _is_data(candidate):
             if len(candidate.row.cells) > 1:
-                return candidate.row
-            return candidate.row._replace(delimiter=settings.delimiter or _NO_DELIMITER)
+                return candidate
+            delimiter = settings.delimiter or _NO_DELIMITER
+            rows = itertools.islice(_top_rows(text, delimiter, settings), _MOST_TITLE_ROWS)
+            below = [row for row in rows if row.line > candidate.row.line]
+            return candidate._replace(row=candidate.row._replace(delimiter=delimiter), below=below)
     return None
 
 
 def starts_with_header(head: bytes, settings: ReadSettings) -> bool:
     """Says whether the first line is beyond doubt a header: a text column among short names."""
     first, second, *_ = *head[:4096].split(b"\n", 2), b""
-    header = find_header(first[:1024], settings)
-    if header is None or len(header.cells) < 2 or header.is_spaced:
+    found = find_header(first[:1024], settings)
+    if found is None or len(found.row.cells) < 2 or found.row.is_spaced:
         return False
+    header = found.row
     if all(name.replace(".", "_").isidentifier() or not name for name in header.cells):
         return True
     are_short = all(len(name.split()) <= 3 for name in header.cells)
     return are_short and header.delimiter.encode() in second
 
 
-def _candidates(head: bytes, settings: ReadSettings) -> list[_HeaderCandidate]:
+def tables_by_delimiter(head: bytes, settings: ReadSettings) -> list[list[TopRow]]:
+    """Returns the first rows as each possible delimiter cuts them."""
+    text = head.decode(errors="replace")
+    return [
+        list(itertools.islice(_top_rows(text, delimiter, settings), _MOST_TITLE_ROWS))
+        for delimiter in settings.delimiter or _DELIMITERS
+    ]
+
+
+def _candidates(head: bytes, settings: ReadSettings) -> list[HeaderCandidate]:
     """Lists the first rows under each delimiter, from the top, each line's widest reading first."""
-    text, candidates = head.decode(errors="replace"), []
-    for delimiter in settings.delimiter or _DELIMITERS:
-        top = list(itertools.islice(_top_rows(text, delimiter, settings), _MOST_TITLE_ROWS))
+    candidates = []
+    for top in tables_by_delimiter(head, settings):
         rows = _below_comments(top, settings)
-        candidates += [_HeaderCandidate(rows[:n], row, rows[n + 1 :]) for n, row in enumerate(rows)]
+        candidates += [
+            HeaderCandidate(rows[:n], row, rows[n + 1 :], len(top) - len(rows) + n)
+            for n, row in enumerate(rows)
+        ]
     return sorted(candidates, key=lambda found: (found.row.line, -len(found.row.cells)))
 
 
@@ -138,9 +127,9 @@ def _text_columns(row: TopRow, settings: ReadSettings) -> set[tuple[int, str]]:
     return {(row.cells.index(name), name.lower()) for name in _text_names(row, settings)}
 
 
-def _is_title(candidate: _HeaderCandidate, settings: ReadSettings) -> bool:
+def _is_title(candidate: HeaderCandidate, settings: ReadSettings) -> bool:
     """Says whether it is a sparse row above a fuller table, or a label and its value."""
-    _, row, below = candidate
+    row, below = candidate.row, candidate.below
     exact = {name for name, is_exact in _text_names(row, settings).items() if is_exact}
     fuller = [other for other in below if other.filled > row.filled]
     if 2 * len(fuller) > len(below):
@@ -151,9 +140,9 @@ def _is_title(candidate: _HeaderCandidate, settings: ReadSettings) -> bool:
     return row.is_label and not exact
 
 
-def _is_data(candidate: _HeaderCandidate) -> bool:
+def _is_data(candidate: HeaderCandidate) -> bool:
     """Says whether a row above it is as full, so that the table may have begun there."""
-    above, row, _ = candidate
+    above, row = candidate.above, candidate.row
     if row.filled == 1:  # In a single column, only a space tells a title from a name.
         return len(above) > 1 or any(" " not in other.cells[0] for other in above)
     return any(
@@ -162,15 +151,12 @@ def _is_data(candidate: _HeaderCandidate) -> bool:
     )
 
 
-def _no_header_error(head: bytes, spec: ReadSpec) -> NoTextField:
-    """Lists the names in the row that is most likely the header."""
-    candidates = _candidates(head, spec.settings)
-    rows = [found.row for found in candidates if not _is_title(found, spec.settings)]
-    names = next((row.cells for row in rows if len(row.cells) > 1), rows[0].cells if rows else [])
-    cause = spec.missing_field_cause(spec.text_field, names)
-    if doubtful := [found.row for found in candidates if _text_names(found.row, spec.settings)]:
-        cause += (
-            f" If line {doubtful[0].line} is the header, give its name for the text exactly, and "
-            "remove any lines above it."
-        )
-    return NoTextField(cause, names)
+def likeliest_header(
+    head: bytes, settings: ReadSettings
+) -> tuple[HeaderCandidate | None, int | None]:
+    """Returns the likeliest row where no header was found, and any line that names the text."""
+    candidates = _candidates(head, settings)
+    fitting = [found for found in candidates if not _is_title(found, settings)]
+    likeliest = next((found for found in fitting if len(found.row.cells) > 1), None)
+    naming = (found.row.line for found in candidates if _text_names(found.row, settings))
+    return likeliest or next(iter(fitting), None), next(naming, None)

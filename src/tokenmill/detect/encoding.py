@@ -33,8 +33,12 @@ def as_utf8(stream: ByteStream, settings: ReadSettings) -> ByteStream:
 
 def is_binary(head: bytes, encoding: str | None) -> bool:
     """Says whether a file among source code is something other than text."""
-    encoding = _BYTE_ORDER_MARKS.get(_byte_order_mark(head), encoding)
-    return head.startswith(b"%PDF-") or (b"\0" in head and not _is_wide(encoding))
+    return head.startswith(b"%PDF-") or (b"\0" in head and not has_wide_characters(head, encoding))
+
+
+def has_wide_characters(head: bytes, encoding: str | None) -> bool:
+    """Says whether a file is UTF-16 or UTF-32, by its byte-order mark or else by the setting."""
+    return _is_wide(_BYTE_ORDER_MARKS.get(_byte_order_mark(head), encoding))
 
 
 def _byte_order_mark(head: bytes) -> bytes:

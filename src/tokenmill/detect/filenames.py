@@ -8,6 +8,7 @@ import functools
 import re
 from collections.abc import Collection, Mapping
 from typing import Literal
+from urllib.parse import unquote
 
 Hint = Literal["json", "csv", "table", "code", "packed", "archive", ""]
 
@@ -21,6 +22,8 @@ _SUFFIXES: dict[Hint, str] = {
     "js jsx kt lua m mjs ml php pl pm proto py pyi pyx r rb rs s scala sh sql swift ts tsx vue zig",
 }
 _HINTS = {suffix: hint for hint, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+# tokenmill does not undo these, and they may have no signature to be known by.
+COMPRESSIONS_BY_SUFFIX = {"br": "Brotli", "snappy": "Snappy", "lz4": "LZ4", "deflate": "DEFLATE"}
 _PROJECT_FILES = {"package", "package-lock", "tsconfig", "jsconfig", "composer"}
 _LITTER_FOLDER = re.compile(
     r"\.[^.].*|__MACOSX|__pycache__|_temporary|_delta_log|tokenmill-store", re.S
@@ -48,6 +51,36 @@ def hint(name: str) -> Hint:
     if dot and stem and suffix in _HINTS:
         return _HINTS[suffix]
     return "" if plain == name.lower() else "packed"
+
+
+def partitions(name: str) -> dict[str, str | None]:
+    """Returns the columns that folders such as lang=en give the files below them."""
+    if "=" not in name:
+        return {}
+    pairs = (folder.partition("=") for folder in name.split("/")[:-1])
+    return {
+        unquote(column): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for column, equals, value in pairs
+        if equals
+    }
+
+
+def stored_twice(names: Collection[str]) -> list[str]:
+    """Returns files of records whose names differ only in their format or their compression."""
+    seen: dict[str, str] = {}
+    for name in filter(holds_records, names):
+        stem = _COMPRESSED.sub("", name)
+        stem = stem.rpartition(".")[0] if hint(name) != "packed" else stem
+        if seen.setdefault(stem, name) != name:
+            return [seen[stem], name]
+    return []
+
+
+def what_it_suggests(name: str) -> object:
+    """Returns all that reading a file takes from its name."""
+    suffix = name.rpartition(".")[2].lower()
+    compression = suffix if suffix in COMPRESSIONS_BY_SUFFIX else None
+    return hint(name), promises_binary(name), partitions(name), compression
 
 
 def promises_binary(name: str) -> bool:

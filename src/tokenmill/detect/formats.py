@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from tokenmill.detect import csv_header, filenames
-from tokenmill.detect.encoding import as_utf8, is_binary
+from tokenmill.detect import binary, csv_header, filenames
+from tokenmill.detect.csv_layout import with_layout
+from tokenmill.detect.encoding import as_utf8, has_wide_characters, is_binary
 from tokenmill.detect.text_field import choose_text_field
 from tokenmill.display import quoted
+from tokenmill.documents.batch import CsvCell
 from tokenmill.readers import READERS
 from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.json_values import LENIENT_DECODER
@@ -26,43 +28,71 @@ _JSON_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 def detect(
     stream: ByteStream, name: str, settings: ReadSettings, fields: Sequence[str]
 ) -> tuple[ReadSpec, ByteStream]:
-    """Returns how to read a file, and the stream to read. A text format's stream is UTF-8."""
-    spec = ReadSpec(settings=settings, fields=fields, text_field=settings.text_field or "text")
-    head = stream.peek(_SIGNATURE_BYTES)
-    if settings.format == "code":
-        if is_binary(head, settings.encoding):
-            return replace(spec, format="code", is_binary=True), stream
-        return replace(spec, format="code"), as_utf8(stream, settings)
-    if head.startswith(_POINTER_FILES) and len(head) < 1024:
-        raise UnreadableFile("this is a pointer to a file, not the file. Run `git lfs pull`.")
+    """Returns how to read a file, and the stream to read. A text format's stream is UTF-8.
 
+    `name` is the file's path below its source, and then inside any archives.
+    """
+    text_field = settings.text_field or "text"
+    spec = ReadSpec(
+        settings=settings, fields=fields, text_field=text_field, records=settings.records
+    )
+    head = stream.peek(_SIGNATURE_BYTES)
     proven = next((kind for kind, reader in READERS.items() if reader.has_signature(head)), None)
-    if proven and not READERS[proven].is_text:
+    if settings.format == "code":
+        spec = replace(spec, format="code", is_binary=is_binary(head, settings.encoding))
+        if not spec.is_binary:
+            stream = as_utf8(stream, settings)
+    elif proven and not READERS[proven].is_text:
         spec = replace(spec, format=proven)
     else:
-        stream = as_utf8(stream, settings)
-        spec = _text_spec(stream, name, replace(spec, format=proven or settings.format))
+        if proven and (settings.format != "auto" or settings.documents):
+            if settings.format != proven:
+                spec.warn(
+                    f"it is in the format {proven}, and is read as the source's settings say."
+                )
+            proven = None
+        spec, stream = _as_text(stream, name, replace(spec, format=proven or settings.format))
+    if spec.records and spec.format != "json":
+        raise UnreadableFile(f"`records` is for JSON, and this is {spec.format}. Remove that key.")
     if not settings.text_field and (sample := READERS[spec.format].sample_fields(stream, spec)):
         spec = choose_text_field(spec, sample)
-    return spec, stream
+    return _with_partition_values(spec, stream, name), stream
 
 
-def _text_spec(stream: ByteStream, name: str, spec: ReadSpec) -> ReadSpec:
+def _as_text(stream: ByteStream, name: str, spec: ReadSpec) -> tuple[ReadSpec, ByteStream]:
+    settings, raw_head = spec.settings, stream.peek(_SIGNATURE_BYTES)
+    if raw_head.startswith(_POINTER_FILES) and len(raw_head) < 1024:
+        raise UnreadableFile("this is a pointer to a file, not the file. Run `git lfs pull`.")
+    is_wide = has_wide_characters(raw_head, settings.encoding)
+    if not is_wide and (compression := binary.unknown_compression(raw_head, name)):
+        raise UnreadableFile(
+            f"it is compressed with {compression}, which tokenmill does not read. Unpack it, or "
+            "compress it with gzip, zstd, bz2 or xz."
+        )
+    stream = as_utf8(stream, settings)
     head = stream.peek(_HEAD_BYTES)
-    kind = _guess_format(head, name, spec.settings) if spec.format == "auto" else spec.format
+    if not is_wide and (binary_kind := binary.binary_kind(raw_head)):
+        # As one plain text that is not UTF-8, it is a bad record, which a build may skip.
+        is_one_text = settings.format in ("auto", "text") and settings.documents in (None, "file")
+        if is_one_text and not (
+            settings.encoding or filenames.holds_records(name) or binary.is_utf8(head)
+        ):
+            return replace(spec, format="text", binary_kind=binary_kind), stream
+        raise UnreadableFile(f"this is {binary_kind}, not text. Leave it out of the source's path.")
+    kind = _guess_format(head, name, spec) if spec.format == "auto" else spec.format
     if not READERS[kind].is_text:
         start = quoted(head.decode(errors="replace"), 40)
         raise UnreadableFile(f"this is not Parquet or Arrow: it starts with {start}. Get it again.")
     spec = replace(spec, format=kind, line_end=_line_end(head))
     if kind == "json":
-        return replace(spec, json_lines=_is_json_lines(head))
-    if kind == "csv":
-        return csv_header.with_layout(spec, stream)
-    return spec
+        spec = replace(spec, json_lines=_is_json_lines(head))
+    elif kind == "csv":
+        spec = with_layout(spec, stream)
+    return spec, stream
 
 
-def _guess_format(head: bytes, name: str, settings: ReadSettings) -> str:
-    hint = filenames.hint(name)
+def _guess_format(head: bytes, name: str, spec: ReadSpec) -> str:
+    hint, settings = filenames.hint(name), spec.settings
     if settings.documents:
         return "text"
     if _JSON_RECORD.match(head) and hint != "code":
@@ -76,7 +106,15 @@ def _guess_format(head: bytes, name: str, settings: ReadSettings) -> str:
         return "parquet"
     if hint == "archive":
         raise UnreadableFile("this is not a tar or a zip file, or it is damaged. Get it again.")
-    if has_header or (settings.text_field and csv_header.find_header(head, settings)):
+    if settings.header is not None or (
+        settings.text_field and csv_header.find_header(head, settings)
+    ):
+        return "csv"
+    if has_header:
+        spec.warn(
+            "it is read as CSV, since its first line looks like a header. Set `format` to confirm "
+            "or change that."
+        )
         return "csv"
     if settings.text_field and head.strip():
         raise UnreadableFile(
@@ -84,6 +122,24 @@ def _guess_format(head: bytes, name: str, settings: ReadSettings) -> str:
             "Leave the file out of the source's path, or set its format."
         )
     return "code" if hint == "code" else "text"
+
+
+def _with_partition_values(spec: ReadSpec, stream: ByteStream, name: str) -> ReadSpec:
+    """Takes the fields that a file lacks from folders such as lang=en, as Hive does."""
+    values = {key: value for key, value in filenames.partitions(name).items() if key in spec.fields}
+    if values and spec.csv_layout:
+        values = {key: value for key, value in values.items() if key not in spec.csv_layout.names}
+    elif values and (sample := READERS[spec.format].sample_fields(stream, spec)):
+        values = {key: value for key, value in values.items() if key not in sample.names}
+    if not values:
+        return spec
+    return replace(
+        spec,
+        fields=[field for field in spec.fields if field not in values],
+        partition_values={
+            key: None if text is None else CsvCell(text) for key, text in values.items()
+        },
+    )
 
 
 def _line_end(head: bytes) -> bytes:

@@ -18,9 +18,16 @@ def _separator_in(text: bytes) -> bytes | None:
 
 def notice_missing_separator(spec: ReadSpec, batch: DocumentBatch) -> DocumentBatch:
     """Notices a file that is read as one document, and probably holds many."""
-    if spec.format != "text" or spec.settings.documents or not batch:
+    if spec.format not in ("text", "code") or spec.settings.documents or not batch:
         return batch
     text = batch.buffers[0]
+    if spec.format == "code":
+        # A suffix such as .pl or .cs may stand for a language that people speak.
+        if spec.settings.format == "auto" and len(text) > _LONGER_THAN_A_BOOK:
+            spec.warn(
+                "its suffix has it read as one document of code. Set `documents` if it is not."
+            )
+        return batch
     if len(text) > _LONGER_THAN_A_BOOK or _separator_in(text.tobytes()):
         return batch.replace(notices=[*batch.notices, (batch.positions[0], "may_need_separator")])
     return batch

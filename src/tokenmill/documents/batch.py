@@ -20,7 +20,7 @@ TOO_LARGE = (
 
 
 class CsvCell(str):
-    """A field from a CSV file. It has no type, so a filter reads it as the type that it needs."""
+    """A field from CSV or a path. It has no type, so a filter reads it as the one it needs."""
 
 
 class Timestamp(int):

@@ -19,11 +19,12 @@ class DropRecord(Struct, frozen=True, gc=False, omit_defaults=True):
     record: int
     unit: str = "record"  # This says what `record` counts, such as lines or rows.
     cause: str = ""  # For a bad record, this says what is wrong and what to do.
+    detail: str = ""  # An error adds this. Unlike the cause, it is not part of a version.
     excerpt: str = ""
     evaluation_file: int | None = None  # This is the evaluation file that it overlaps.
 
 
-class Ledger(Struct, frozen=True, kw_only=True):
+class Ledger(Struct, frozen=True):
     """Counts drops by their reason, and keeps the first few examples of each."""
 
     dropped: dict[str, int] = {}

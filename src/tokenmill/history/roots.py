@@ -13,6 +13,7 @@ class VersionRoots(Struct, frozen=True):
 
     paths: list[str]  # These files lie outside the dataset's folder. Paths start at the store.
     places: dict[str, str]  # Each source has a hash of its location, which shows if it has moved.
+    patterns: dict[str, str] = {}  # Each also has a hash of how its paths pick files.
 
 
 def _url(store: str, dataset: str, version: str) -> str:

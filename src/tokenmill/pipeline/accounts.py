@@ -58,8 +58,8 @@ def require_few_bad_records(
     count += sum(drop.reason == BAD for shard in shards for drop in shard.result.drops)
     if count > build.recipe.tolerated(sum(source.records_read for source in sources)):
         source, first = next(bad_records(build.store, sources, shards))
-        name = source.files[first.file].name
-        raise too_many_bad_records(name, first, count, build.recipe.max_bad_records)
+        file, allowed = source.files[first.file], build.recipe.max_bad_records
+        raise too_many_bad_records(source.name, file, first, count, allowed)
 
 
 def source_records(

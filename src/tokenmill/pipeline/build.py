@@ -43,12 +43,27 @@ class Build:
             self.warnings.append(message)
 
 
-def prepare_restart(build: Build, reason: RestartBuild, attempt: int) -> None:
-    """Readies a build for another pass over its stages, or gives up after too many."""
-    if attempt == MOST_ATTEMPTS:
-        raise StorageError(f"The build had to start over {attempt} times, and gave up. {reason}")
-    build.warn(str(reason))
-    if isinstance(reason, DamagedBlobError):
-        build.runner.mark_damaged([reason.path])
-    build.runner.restart()
-    time.sleep(random.uniform(0, 0.05 * (attempt - 1)))  # Racing builds so fall out of step.
+class Restarts:
+    """The reasons for which a build has started over."""
+
+    def __init__(self, build: Build) -> None:
+        self._build = build
+        self._reasons: list[str] = []
+
+    def prepare(self, reason: RestartBuild) -> None:
+        """Readies the build for another pass over its stages, unless that cannot help."""
+        if str(reason) in self._reasons:
+            raise StorageError(
+                f"The build started over, and met the same fault again: {reason} Check the "
+                "store's disks or server, and that nothing else changes its files."
+            )
+        self._reasons.append(str(reason))
+        if len(self._reasons) == MOST_ATTEMPTS:
+            raise StorageError(
+                f"The build started over {MOST_ATTEMPTS} times, and gave up. {reason}"
+            )
+        self._build.warn(f"{reason} The build started over.")
+        if isinstance(reason, DamagedBlobError):
+            self._build.runner.mark_damaged([reason.path])
+        self._build.runner.restart()
+        time.sleep(random.uniform(0, 0.05 * len(self._reasons)))  # Racing builds fall out of step.

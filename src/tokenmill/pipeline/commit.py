@@ -2,14 +2,13 @@
 
 from typing import Literal, NamedTuple
 
-from tokenmill.display import byte_size, quoted, redact
-from tokenmill.errors import InputError, RestartBuild
-from tokenmill.format.hashing import key
+from tokenmill.errors import RestartBuild
 from tokenmill.format.manifest import Manifest
 from tokenmill.history import log, roots
 from tokenmill.history.leases import Lease
 from tokenmill.pipeline.build import Build
-from tokenmill.sources.model import Source
+from tokenmill.pipeline.guards import location_hash
+from tokenmill.sources.listing import Listing
 from tokenmill.store import layout
 
 Status = Literal["published", "unchanged", "held"]
@@ -38,7 +37,7 @@ def require_same_head(build: Build, before: DatasetState) -> None:
     if head and head != before.head:
         raise RestartBuild(
             f"During this build, {head.run or 'another run'} made version {head.version[:12]} "
-            f"current ({head.action}). The sources were listed again after that."
+            f"current ({head.action})."
         )
 
 
@@ -55,34 +54,17 @@ def held_outcome(build: Build, before: DatasetState, new: Manifest) -> Outcome |
     return Outcome("held", current)
 
 
-def require_no_shrinking(build: Build, old: Manifest, new: Manifest) -> None:
-    """Refuses a source that has lost over half of its data while its settings stayed the same."""
-    recorded = roots.read(build.store.url, old.name, old.version)
-    before = {record.name: record for record in old.sources}
-    for source, now in zip(build.recipe.sources, new.sources, strict=True):
-        has_moved = recorded and recorded.places.get(source.label) != _location_hash(source)
-        if has_moved or source.settings() not in old.recipe["sources"]:
-            continue
-        was = before[source.label]
-        if 2 * now.text_bytes_read < was.text_bytes_read or 2 * now.records_read < was.records_read:
-            raise InputError(
-                f"Source {quoted(source.label)} has lost more than half: it had "
-                f"{was.records_read:,} records ({byte_size(was.text_bytes_read)}) and now has "
-                f"{now.records_read:,} ({byte_size(now.text_bytes_read)}). Nothing was published. "
-                "If it is complete, build with --allow-shrink."
-            )
-
-
-def _location_hash(source: Source) -> str:
-    return key(redact(str(source.whereabouts())))
-
-
-def commit(build: Build, lease: Lease, before: DatasetState, new: Manifest) -> Outcome:
+def commit(
+    build: Build, lease: Lease, listings: list[Listing], before: DatasetState, new: Manifest
+) -> Outcome:
     """Records what gc must keep for a version that is written, and adds it to the log."""
     datasets = layout.DATASET.folder() + "/"  # The manifest itself names the files in there.
     paths = sorted(path for path in build.runner.roots if not path.startswith(datasets))
-    locations = {source.label: _location_hash(source) for source in build.recipe.sources}
-    roots.write(build.store.url, new.name, new.version, roots.VersionRoots(paths, locations))
+    locations = {source.label: location_hash(source) for source in build.recipe.sources}
+    patterns = {found.source.label: found.pattern for found in listings if not found.is_evaluation}
+    roots.write(
+        build.store.url, new.name, new.version, roots.VersionRoots(paths, locations, patterns)
+    )
     lease.check()
     if before.head and before.head.version == new.version:
         log.sync_current_manifest(build.folder)

@@ -46,7 +46,8 @@ class Repair:
             return None
         self._damaged_versions.append(manifest)
         self._build.runner.mark_damaged(in_dataset(self._build.recipe.name, p) for p in paths)
-        return f"The repair found {counted(len(paths), 'damaged object')} to make again."
+        damage = counted(len(paths), "damaged object")
+        return f"The repair found {damage} to make again in version {manifest.version[:12]}."
 
     def report_what_is_left(self) -> None:
         """Names the damage that this build could not mend, since its recipe gives other objects."""

@@ -1,6 +1,6 @@
 """A reader for each file format. None of them guesses: each follows a `ReadSpec`."""
 
-from tokenmill.readers import arrow, code, csv, json, parquet, text
+from tokenmill.readers import arrow, code, csv, json, parquet, text, wikiextractor
 from tokenmill.readers.reader import Reader
 
 # The keys are the values that a source's `format` takes.
@@ -11,4 +11,5 @@ READERS: dict[str, Reader] = {
     "csv": csv.CsvReader(),
     "text": text.TextReader(),
     "code": code.CodeReader(),
+    "wikiextractor": wikiextractor.WikiExtractorReader(),
 }

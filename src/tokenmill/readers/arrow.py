@@ -20,6 +20,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 class ArrowReader(Reader):
     is_text = False
+    keys = columns.KEYS
 
     def has_signature(self, head: bytes) -> bool:
         return head.startswith((_FILE_SIGNATURE, _STREAM_SIGNATURE))
@@ -28,8 +29,13 @@ class ArrowReader(Reader):
         return "row"
 
     def sample_fields(self, stream: ByteStream, spec: ReadSpec) -> FieldSample:
+        def first_rows(names: list[str]) -> pa.RecordBatch | None:
+            with columns.reporting_damage("Arrow"):
+                return next(tables, None)
+
         with columns.reporting_damage("Arrow"):
-            return columns.fields_of(_open(stream.as_file())[0])
+            schema, tables = _open(stream.as_file())
+            return columns.sample_of(schema, first_rows)
 
     def read(
         self, stream: ByteStream, spec: ReadSpec, origin: FileOrigin

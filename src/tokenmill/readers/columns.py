@@ -1,14 +1,17 @@
 """What the Parquet and Arrow readers share: from a table's columns to batches of documents."""
 
-from collections.abc import Generator, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from tokenmill.display import quoted
 from tokenmill.documents.batch import DocumentBatch, FileOrigin, Timestamp
-from tokenmill.documents.texts import MARK_UNDECODABLE, Texts, texts_of, with_nulls
+from tokenmill.documents.texts import MARK_UNDECODABLE, Texts, buffers, texts_of, with_nulls
 from tokenmill.readers.errors import UnreadableFile, damaged_file
 from tokenmill.readers.reader import BATCH_RECORDS, FieldSample
 from tokenmill.readers.spec import ReadSpec
@@ -16,6 +19,9 @@ from tokenmill.readers.spec import ReadSpec
 # This is a column's name, and then the names of the struct fields below it.
 ColumnPath = list[str]
 
+KEYS = ("text_field", "list_separator")
+BATCH_BYTES = 4 << 20
+SAMPLED_ROWS = 32
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
@@ -27,9 +33,23 @@ def reporting_damage(format_name: str) -> Iterator[None]:
         raise damaged_file(format_name, error) from None
 
 
-def fields_of(schema: pa.Schema) -> FieldSample:
-    types = {".".join(path): kind for path, kind in _leaf_columns(schema)}
-    return FieldSample(list(types), [name for name, kind in types.items() if _is_text(kind)])
+def sample_of(schema: pa.Schema, read: Callable[[list[str]], pa.RecordBatch | None]) -> FieldSample:
+    """Lists a table's fields. `read` gives the first rows of some columns, if they are wanted."""
+    leaves = list(_leaf_columns(schema))
+    types = {".".join(path): kind for path, kind in leaves}
+    paths = [path for path, kind in leaves if _is_text(kind) or "string" in str(kind)]
+
+    def read_records() -> list[dict[str, Any]]:
+        table = read(list({path[0] for path in paths})) if paths else None
+        if table is None or len(set(table.schema.names)) < table.num_columns:
+            return []
+        with reporting_damage("table"):
+            values = [_values(_expanded(_column(table[:SAMPLED_ROWS], path))) for path in paths]
+        return [
+            dict(zip(map(".".join, paths), row, strict=True)) for row in zip(*values, strict=True)
+        ]
+
+    return FieldSample(list(types), [name for name in types if _is_text(types[name])], read_records)
 
 
 def column_paths(schema: pa.Schema, spec: ReadSpec) -> list[ColumnPath]:
@@ -43,7 +63,7 @@ def column_paths(schema: pa.Schema, spec: ReadSpec) -> list[ColumnPath]:
         if [path for path, _ in leaves].count(by_name[name][0]) > 1:
             raise UnreadableFile(f"two columns are named {quoted(name)}. Rename one.")
     kind = by_name[spec.text_field][1]
-    if not (_is_text(kind) or pa.types.is_null(kind)):
+    if not (_is_text(kind) or _is_list_of_strings(kind) or pa.types.is_null(kind)):
         raise UnreadableFile(
             f"column {quoted(spec.text_field)} holds {kind}, not text. Set text_field."
         )
@@ -56,16 +76,47 @@ def document_batches(
     """Yields the rows of Arrow batches as documents, and returns how many there were."""
     count = 0
     for table in tables:
-        for start in range(0, len(table), BATCH_RECORDS):
-            text, *others = (_column(table.slice(start, BATCH_RECORDS), path) for path in paths)
-            texts = _as_bytes(text)
-            if encoding := spec.settings.encoding:
-                texts = _transcoded(texts, encoding, declared_utf8="string" in str(text.type))
+        for text, *others in _slices([_column(table, path) for path in paths]):
+            texts = _texts(text, spec)
             rows = range(count + 1, count + len(texts) + 1)
             fields = dict(zip(spec.fields, map(_values, others), strict=True))
             yield DocumentBatch(origin, texts, rows, rows, fields)
             count += len(texts)
     return count
+
+
+def _slices(columns: list[pa.Array]) -> Iterator[list[pa.Array]]:
+    """Cuts columns into batches by their decoded size, which a dictionary can make enormous."""
+    for first in range(0, len(columns[0]), BATCH_RECORDS):
+        window = [column.slice(first, BATCH_RECORDS) for column in columns]
+        ends = np.cumsum(sum(map(_expanded_lengths, window)))
+        cuts = (np.flatnonzero(np.diff(ends // BATCH_BYTES)) + 1).tolist()
+        for start, stop in itertools.pairwise([0, *cuts, len(ends)]):
+            yield [_expanded(column[start:stop]) for column in window]
+
+
+def _expanded_lengths(column: pa.Array) -> NDArray[np.int64]:
+    """Returns the bytes that each row takes once its text is copied, where rows can share text."""
+    lengths = np.zeros(len(column), np.int64)
+    if pa.types.is_string_view(column.type) or pa.types.is_binary_view(column.type):
+        views = np.frombuffer(column.buffers()[1], "<i4", 4 * len(column), 16 * column.offset)
+        lengths += views[::4].clip(0)
+    elif pa.types.is_dictionary(column.type) and _is_text(column.type.value_type):
+        entries = np.append(np.diff(buffers(_as_bytes(column.dictionary))[1]), 0)
+        indices = column.indices.cast(pa.int64())
+        numbers = np.frombuffer(indices.buffers()[1], np.int64, len(column), 8 * indices.offset)
+        lengths += entries.take(numbers, mode="clip")  # A null's index may be anything.
+    return lengths
+
+
+def _texts(column: pa.Array, spec: ReadSpec) -> Texts:
+    if _is_list_of_strings(column.type):
+        lists = column.to_pylist()
+        joined = texts_of([spec.join_list(strings or ()).encode() for strings in lists])
+        return with_nulls(joined, [row for row, strings in enumerate(lists) if strings is None])
+    if encoding := spec.settings.encoding:
+        return _transcoded(_as_bytes(column), encoding, declared_utf8="string" in str(column.type))
+    return _as_bytes(column)
 
 
 def _leaf_columns(fields: Iterable[pa.Field]) -> Iterator[tuple[ColumnPath, pa.DataType]]:
@@ -86,12 +137,21 @@ def _is_text(kind: pa.DataType) -> bool:
     return not pa.types.is_nested(kind) and any(word in str(kind) for word in ("string", "binary"))
 
 
+def _is_list_of_strings(kind: pa.DataType) -> bool:
+    item = getattr(kind, "value_type", None)
+    return item is not None and not pa.types.is_nested(item) and "string" in str(item)
+
+
 def _column(table: pa.RecordBatch, path: ColumnPath) -> pa.Array:
     column = table.column(path[0])
     for name in path[1:]:
         column = column.flatten()[column.type.get_field_index(name)]  # This keeps a parent's nulls.
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
+    return column
+
+
+def _expanded(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         values = column.dictionary
         values = values.cast(pa.large_binary()) if _is_text(values.type) else values

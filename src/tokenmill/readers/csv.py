@@ -2,11 +2,13 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.display import counted, quoted
 from tokenmill.documents.batch import MAX_RECORD_BYTES, TOO_LARGE, CsvCell
+from tokenmill.readers.csv_quotes import QuoteChecker
 from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.reader import Record, RecordReader
 from tokenmill.readers.spec import CsvLayout, ReadSettings, ReadSpec
@@ -14,11 +16,17 @@ from tokenmill.readers.stream import ByteStream, split_at, without_crlf
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
 
+_ESCAPE = re.compile(r"\\(.)", re.S)
+_CONTROL_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\n": "\n"}
+
 
 def dialect(delimiter: str, settings: ReadSettings) -> dict[str, Any]:
     """Returns the arguments for the standard library's `csv.reader`."""
-    quoting = csv.QUOTE_MINIMAL if settings.quoting else csv.QUOTE_NONE
-    return {"delimiter": delimiter, "quoting": quoting}
+    return {
+        "delimiter": delimiter,
+        "quoting": csv.QUOTE_NONE if settings.quoting is False else csv.QUOTE_MINIMAL,
+        "escapechar": "\\" if settings.escape else None,
+    }
 
 
 def _named_width(names: list[str]) -> int:
@@ -27,6 +35,8 @@ def _named_width(names: list[str]) -> int:
 
 
 class CsvReader(RecordReader):
+    keys = ("text_field", "keep_crlf", "delimiter", "quoting", "header", "escape")
+
     def records(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
         if (layout := spec.csv_layout) is None:
             return
@@ -36,9 +46,10 @@ class CsvReader(RecordReader):
             if _is_blank(row, width) or _repeats_header(row, layout):
                 continue
             if len(row) < least_width or any(row[width:]):
+                standard = "the header" if layout.header_line else "the first row"
                 yield Record.bad(
                     line,
-                    f"the row has {counted(len(row), 'column')}, but the header has {width}. "
+                    f"the row has {counted(len(row), 'column')}, but {standard} has {width}. "
                     "Mend its quotes, or set `delimiter` on the source.",
                 )
             else:
@@ -48,19 +59,43 @@ class CsvReader(RecordReader):
 
 def _rows(stream: ByteStream, layout: CsvLayout, spec: ReadSpec) -> Iterator[tuple[int, list[str]]]:
     """Yields each row below the header, with the line on which it starts."""
+    quotes = QuoteChecker(layout, spec)
+    row_lines: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for text in itertools.islice(_lines(stream, spec), layout.skipped_lines, None):
+            row_lines.append(text)
+            yield _with_plain_escapes(text, layout, spec) if spec.settings.escape else text
+
+    options = dialect(layout.delimiter, spec.settings)
     rows = csv.reader(
-        itertools.islice(_lines(stream, spec), layout.skipped_lines, None),
-        strict=True,
-        skipinitialspace=layout.space_after_delimiter,
-        **dialect(layout.delimiter, spec.settings),
+        lines(), strict=True, skipinitialspace=layout.space_after_delimiter, **options
     )
     line = layout.skipped_lines + 1
     try:
         for row in rows:
+            quotes.check_row(row, row_lines, line)
             yield line, row
-            line = layout.skipped_lines + rows.line_num + 1
+            line += len(row_lines)
+            row_lines.clear()
     except csv.Error as error:
-        raise _misquoted(str(error), line) from None
+        raise quotes.explain(str(error), row_lines, line) from None
+
+
+def _with_plain_escapes(line: str, layout: CsvLayout, spec: ReadSpec) -> str:
+    """Rewrites a line for `csv`, which takes whatever follows a backslash as it is.
+
+    Where quotes are text, as in the dumps of MySQL and PostgreSQL, \\n is a line break. Where they
+    enclose values, as Spark writes them, such a backslash is part of the text.
+    """
+
+    def rewrite(escape: re.Match[str]) -> str:
+        character = escape[1]
+        if spec.settings.quoting is False and character in _CONTROL_ESCAPES:
+            return "\\" + _CONTROL_ESCAPES[character]
+        return escape[0] if character in f'"\\{layout.delimiter}' else "\\" + escape[0]
+
+    return _ESCAPE.sub(rewrite, line)
 
 
 def _lines(stream: ByteStream, spec: ReadSpec) -> Iterator[str]:
@@ -79,23 +114,11 @@ def _is_blank(row: list[str], width: int) -> bool:
 
 def _repeats_header(row: list[str], layout: CsvLayout) -> bool:
     """Finds the header again, with its byte-order mark, in files that were joined by `cat`."""
+    if layout.header_line is None:
+        return False
     if row[0].startswith("\ufeff"):
         return [row[0][1:].strip('"'), *row[1:]] == layout.names
     return len(row) > 1 and row == layout.names
-
-
-def _misquoted(problem: str, line: int) -> UnreadableFile:
-    if "field limit" in problem:
-        return UnreadableFile(f"{TOO_LARGE} Or a quote is never closed.", line)
-    if "end of data" in problem:
-        problem = "a quote is never closed, so the file may be cut off"
-    elif "new-line" in problem:
-        problem = "a carriage return stands outside quotes"
-    elif "expected after" in problem:
-        problem = "text follows a closing quote"
-    return UnreadableFile(
-        f"not valid CSV: {problem}. Mend it, or set `quoting: false` if quotes are text.", line
-    )
 
 
 def _column(name: str, layout: CsvLayout, spec: ReadSpec) -> int:

@@ -6,7 +6,13 @@ from typing import Any
 
 from tokenmill.display import quoted
 from tokenmill.documents.batch import TOO_LARGE
-from tokenmill.readers.json_values import SURROGATE, BadJson, parse_lines, parse_sequence
+from tokenmill.readers.json_values import (
+    SURROGATE,
+    BadJson,
+    parse_lines,
+    parse_sequence,
+    parse_wrapped,
+)
 from tokenmill.readers.reader import FieldSample, Record, RecordReader
 from tokenmill.readers.spec import ReadSpec
 from tokenmill.readers.stream import ByteStream
@@ -24,20 +30,25 @@ _TYPE_NAMES = {
 
 
 class JsonReader(RecordReader):
+    keys = ("text_field", "records", "list_separator")
+
     def unit(self, spec: ReadSpec) -> str:
-        return "line" if spec.json_lines else "record"
+        return "line" if spec.json_lines and not spec.records else "record"
 
     def sample_fields(self, stream: ByteStream, spec: ReadSpec) -> FieldSample | None:
-        fields: list[tuple[str, Any]] = []
+        is_array = stream.peek(1024).lstrip().startswith(b"[")
+        values: list[Any] = []
         for _, value in itertools.islice(_values(stream.look_ahead(), spec), _SAMPLED_RECORDS):
-            if isinstance(value, dict):
-                fields += _leaf_fields(value)
-            if value == BadJson(TOO_LARGE) or (isinstance(value, dict) and "text" in value):
+            values.append(value)
+            if value == BadJson(TOO_LARGE):
                 break
-        if not fields:
+            if isinstance(value, dict) and "text" in value and not _may_wrap(value, len(values)):
+                break
+        records = [dict(leaf_fields(value)) for value in values if isinstance(value, dict)]
+        if not any(records):
             return None
-        with_text = dict.fromkeys(name for name, value in fields if isinstance(value, str))
-        return FieldSample(list(dict(fields)), list(with_text))
+        is_alone = len(values) == 1 and _may_wrap(values[0], 1)
+        return sample_of(records, is_alone and not (is_array or spec.records))
 
     def records(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
         name, others = spec.text_field, spec.fields
@@ -48,10 +59,12 @@ class JsonReader(RecordReader):
                 values = [_field(value, other) for other in others] if others else ()
                 if text is _ABSENT or _ABSENT in values:
                     absent = name if text is _ABSENT else others[values.index(_ABSENT)]
-                    present = list(dict(_leaf_fields(value)))
+                    present = list(dict(leaf_fields(value)))
                     yield Record.bad(number, spec.missing_field_cause(absent, present))
                 elif isinstance(text, str) or text is None:
                     yield Record(number, _encoded(text, stream), values)
+                elif _is_list_of_strings(text):
+                    yield Record(number, _encoded(spec.join_list(text), stream), values)
                 else:
                     cause = f"{quoted(name)} is {_type_name(text)}, not text."
                     yield Record.bad(number, f"{cause} Mend it, or set text_field.")
@@ -64,8 +77,25 @@ class JsonReader(RecordReader):
                 yield Record.bad(number, cause)
 
 
+def sample_of(records: list[dict[str, Any]], is_one_object: bool = False) -> FieldSample:
+    fields = [field for record in records for field in record.items()]
+    with_text = dict.fromkeys(name for name, value in fields if isinstance(value, str))
+    return FieldSample(list(dict(fields)), list(with_text), lambda: records, is_one_object)
+
+
 def _values(stream: ByteStream, spec: ReadSpec) -> Iterator[tuple[int, Any]]:
+    if spec.records:
+        return parse_wrapped(stream, spec, spec.records)
     return parse_lines(stream, spec) if spec.json_lines else parse_sequence(stream, spec)
+
+
+def _may_wrap(record: dict[str, Any], number: int) -> bool:
+    """Says whether a record could be a wrapper, should it be the only one in its file."""
+    return number == 1 and any(isinstance(value, list) for _, value in leaf_fields(record))
+
+
+def _is_list_of_strings(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str | None) for item in value)
 
 
 def _type_name(value: object) -> str:
@@ -83,11 +113,11 @@ def _encoded(text: str | None, stream: ByteStream) -> bytes | None:
         return SURROGATE.sub("\ufffd", text).encode()
 
 
-def _leaf_fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaf_fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields the dotted name and the value of each field that is not itself an object."""
     for name, value in record.items():
         if isinstance(value, dict) and value and prefix.count(".") < _DEEPEST_LISTED_FIELD:
-            yield from _leaf_fields(value, f"{prefix}{name}.")
+            yield from leaf_fields(value, f"{prefix}{name}.")
         else:
             yield SURROGATE.sub("\ufffd", prefix + name), value
 

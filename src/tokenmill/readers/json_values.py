@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from tokenmill.display import listed, quoted
 from tokenmill.documents.batch import MAX_RECORD_BYTES, TOO_LARGE
 from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.spec import ReadSpec
@@ -67,14 +68,36 @@ def parse_sequence(stream: ByteStream, spec: ReadSpec) -> Iterator[tuple[int, An
     """
     window, numbers = _JsonWindow(stream, spec), itertools.count(1)
     while window.next_character():
-        if not window.take("["):
+        for _ in window.each_item():
             yield next(numbers), window.value()
-        elif not window.take("]"):
-            yield next(numbers), window.value()
-            while window.take(","):
-                yield next(numbers), window.value()
-            if not window.take("]"):
-                raise window.syntax_error("Expecting ',' or ']'")
+
+
+def parse_wrapped(stream: ByteStream, spec: ReadSpec, path: str) -> Iterator[tuple[int, Any]]:
+    """Yields the values in the lists at a dotted path, which may itself lead through lists."""
+    window, numbers = _JsonWindow(stream, spec), itertools.count(1)
+    while window.next_character():
+        for value in _values_below(window, path):
+            yield next(numbers), value
+
+
+def _values_below(window: "_JsonWindow", path: str) -> Iterator[Any]:
+    for _ in window.each_item():
+        if not path:
+            yield window.value()
+            continue
+        others, is_found = [], False
+        for key in window.each_key():
+            if f"{path}.".startswith(f"{key}."):
+                is_found = True
+                yield from _values_below(window, path[len(key) + 1 :])
+            else:
+                others.append(SURROGATE.sub("\ufffd", key))
+                window.value()
+        if not is_found:
+            yield BadJson(
+                f"no field {quoted(path)} (it has {listed(others)}). Correct `records` on the "
+                "source."
+            )
 
 
 class _JsonWindow:
@@ -112,6 +135,33 @@ class _JsonWindow:
             return False
         self._offset += 1
         return True
+
+    def each_item(self) -> Iterator[None]:
+        """Stops before each item of an array, for the caller to take. Any other value is one."""
+        if not self.take("["):
+            yield
+        elif not self.take("]"):
+            yield
+            while self.take(","):
+                yield
+            self._require("]", "Expecting ',' or ']'")
+
+    def each_key(self) -> Iterator[str]:
+        """Stops before each value of an object, for the caller to take. Skips any other value."""
+        if not self.take("{"):
+            self.value()
+        elif not self.take("}"):
+            while True:
+                key = str(self.value())
+                self._require(":", "Expecting ':' delimiter")
+                yield key
+                if not self.take(","):
+                    break
+            self._require("}", "Expecting ',' or '}'")
+
+    def _require(self, character: str, problem: str) -> None:
+        if not self.take(character):
+            raise self.syntax_error(problem)
 
     def value(self) -> Any:
         self.next_character()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.documents.batch import DocumentBatch, FileOrigin
@@ -11,11 +12,12 @@ from tokenmill.readers.reader import BATCH_RECORDS, FieldSample, Reader
 from tokenmill.readers.spec import ReadSpec
 from tokenmill.readers.stream import CHUNK_BYTES, ByteStream
 
-_BATCH_BYTES = 4 << 20
+_MOST_ROWS_IN_A_READ = 128  # This bounds what long texts cost when they follow short ones.
 
 
 class ParquetReader(Reader):
     is_text = False
+    keys = columns.KEYS
 
     def has_signature(self, head: bytes) -> bool:
         # A text can start with these letters too, but holds neither of these bytes.
@@ -25,8 +27,14 @@ class ParquetReader(Reader):
         return "row"
 
     def sample_fields(self, stream: ByteStream, spec: ReadSpec) -> FieldSample:
+        def first_rows(names: list[str]) -> pa.RecordBatch | None:
+            with columns.reporting_damage("Parquet"):
+                tables = file.iter_batches(columns.SAMPLED_ROWS, columns=names, use_threads=False)
+                return next(tables, None)
+
         with columns.reporting_damage("Parquet"):
-            return columns.fields_of(_open(stream).schema_arrow)
+            file = _open(stream)
+            return columns.sample_of(file.schema_arrow, first_rows)
 
     def read(
         self, stream: ByteStream, spec: ReadSpec, origin: FileOrigin
@@ -34,9 +42,7 @@ class ParquetReader(Reader):
         with columns.reporting_damage("Parquet"):
             file = _open(stream)
             paths = columns.column_paths(file.schema_arrow, spec)
-            tables = file.iter_batches(
-                _rows_in_a_batch(file), columns=list({path[0] for path in paths}), use_threads=False
-            )
+            tables = _tables(file, list({path[0] for path in paths}))
             count = yield from columns.document_batches(tables, paths, spec, origin)
         if count != file.metadata.num_rows:
             raise damaged_file("Parquet", f"it gave {count:,} of {file.metadata.num_rows:,} rows")
@@ -48,7 +54,26 @@ def _open(stream: ByteStream) -> pq.ParquetFile:
     )
 
 
-def _rows_in_a_batch(file: pq.ParquetFile) -> int:
-    groups = map(file.metadata.row_group, range(file.num_row_groups))
-    row_bytes = max((g.total_byte_size // max(1, g.num_rows) for g in groups), default=0)
-    return min(BATCH_RECORDS, _BATCH_BYTES // (row_bytes + 1) + 1)
+def _tables(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
+    """Reads a few rows at a time, and gathers them into batches of a few megabytes.
+
+    The metadata does not tell how large rows are once decoded: a dictionary stores a text once,
+    however many rows repeat it. So each read is sized by the one before it.
+    """
+    held: list[pa.RecordBatch] = []
+    size = rows = 0
+    for table in file.iter_batches(1, columns=names, use_threads=False):
+        table_size = table.get_total_buffer_size()
+        fitting = len(table) * columns.BATCH_BYTES // max(1, table_size)
+        file.reader.set_batch_size(max(1, min(fitting, 4 * len(table), _MOST_ROWS_IN_A_READ)))
+        held.append(table)
+        size, rows = size + table_size, rows + len(table)
+        if 2 * size >= columns.BATCH_BYTES or rows >= BATCH_RECORDS:
+            yield _concatenated(held)
+            held, size, rows = [], 0, 0
+    if held:
+        yield _concatenated(held)
+
+
+def _concatenated(tables: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return tables[0] if len(tables) == 1 else pa.concat_batches(tables)

@@ -1,7 +1,7 @@
 """What every reader offers, and a base for those that parse one record at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
@@ -18,10 +18,12 @@ BATCH_RECORDS = 8192
 
 
 class FieldSample(NamedTuple):
-    """The names of the fields at the start of a file."""
+    """The fields at the start of a file, under dotted names."""
 
     names: list[str]
     with_text: list[str]
+    read_records: Callable[[], list[dict[str, Any]]]  # It gives the first few, by these names.
+    is_one_object: bool = False  # The whole file is one JSON object, which may be a wrapper.
 
 
 class Reader(ABC):
@@ -29,6 +31,8 @@ class Reader(ABC):
 
     # A text format gets its bytes as UTF-8. A binary one gets them as they are.
     is_text: ClassVar[bool] = True
+    # These keys of a source act on this format.
+    keys: ClassVar[tuple[str, ...]] = ()
 
     def has_signature(self, head: bytes) -> bool:
         """Says whether a file's first bytes prove that it has this format."""

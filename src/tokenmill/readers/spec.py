@@ -5,10 +5,18 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Struct
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from tokenmill.display import listed, quoted
-from tokenmill.settings import Name, Section, Text
+from tokenmill.documents.batch import CsvCell
+from tokenmill.settings import Name, Section, Text, TextOrEmpty
+
+_FieldName = Annotated[
+    Text,
+    BeforeValidator(
+        lambda name: str(name) if type(name) is int else name, json_schema_input_type=str | int
+    ),
+]
 
 
 class Separator(Section):
@@ -22,8 +30,13 @@ class ReadSettings(Section):
     name: Name | None = None
     """Its name in the manifest and in messages. Default: source-1, source-2 and so on."""
     format: str = "auto"
-    text_field: Text | None = None
-    """The column or field that holds the text; a.b for a nested one."""
+    text_field: _FieldName | None = None
+    """The column or field that holds the text; a.b for a nested one, or a column's number from 1
+    in CSV without a header."""
+    records: Text | None = None
+    """In JSON, the field of a wrapping object that holds the list of records."""
+    list_separator: TextOrEmpty | None = None
+    """What to put between the strings of a text that is a list. Default: a newline."""
     documents: Literal["file", "line", "paragraph"] | Separator | None = None
     """What one document is in plain text. Default: a file."""
     encoding: Text | None = None
@@ -32,8 +45,13 @@ class ReadSettings(Section):
     """Keep CRLF in plain text and CSV, rather than turn it into LF."""
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     """The CSV delimiter. Default: found from the header."""
-    quoting: bool = True
-    """Whether double quotes enclose CSV values. Turn it off for TSV in which they are text."""
+    quoting: bool | None = None
+    """Whether double quotes enclose CSV values. Turn it off for TSV in which they are text.
+    Default: they do, but a file that looks otherwise is refused."""
+    header: bool | None = None
+    """Whether CSV has a header. Without one, its columns are named 1, 2 and so on."""
+    escape: Literal["backslash"] | None = None
+    """Whether a backslash escapes quotes and delimiters in CSV, as Spark and MySQL write it."""
 
     @field_validator("encoding")
     @classmethod
@@ -67,7 +85,7 @@ class CsvLayout(NamedTuple):
 
     delimiter: str
     names: list[str]
-    header_line: int
+    header_line: int | None  # With no header, the names are the columns' numbers.
     skipped_lines: int  # The header and any title take this many lines.
     space_after_delimiter: bool
 
@@ -83,7 +101,27 @@ class ReadSpec(Struct, frozen=True, kw_only=True):
     line_end: bytes = b"\n"
     json_lines: bool = True  # Otherwise a JSON file is an array, or values one after another.
     csv_layout: CsvLayout | None = None  # An empty CSV file has none.
+    records: str | None = None  # This field of a JSON object holds the records.
     is_binary: bool = False  # A file among source code is not text.
+    binary_kind: str | None = None  # A file that is read as plain text looks like this instead.
+    partition_values: dict[str, CsvCell | None] = {}  # The file's path gives these fields.
+    # Detection and the reader add each guess that the user should check, as a sentence.
+    warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    def join_list(self, strings: Sequence[str | None]) -> str:
+        """Makes one text of a list of strings. Nulls in it are left out."""
+        separator = self.settings.list_separator
+        if separator is None:
+            self.warn(
+                f"{quoted(self.text_field)} holds lists of strings, and each list is joined with "
+                "newlines into one document. Set `list_separator` to confirm or change that."
+            )
+            separator = "\n"
+        return separator.join(text for text in strings if text is not None)
 
     def missing_field_cause(self, name: str, present: Sequence[str]) -> str:
         remedy = "Correct where or join" if name in self.fields else "Set text_field"

@@ -11,6 +11,8 @@ from tokenmill.readers.stream import ByteStream, split_at, without_crlf
 
 
 class TextReader(RecordReader):
+    keys = ("documents", "keep_crlf")
+
     def unit(self, spec: ReadSpec) -> str:
         return "" if spec.settings.documents in (None, "file") else "line"
 

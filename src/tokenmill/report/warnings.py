@@ -14,6 +14,11 @@ _CONCERNS = {
         "plain text file",
         "that may hold many documents, and were read as one each. Set `documents`.",
     ),
+    "recurring_keys": (
+        "document",
+        "whose `join.by` key has come before, so the rows are not grouped and give fragments. "
+        "Sort them by that key.",
+    ),
     "repaired": ("document", "in which a lone surrogate became U+FFFD."),
     "unknown_tokens": ("unknown token", "for text that the tokenizer cannot represent."),
     "lost_bytes": ("byte", "of text that the tokenizer has no token for and left out."),

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Struct, json
-from pydantic import Field
+from numpy.typing import NDArray
+from pydantic import Field, field_validator
 
 from tokenmill import progress
 from tokenmill.display import counted, quoted
-from tokenmill.documents.texts import batches
+from tokenmill.documents.texts import Texts, batches, filter_texts
 from tokenmill.errors import InputError
 from tokenmill.format.manifest import Overlap
 from tokenmill.jobs.job import Job, group_by_content
@@ -42,6 +43,16 @@ class Decontaminate(Section):
     """How many words in a row make a match, ignoring case and punctuation."""
     action: Literal["drop", "count"] = "drop"
     """Whether to drop such documents or only to count them."""
+
+    @field_validator("sources")
+    @classmethod
+    def _in_no_split(cls, sources: list[Source]) -> list[Source]:
+        if any(source.split for source in sources):
+            raise ValueError(
+                "an evaluation source is not published, so it takes no split. Remove that key, "
+                "or use hub.split to choose an upstream split"
+            )
+        return sources
 
 
 class DecontaminateSelector(Selector):
@@ -84,10 +95,25 @@ class DecontaminateSelector(Selector):
         ]
 
 
+class EvaluationBlock(Struct, frozen=True):
+    block: Block
+    first_file: int
+    min_length: int | None
+    max_length: int | None
+
+    def read(self, store: Store) -> tuple[Texts, NDArray[np.int64]]:
+        """Returns the records within their source's lengths, and the number of each one's file."""
+        table = self.block.read_table(store)
+        lengths = table.lengths.astype(np.int64)
+        wanted = (lengths >= (self.min_length or 0)) & (lengths <= (self.max_length or lengths))
+        files = table.files[wanted].astype(np.int64) + self.first_file
+        return filter_texts(self.block.read_texts(store), wanted), files
+
+
 class EvaluationText(Struct, frozen=True):
     """The text to look for. Its files are numbered across all evaluation sources."""
 
-    blocks: list[tuple[Block, int]]  # Each comes with the number of its first file.
+    blocks: list[EvaluationBlock]
     words: int
     unicode_version: str  # This decides which characters are letters.
 
@@ -100,7 +126,9 @@ def _evaluation_text(sources: list[ExtractedSource], words: int) -> EvaluationTe
                 f"The evaluation source {quoted(source.name)} has no documents: "
                 f"{describe_accounts([source])}. Check it."
             )
-        blocks += [(found.block, first_file + found.first_file) for found in source.blocks]
+        limits = source.listing.source.min_length, source.listing.source.max_length
+        for found in source.blocks:
+            blocks.append(EvaluationBlock(found.block, first_file + found.first_file, *limits))
         first_file += len(source.files)
     return EvaluationText(blocks, words, unicodedata.unidata_version)
 
@@ -141,11 +169,13 @@ def _cached_index(store: Store, evaluation_json: bytes) -> "NgramIndex":
     from tokenmill.selectors.ngrams import NgramIndex  # It loads Numba, which takes a while.
 
     evaluation = json.decode(evaluation_json, type=EvaluationText)
-    parts = (
-        (block.read_texts(store), block.read_table(store).files.astype(np.int64) + first_file)
-        for block, first_file in evaluation.blocks
-    )
-    return NgramIndex(parts, evaluation.words)
+    index = NgramIndex((block.read(store) for block in evaluation.blocks), evaluation.words)
+    if not index.records:
+        raise InputError(
+            "No evaluation record lies within min_length and max_length. Correct those on the "
+            "evaluation sources."
+        )
+    return index
 
 
 class DecontaminateJob(VerdictJob, frozen=True):

@@ -111,10 +111,11 @@ class NgramIndex:
 
     def __init__(self, parts: Iterable[tuple[Texts, Ints]], length: int) -> None:
         """Each part is some documents, and the number of each document's file."""
-        self._length = length
+        self._length, self.records = length, 0
         self.short_records: Counter[int] = Counter()
         word_parts, hash_parts, file_parts = [], [], []
         for texts, document_files in parts:
+            self.records += len(texts)
             ngrams = ngrams_of(texts, length)
             word_counts = np.diff(ngrams.first_words)
             self.short_records.update(document_files[word_counts < length].tolist())

@@ -15,6 +15,7 @@ from tokenmill.detect import filenames
 from tokenmill.display import counted
 from tokenmill.documents.ledger import Ledger
 from tokenmill.sources.listing import Listing, SourceFile
+from tokenmill.sources.notes import ReadingNotes
 from tokenmill.store.blocks import Block
 from tokenmill.store.store import Blob
 
@@ -26,19 +27,21 @@ class RawFile(Struct, frozen=True):
 
     name: str
     blob: Blob
+    url: str  # Errors give this. It has no password or signature.
 
     def fingerprint(self) -> object:
         """Identifies it by its content and by what its name suggests, so renaming costs nothing."""
-        return self.blob.sha256, filenames.hint(self.name), filenames.promises_binary(self.name)
+        return self.blob.sha256, filenames.what_it_suggests(self.name)
 
 
-class ExtractResult(Ledger, frozen=True, kw_only=True):
-    """The blocks that some raw files gave, with the ledger of their other records."""
+class ExtractResult(Struct, frozen=True):
+    """The blocks that some raw files gave, and the ledger of their other records."""
 
     blocks: list[Block]
-    files: int  # This many of the files were reached before max_bytes.
-    full: bool  # This says whether max_bytes ended the reading.
-    chosen_fields: list[str]  # Detection took these for the text.
+    files_reached: int
+    reached_max_bytes: bool
+    ledger: Ledger
+    notes: ReadingNotes
     rejects: list[Blob]  # Each holds a list of the `DropRecord`s of bad records.
 
     @property
@@ -80,11 +83,11 @@ class SourceCursor:
         """Takes a wave's results. Each job had the whole budget, so one that overran is redone."""
         for number, (files, result) in enumerate(wave):
             if self.budget is not None:
-                if number > 0 and (result.full or result.text_bytes >= self.budget):
+                if number > 0 and (result.reached_max_bytes or result.text_bytes >= self.budget):
                     return
                 self.budget -= result.text_bytes
-            self.done.append(ExtractedFiles(files[: result.files], result))
-            if result.full:
+            self.done.append(ExtractedFiles(files[: result.files_reached], result))
+            if result.reached_max_bytes:
                 self.waiting = []
                 return
             self.waiting = self.waiting[len(files) :]
@@ -107,6 +110,7 @@ class ExtractedSource:
     files: list[RawFile] = field(default_factory=list)
     blocks: list[CorpusBlock] = field(default_factory=list)
     ledger: Ledger = field(default_factory=Ledger)
+    notes: ReadingNotes = field(default_factory=ReadingNotes)
     rejects: list[tuple[int, Blob]] = field(default_factory=list)  # Each has its first file.
     reached_max_bytes: bool = False
 
@@ -166,7 +170,8 @@ class Corpus:
                 source.blocks += [
                     CorpusBlock(b, number, first, cursor.split) for b in result.blocks
                 ]
-                source.ledger.merge(result, first)
+                source.ledger.merge(result.ledger, first)
+                source.notes.merge(result.notes, first)
                 source.rejects += [(first, blob) for blob in result.rejects]
-                source.reached_max_bytes |= result.full
+                source.reached_max_bytes |= result.reached_max_bytes
         return source

@@ -6,17 +6,13 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from tokenmill.detect import filenames
+from tokenmill.detect.splits import split_keyword_in
 from tokenmill.display import listed, quoted
 from tokenmill.errors import InputError
 from tokenmill.sources.model import Hub
 from tokenmill.sources.paths import matches
 from tokenmill.storage.hub import Repository
 
-_KEYWORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
-}
 _SHARDED = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")
 _CONVERTED = "refs/convert/parquet"
 
@@ -134,14 +130,7 @@ def _is_data(name: str) -> bool:
 def _named_splits(name: str) -> list[str | None]:
     """Returns the split that each of the Hub's rules gives a file, in the Hub's own order."""
     sharded = _SHARDED.fullmatch(name)
-    return [sharded[1] if sharded else None, *map(_keyword_in, posixpath.split(name))]
-
-
-def _keyword_in(part: str) -> str | None:
-    for split, words in reversed(_KEYWORDS.items()):  # In doubt, it stays out of train.
-        if re.search(rf"(^|[-._ 0-9/])({words})($|[-._ 0-9/])", part):
-            return split
-    return None
+    return [sharded[1] if sharded else None, *map(split_keyword_in, posixpath.split(name))]
 
 
 def _by_rules(names: list[str], folder: str) -> dict[str, str]:

@@ -1,15 +1,17 @@
 """Lists each source's files, in order, under names that do not depend on where they lie."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from tokenmill.detect import filenames
+from tokenmill.detect import filenames, splits
 from tokenmill.display import counted, listed, quoted
 from tokenmill.errors import InputError
 from tokenmill.format.hashing import key
 from tokenmill.readers.archives import name_as_text
 from tokenmill.sources.hub import splits_of_files
+from tokenmill.sources.managed import ManagedFiles, as_their_tools_read_them
 from tokenmill.sources.model import DocumentSettings, Hub, Source
 from tokenmill.sources.paths import FoundFiles, find_files, read_url_list
 from tokenmill.storage import FileInfo, S3Login, access, hub, urls
@@ -33,7 +35,9 @@ class Listing(NamedTuple):
     location_key: str  # The receipts of its fetched files are kept under this.
     files: list[SourceFile]
     revision: str | None = None  # This is the commit of a dataset on the Hub.
-    skipped_scripts: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()  # Each ends a warning that starts with the source's name.
+    pattern: str = ""  # This hashes how the paths pick files, wherever their folders lie.
+    folder_split: str | None = None  # Its folder is named for this held-out split.
     is_evaluation: bool = False
 
     def seems_to_be_code(self) -> bool:
@@ -54,22 +58,43 @@ class Listing(NamedTuple):
         is_code = self.document_settings().format == "code"
         return not (is_code and filenames.mostly_code([file.name for file in self.files]))
 
-    def warnings(self) -> list[str]:
-        """Says what was chosen for a source that holds both code and records."""
-        source = f"Source {quoted(self.source.label)}"
-        if self.skipped_scripts:
-            return [
-                f"{source} is mostly records, so its code is passed over: "
-                f"{listed(self.skipped_scripts)}. Narrow its path to the data, or set "
-                "`format: code`."
-            ]
-        records = [file.name for file in self.files if filenames.holds_records(file.name)]
-        if records and self.seems_to_be_code():
-            return [
-                f"{source} is mostly code, so no records are read out of {listed(records)}. "
-                "Set `format: code`, or narrow its path to the data."
-            ]
-        return []
+    def held_out_by_name(self) -> dict[str, str]:
+        """Returns the files whose names, or whose folder's name, say that they are held out."""
+        if self.source.hub or self.document_settings().format == "code":
+            return {}
+        in_train = [file.name for file in self.files if file.split in (None, "train")]
+        if self.folder_split:
+            return dict.fromkeys(in_train, self.folder_split)
+        return splits.held_out_by_name(in_train)
+
+    def warnings(self) -> Iterator[str]:
+        """Says what was chosen among the source's files, and what looks wrong about them."""
+        source, names = f"Source {quoted(self.source.label)}", [file.name for file in self.files]
+        yield from (f"{source} {remark}" for remark in self.remarks)
+        if self.seems_to_be_code():
+            if records := list(filter(filenames.holds_records, names)):
+                yield (
+                    f"{source} is mostly code, so no records are read out of {listed(records)}. "
+                    "Set `format: code`, or narrow its path to the data."
+                )
+            else:
+                example = next(name for name in names if filenames.hint(name) == "code")
+                yield (
+                    f"{source} is read as source code, one document for each file, because of "
+                    f"names such as {quoted(example)}. Set `format: code` to confirm that, or set "
+                    "`documents`."
+                )
+        elif self.source.format != "code" and (twins := filenames.stored_twice(names)):
+            yield f"{source} reads both {listed(twins)}, which may hold the same data. Keep one."
+        if not self.is_evaluation and (held_out := self.held_out_by_name()):
+            yield (
+                f"{source} puts {listed(held_out, 3)} into train, though its path says that it is "
+                "held out. Give each split a source with its `split`, as `tokenmill init` does."
+            )
+        has_login = self.source.profile or self.source.endpoint
+        locations = [self.source.url_list or "", *(file.info.url for file in self.files)]
+        if has_login and not any(urls.scheme(url) == "s3" for url in locations):
+            yield f"{source} is not on S3, so `profile` and `endpoint` have no effect. Remove them."
 
 
 def login_of(source: Source) -> S3Login:
@@ -118,42 +143,63 @@ def _list_at_paths(source: Source, store: str) -> Listing:
     if not hashes:
         raise InputError(f"{source.url_list} lists no URLs. Add one on each line.")
 
-    def data_at(path: str) -> tuple[FoundFiles, list[str]]:
+    def data_at(path: str) -> tuple[FoundFiles, ManagedFiles]:
         found = find_files(path, login, store)
-        if not found.files:
+        data = ManagedFiles(found.files, {}, [])
+        if source.format != "code":
+            data = _without_paperwork_and_scripts(as_their_tools_read_them(found, login))
+        if not data.files:
             raise InputError(
                 f"{path}: no file found. Check the path of source {quoted(source.label)}."
             )
-        return (found, []) if source.format == "code" else _without_paperwork_and_scripts(found)
+        return found, data
 
     concurrency = 1 if all(map(urls.is_local, hashes)) else 8
-    folders, scripts = zip(*prefetch_map(data_at, hashes, concurrency), strict=True)
-    roots = _common_roots([found.root for found in folders])
-    by_url: dict[str, tuple[str, FileInfo]] = {}
-    for found in folders:
+    parts = list(prefetch_map(data_at, hashes, concurrency))
+    roots = _common_roots([found.root for found, _ in parts])
+    by_url: dict[str, tuple[str, FileInfo, str | None]] = {}
+    for found, data in parts:
         prefix = _relative_folder(roots[_server_of(found.root)], found.root)
-        by_url |= {i.url: (name_as_text(prefix + name), i) for name, i in found.files.items()}
+        for name, info in data.files.items():
+            by_url[info.url] = name_as_text(prefix + name), info, data.splits.get(name)
     files: dict[str, SourceFile] = {}
-    for name, info in sorted(by_url.values(), key=lambda item: item[0]):
+    for name, info, split in sorted(by_url.values(), key=lambda item: item[0]):
         access.require("SOURCES", info.url)  # A link may lead anywhere.
         unique_name, copies = name, 1
         while unique_name in files:  # URLs may differ only in their query or their host.
             copies += 1
             unique_name = f"{copies}/{name}"
         identity, sha256 = key(info.url, info.stamp, login), hashes.get(info.url)
-        files[unique_name] = SourceFile(unique_name, info, identity, sha256, source.split)
-    skipped = tuple(sorted(name for names in scripts for name in names))
-    return Listing(source, key(sorted(roots.values())), list(files.values()), None, skipped)
+        files[unique_name] = SourceFile(unique_name, info, identity, sha256, source.split or split)
+    return Listing(
+        source,
+        key(sorted(roots.values())),
+        list(files.values()),
+        remarks=tuple(dict.fromkeys(warning for _, data in parts for warning in data.warnings)),
+        pattern=key(None if source.url_list else [found.pattern for found, _ in parts]),
+        folder_split=_split_of_root(list(roots.values()), parts[0][0].is_one_file),
+    )
 
 
-def _without_paperwork_and_scripts(found: FoundFiles) -> tuple[FoundFiles, list[str]]:
-    """Leaves out the paperwork and the scripts that lie beside records, and names the scripts."""
-    if not filenames.mostly_records({name: info.size for name, info in found.files.items()}):
-        return found, []
-    scripts = [name for name in found.files if filenames.hint(name) == "code"]
-    skipped = {*scripts, *filenames.paperwork(found.files)}
-    data = {name: info for name, info in found.files.items() if name not in skipped}
-    return FoundFiles(found.root, data), scripts
+def _split_of_root(roots: list[str], names_a_file: bool) -> str | None:
+    """Returns the split that a source's folder is named for. A file in ~/dev is in no split."""
+    folder = urls.split(roots[0])[1]
+    if len(roots) > 1 or (names_a_file and folder == "dev"):
+        return None
+    return splits.named_split(folder)
+
+
+def _without_paperwork_and_scripts(data: ManagedFiles) -> ManagedFiles:
+    """Leaves out the paperwork and the scripts beside records, and warns of the scripts."""
+    if not filenames.mostly_records({name: info.size for name, info in data.files.items()}):
+        return data
+    if scripts := sorted(name for name in data.files if filenames.hint(name) == "code"):
+        data.warnings.append(
+            f"is mostly records, so its code is passed over: {listed(scripts)}. Narrow its path "
+            "to the data, or set `format: code`."
+        )
+    skipped = {*scripts, *filenames.paperwork(data.files)}
+    return data._replace(files={n: info for n, info in data.files.items() if n not in skipped})
 
 
 def _server_of(url: str) -> str:
@@ -193,4 +239,10 @@ def _with_hashes(source: Source, files: list[SourceFile]) -> list[SourceFile]:
             f"Source {quoted(source.label)} gives a sha256 for {listed(unknown)}, but its files "
             f"are {listed(file.name for file in files)}. Correct the name."
         )
+    for file in files:
+        if file.sha256 not in (None, pinned.get(file.name, file.sha256)):
+            raise InputError(
+                f"Source {quoted(source.label)} pins {quoted(file.name)} to {pinned[file.name]}, "
+                f"but its listing gives the SHA-256 {file.sha256}. Correct the hash."
+            )
     return [structs.replace(file, sha256=pinned.get(file.name, file.sha256)) for file in files]

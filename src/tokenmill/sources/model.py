@@ -55,11 +55,6 @@ class SourceLocation(Section):
 class DocumentSettings(ReadSettings):
     """The keys of a source that decide which documents a file gives. Extract sees no others."""
 
-    released_keys = (
-        *("name", "format", "text_field", "documents", "encoding", "keep_crlf", "delimiter"),
-        *("quoting", "strip", "join", "where"),
-    )
-
     format: Literal["auto", *READERS] = "auto"  # type: ignore[valid-type]
     """How to read the files. Default: by their content."""
 
@@ -82,6 +77,8 @@ class Source(DocumentSettings, SourceLocation):
             raise ValueError("give exactly one of path, url_list and hub")
         if self.documents and (self.text_field or self.format not in ("auto", "text")):
             raise ValueError("documents is for plain text. Remove it, or text_field and format")
+        if self.text_field and self.format in ("text", "code"):
+            raise ValueError(f"the format {self.format} has no fields. Remove text_field or format")
         if self.min_length and self.max_length and self.min_length > self.max_length:
             raise ValueError("min_length is greater than max_length")
         return self
@@ -93,6 +90,8 @@ class Source(DocumentSettings, SourceLocation):
     def settings(self) -> dict[str, Any]:
         """Returns the settings as the manifest holds them."""
         hidden = {*self.whereabouts(), "sha256"}
+        # These only settle a doubt in favour of the default, so they change no version.
+        hidden |= {name for name in ("quoting", "header") if getattr(self, name) is True}
         return self.model_dump(mode="json", exclude=hidden, exclude_defaults=True)
 
 

@@ -16,27 +16,32 @@ from tokenmill.storage import FileInfo, S3Login, access, urls
 from tokenmill.store import layout
 
 _MAX_LIST_BYTES = 256 * 10**6
+_TABLE_LOGS = ("_delta_log", ".hoodie", "metadata")  # These say which of a table's files are data.
 
 
 class FoundFiles(NamedTuple):
+    """The files at one path. Their names start at the root."""
+
     root: str
-    files: dict[str, FileInfo]  # Their names start at the root.
+    files: dict[str, FileInfo]
+    everything: dict[str, FileInfo]  # This also has the litter, and what a glob did not match.
+    pattern: str | None = None  # This glob or file name picked them from the root.
+    is_one_file: bool = False
 
 
 def find_files(path: str, login: S3Login, store: str) -> FoundFiles:
     """Finds the files at a path. A name that exists is taken as it is, never as a glob."""
     access.require("SOURCES", path)
-    if entry := storage.stat(path, login):
+    if info := storage.stat(path, login):
         folder, name = urls.split(path)
-        return FoundFiles(folder, {name: entry})
+        return FoundFiles(folder, {name: info}, {name: info}, name, is_one_file=True)
     if urls.is_web(path):
-        return FoundFiles(path, {})
+        return FoundFiles(path, {}, {})
     files = _walk(path, login, store, lambda name: not filenames.is_litter_folder(name))
     root, pattern = (path, None) if files else _split_glob(path, login)
     if pattern is None:
-        return FoundFiles(
-            path, {name: e for name, e in files.items() if not filenames.is_litter(name)}
-        )
+        data = {name: info for name, info in files.items() if not filenames.is_litter(name)}
+        return FoundFiles(path, data, files)
     access.require("SOURCES", root)
     parts = pattern.split("/")
     fixed = parts[: parts.index("**")] if "**" in parts else parts
@@ -49,9 +54,8 @@ def find_files(path: str, login: S3Login, store: str) -> FoundFiles:
 
     files = _walk(root, login, store, enter)
     chosen = [name for name in files if matches(pattern, name)]
-    return FoundFiles(
-        root, {n: files[n] for n in chosen if hidden_too or not filenames.is_litter(n)}
-    )
+    data = {name: files[name] for name in chosen if hidden_too or not filenames.is_litter(name)}
+    return FoundFiles(root, data, files, pattern)
 
 
 def matches(pattern: str, name: str, folders: bool = True) -> bool:
@@ -91,7 +95,10 @@ def _walk(
     def outside_store(name: str) -> bool:
         return not urls.join(folder, name, "").startswith(store_folders)
 
-    files = storage.walk(folder, login, lambda name: enter(name) and outside_store(name))
+    def is_wanted(name: str) -> bool:
+        return (enter(name) or name.rpartition("/")[2] in _TABLE_LOGS) and outside_store(name)
+
+    files = storage.walk(folder, login, is_wanted)
     return {name: entry for name, entry in files.items() if outside_store(name)}
 
 
@@ -110,5 +117,8 @@ def read_url_list(url: str, login: S3Login) -> dict[str, str | None]:
             location = urls.absolute(hashed[1] if hashed else line, urls.split(url)[0])
             if "\0" in location or (urls.is_local(location) and not urls.is_local(url)):
                 raise InputError(f"{url} lists {quoted(line)}, which is not a URL. Correct it.")
-            listed[location] = hashed[2].lower() if hashed else None
+            known, pinned = listed.get(location), hashed[2].lower() if hashed else None
+            if known and pinned and known != pinned:
+                raise InputError(f"{url} gives {location} two different hashes. Remove one.")
+            listed[location] = known or pinned
     return listed

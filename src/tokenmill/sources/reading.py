@@ -4,11 +4,14 @@ from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tokenmill.detect import filenames, members
 from tokenmill.detect.formats import detect
 from tokenmill.detect.separators import notice_missing_separator
-from tokenmill.display import record_location
+from tokenmill.display import quoted, record_location, redact
 from tokenmill.documents.batch import DocumentBatch, FileOrigin
+from tokenmill.documents.ledger import DropRecord
 from tokenmill.errors import InputError
 from tokenmill.readers import READERS
 from tokenmill.readers.archives import UnpackedFile, Unpacker
@@ -16,6 +19,7 @@ from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.spec import ReadSpec
 from tokenmill.readers.stream import ByteStream
 from tokenmill.sources.model import DocumentSettings
+from tokenmill.sources.notes import ReadingNotes
 from tokenmill.steps import run_steps, steps_of
 
 
@@ -28,27 +32,49 @@ class FileDocuments(NamedTuple):
 
 
 class DocumentReader:
-    """Reads the files of one source. Its errors name the file, the member and the line."""
+    """Reads the files of one source. Its errors name the file, the line and the source."""
 
-    def __init__(self, settings: DocumentSettings, unpack: bool = True) -> None:
+    def __init__(self, settings: DocumentSettings, unpack: bool, notes: ReadingNotes) -> None:
         """`unpack` is False for a folder of code, whose archives are fixtures and not data."""
-        self._settings, self._unpack = settings, unpack
+        self._settings, self._unpack, self._notes = settings, unpack, notes
         self._steps = steps_of(settings)
         self._fields = list(dict.fromkeys(n for step in self._steps for n in step.wanted_fields()))
 
     def read(
-        self, stream: ByteStream, name: str, size: int, number: int = 0
+        self, stream: ByteStream, name: str, url: str, size: int, number: int
     ) -> Generator[FileDocuments, None, None]:
         """Yields what a raw file holds. Use up each item's batches before taking the next item."""
+
+        def located(error: UnreadableFile, member: str | None) -> InputError:
+            where = record_location(name, member, error.line, "line")
+            return InputError(f"{where}: {error} {_whose_file(self._settings.label, url)}")
+
+        def batches(
+            content: ByteStream, spec: ReadSpec, member: str | None
+        ) -> Iterator[DocumentBatch]:
+            origin = FileOrigin(number, member, READERS[spec.format].unit(spec))
+            read = map(
+                partial(_as_detected, spec), READERS[spec.format].read(content, spec, origin)
+            )
+            try:
+                yield from run_steps(self._steps, read)
+            except UnreadableFile as error:
+                raise located(error, member) from error
+
         member = None
         try:
             for member, content in self._unpacked(stream, name, size):
-                spec, content = detect(content, member or name, self._settings, self._fields)
-                origin = FileOrigin(number, member, READERS[spec.format].unit(spec))
-                yield FileDocuments(member, spec, self._batches(content, name, spec, origin))
+                path = f"{name}/{member}" if member else name
+                spec, content = detect(content, path, self._settings, self._fields)
+                try:
+                    yield FileDocuments(
+                        member, spec, _naming_binary(spec, batches(content, spec, member))
+                    )
+                finally:
+                    self._notes.add_file(spec, number, member)
                 member = None
         except UnreadableFile as error:
-            raise _located(error, name, member) from error
+            raise located(error, member) from error
 
     def _unpacked(self, stream: ByteStream, name: str, size: int) -> Iterable[UnpackedFile]:
         if self._unpack and not size and filenames.promises_binary(name):
@@ -59,15 +85,32 @@ class DocumentReader:
             return Unpacker(size, members.without_litter, unpack_members=False).unpack(stream)
         return Unpacker(size, members.without_litter_and_paperwork).unpack(stream)
 
-    def _batches(
-        self, stream: ByteStream, name: str, spec: ReadSpec, origin: FileOrigin
-    ) -> Iterator[DocumentBatch]:
-        batches = READERS[spec.format].read(stream, spec, origin)
-        try:
-            yield from run_steps(self._steps, map(partial(notice_missing_separator, spec), batches))
-        except UnreadableFile as error:
-            raise _located(error, name, origin.member) from error
+
+def _as_detected(spec: ReadSpec, batch: DocumentBatch) -> DocumentBatch:
+    """Adds what detection knows to a reader's batch."""
+    if spec.partition_values:
+        constants = {name: [value] * len(batch) for name, value in spec.partition_values.items()}
+        batch = batch.replace(fields={**batch.fields, **constants})
+    return notice_missing_separator(spec, batch)
 
 
-def _located(error: UnreadableFile, name: str, member: str | None) -> InputError:
-    return InputError(f"{record_location(name, member, error.line, 'line')}: {error}")
+def _naming_binary(spec: ReadSpec, batches: Iterable[DocumentBatch]) -> Iterator[DocumentBatch]:
+    """Says what a binary file is, where its one record turns out to be bad."""
+    for batch in batches:
+        if spec.binary_kind:
+            detail = f"This seems to be {spec.binary_kind}, and not text."
+            batch = batch.replace(drops=[(n, replace(d, detail=detail)) for n, d in batch.drops])
+        yield batch
+
+
+def describe_bad_record(
+    source: str, name: str, url: str, drop: DropRecord, remedy: str = ""
+) -> str:
+    """Says where a bad record is and what is wrong with it."""
+    where = record_location(name, drop.member, drop.record, drop.unit)
+    sentences = (drop.cause, drop.detail, remedy, _whose_file(source, url))
+    return f"{where}: {' '.join(filter(None, sentences))}"
+
+
+def _whose_file(source: str, url: str) -> str:
+    return f"The file is {redact(url)}, in source {quoted(source)}."

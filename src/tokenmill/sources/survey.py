@@ -2,55 +2,64 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tokenmill import storage
 from tokenmill.detect import filenames
 from tokenmill.detect.separators import guess_documents
-from tokenmill.detect.text_field import USUAL_FIELDS, NoTextField
-from tokenmill.display import record_location
+from tokenmill.detect.text_field import USUAL_FIELDS
 from tokenmill.documents.ledger import BAD
 from tokenmill.errors import InputError
+from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.stream import ByteStream
 from tokenmill.sources.listing import Listing
 from tokenmill.sources.model import Source
-from tokenmill.sources.reading import DocumentReader, FileDocuments
+from tokenmill.sources.notes import ReadingNotes
+from tokenmill.sources.reading import (
+    DocumentReader,
+    FileDocuments,
+    describe_bad_record,
+)
 from tokenmill.storage import urls
 
 _MOST_FILES = 20
 _MOST_BYTES = 16 << 20
 _MOST_RECORDS = 20_000
-_MOST_TRIED_FIELDS = 50
+_REASONS = {
+    "text_field": "a guess: it holds clearly the most text",
+    "records": "a guess: this list holds most of the text",
+    "header": "a guess: the first row looks like the others",
+    "quoting": "a guess: the quotes seem to be part of the text",
+    "escape": "a guess: backslashes stand before quotes",
+}
 
 
 @dataclass
 class Survey:
     """What the start of a source gives under some settings."""
 
-    formats: Counter[str] = field(default_factory=Counter)
+    source: Source
+    notes: ReadingNotes = field(default_factory=ReadingNotes)
     sizes: Counter[str] = field(default_factory=Counter)  # This is the text in each file or member.
     texts: list[bytes] = field(default_factory=list)
     bad_records: list[str] = field(default_factory=list)
-    chosen_fields: set[str] = field(default_factory=set)
+    undecodable: list[str] = field(default_factory=list)
     text_bytes: int = 0
     is_complete: bool = False
     failure: InputError | None = None
-    unclear_fields: Sequence[str] = ()  # A file has these fields, and none is clearly the text.
 
-    def add(self, name: str, part: FileDocuments) -> bool:
+    def add(self, name: str, url: str, part: FileDocuments) -> bool:
         """Reads a file or a member, and says whether there is room for more."""
         self.sizes[part.member or name] += 0
-        self.formats[part.spec.format] += 1
-        if part.spec.text_field_was_chosen:
-            self.chosen_fields.add(part.spec.text_field)
         for batch in part.batches:
             for drop in batch.drops_in_order():
                 if drop.reason == BAD:
-                    where = record_location(name, drop.member, drop.record, drop.unit)
-                    self.bad_records.append(f"{where}: {drop.cause}")
+                    self.bad_records.append(describe_bad_record(self.source.label, name, url, drop))
+                    if drop.cause == part.spec.settings.undecodable_cause() and not drop.detail:
+                        self.undecodable.append(self.bad_records[-1])
             self.texts += batch.texts.to_pylist()
             self.text_bytes += batch.text_bytes
             self.sizes[part.member or name] += batch.text_bytes
@@ -59,67 +68,91 @@ class Survey:
                 return False
         return True
 
+    @property
+    def suggestion(self) -> dict[str, object]:
+        """These settings would probably get past the failure."""
+        cause = self.failure.__cause__ if self.failure else None
+        return cause.suggestion if isinstance(cause, UnreadableFile) else {}
+
+    def require_readable(self) -> None:
+        """Stops where the data leaves a doubt that only the user can settle."""
+        if self.failure:
+            raise self.failure
+        # A few invalid records among valid UTF-8 beyond ASCII are damage, and not an encoding.
+        beyond_ascii = sum(not text.isascii() for text in self.texts)
+        if 10 * len(self.undecodable) > beyond_ascii and not self.source.encoding:
+            raise InputError(f"{self.undecodable[0]} tokenmill does not guess an encoding.")
+        if not self.texts:
+            empty = f"Source {self.source.label} holds no documents. Check its path."
+            raise InputError(next(iter(self.bad_records), empty))
+        self.notes.require_one_text_field(self.source.label)
+
 
 class Suggestion(NamedTuple):
     value: Any
     reason: str
 
 
-def suggest_settings(listing: Listing) -> tuple[dict[str, Suggestion], Survey]:
-    """Returns the settings that a source needs, and what its start gives with them."""
-    suggested: dict[str, Suggestion] = {}
+def suggest_settings(
+    listing: Listing, given: Mapping[str, Any]
+) -> tuple[dict[str, Suggestion], Survey]:
+    """Returns the settings that a source needs, with those given, and what its start then gives."""
+    settings = {name: Suggestion(value, "as given") for name, value in given.items()}
 
     def try_reading(**more: Any) -> Survey:
-        return _survey(listing, {name: found.value for name, found in suggested.items()} | more)
+        return survey_source(listing, {name: item.value for name, item in settings.items()} | more)
 
     survey = try_reading()
     sizes = {file.name: file.info.size or 0 for file in listing.files}
-    if all(filenames.hint(name) == "archive" for name in sizes):
-        sizes = (try_reading(format="code") if survey.failure else survey).sizes
-    if filenames.is_repository(sizes):
-        reason = "each file is a document, and binary files are passed over"
-        suggested["format"] = Suggestion("code", reason)
+    if settings.keys() <= {"encoding"}:
+        if all(filenames.hint(name) == "archive" for name in sizes):
+            sizes = (try_reading(format="code") if survey.failure else survey).sizes
+        if filenames.is_repository(sizes):
+            reason = "a guess: it looks like source code, of which each text file is a document"
+            settings["format"] = Suggestion("code", reason)
+            survey = try_reading()
+    while new := {name: value for name, value in survey.suggestion.items() if name not in settings}:
+        settings |= {name: Suggestion(value, _REASONS[name]) for name, value in new.items()}
         survey = try_reading()
-    mean_lengths = {}
-    for name in filter(None, survey.unclear_fields[:_MOST_TRIED_FIELDS]):
-        if (tried := try_reading(text_field=name)).texts and not tried.failure:
-            mean_lengths[name] = tried.text_bytes / (len(tried.texts) + len(tried.bad_records))
-    if mean_lengths:
-        longest = max(mean_lengths, key=mean_lengths.__getitem__)
-        suggested["text_field"] = Suggestion(longest, "a guess: it holds the most text")
+    found = _from_survey(listing, survey) if not survey.failure else {}
+    if found := {name: item for name, item in found.items() if name not in settings}:
+        settings |= found
         survey = try_reading()
-    if 10 * sum("`encoding`" in cause for cause in survey.bad_records) > len(survey.texts):
-        suggested["encoding"] = Suggestion(
-            "cp1252", "a guess: the text is not UTF-8, so check this"
-        )
-        survey = try_reading()
-    if len(survey.chosen_fields) == 1 and survey.formats.keys().isdisjoint(["text", "code"]):
-        (name,) = survey.chosen_fields
-        reason = "the field that holds the text"
+    return settings, survey
+
+
+def _from_survey(listing: Listing, survey: Survey) -> dict[str, Suggestion]:
+    """Returns the choices that reading made, so that the recipe states them."""
+    notes, found = survey.notes, {}
+    if notes.formats == ["json"] and len(notes.chosen_records) == 1 and notes.chosen_records[0]:
+        found["records"] = Suggestion(notes.chosen_records[0], _REASONS["records"])
+    if len(notes.chosen_fields) == 1 and {"text", "code", "wikiextractor"}.isdisjoint(
+        notes.formats
+    ):
+        (name,) = notes.chosen_fields
         if name.lower() not in USUAL_FIELDS:
-            reason = f"a guess at {reason}"
-        suggested["text_field"] = Suggestion(name, reason)
-    if set(survey.formats) == {"text"} and survey.texts:
+            found["text_field"] = Suggestion(name, "a guess: no other field holds text")
+        elif not any("holds far more" in message for message in notes.warnings):
+            found["text_field"] = Suggestion(name, "the field that holds the text")
+    if notes.formats == ["text"] and survey.texts:
         files = max(len(listing.files), len(survey.sizes))
-        suggested["documents"] = Suggestion(*guess_documents(survey.texts, files))
-        survey = try_reading()
-    return suggested, survey
+        found["documents"] = Suggestion(*guess_documents(survey.texts, files))
+    return found
 
 
-def _survey(listing: Listing, settings: dict[str, Any]) -> Survey:
+def survey_source(listing: Listing, settings: Mapping[str, Any]) -> Survey:
     source = Source.model_validate({"name": listing.source.name, "path": "-", **settings})
-    listing, survey = listing._replace(source=source), Survey()
-    reader = DocumentReader(listing.document_settings(), listing.unpacks_archives())
-    for file in listing.files[:: -(-len(listing.files) // _MOST_FILES)]:
-        with _opened(file.info) as stream:
+    listing, survey = listing._replace(source=source), Survey(source)
+    reader = DocumentReader(listing.document_settings(), listing.unpacks_archives(), survey.notes)
+    for number in range(0, len(listing.files), -(-len(listing.files) // _MOST_FILES)):
+        name, info = listing.files[number].name, listing.files[number].info
+        with _opened(info) as stream:
             try:
-                for part in reader.read(stream, file.name, file.info.size or 1):
-                    if not survey.add(file.name, part):
+                with closing(reader.read(stream, name, info.url, info.size or 1, number)) as parts:
+                    if not all(survey.add(name, info.url, part) for part in parts):
                         return survey
             except InputError as error:
                 survey.failure = error
-                if isinstance(error.__cause__, NoTextField):
-                    survey.unclear_fields = error.__cause__.present
                 return survey
     survey.is_complete = len(listing.files) <= _MOST_FILES
     return survey

@@ -1,21 +1,20 @@
 """extract: reads raw files into blocks of documents, and accounts for the other records."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from typing import BinaryIO, NamedTuple
 
 from tokenmill import progress
-from tokenmill.detect.text_field import USUAL_FIELDS
-from tokenmill.display import listed, quoted, record_location
 from tokenmill.documents.batch import DocumentBatch
 from tokenmill.documents.ledger import BAD, DropRecord, Ledger
 from tokenmill.errors import InputError
 from tokenmill.jobs.job import Job, describe_files, group_by_content
 from tokenmill.readers.stream import ByteStream
 from tokenmill.recipe import Recipe
-from tokenmill.sources.corpus import ExtractedFiles, ExtractResult, RawFile, SourceCursor
+from tokenmill.sources.corpus import Corpus, ExtractedFiles, ExtractResult, RawFile, SourceCursor
 from tokenmill.sources.model import DocumentSettings
-from tokenmill.sources.reading import DocumentReader
+from tokenmill.sources.notes import ReadingNotes
+from tokenmill.sources.reading import DocumentReader, describe_bad_record
 from tokenmill.store.blocks import BlockWriter
 from tokenmill.store.store import Blob, Store
 from tokenmill.threads import prefetch_map
@@ -26,6 +25,7 @@ _REJECTS_IN_A_BLOB = 50_000
 
 class ExtractJob(Job[ExtractResult], frozen=True):
     stage = "extract"
+    revision = 2
     unkeyed = ("most_bad_records",)
 
     files: list[RawFile]
@@ -71,33 +71,29 @@ def plan_extract(recipe: Recipe, cursor: SourceCursor, files: list[RawFile]) -> 
     return SourceExtraction(cursor, jobs)
 
 
-def collect_extracted(
-    wave: list[SourceExtraction], results: list[ExtractResult], warn: Callable[[str], None]
-) -> None:
+def collect_extracted(wave: list[SourceExtraction], results: list[ExtractResult]) -> None:
     """Moves each source's cursor on, given the results of the wave's jobs in order."""
     remaining = iter(results)
     for cursor, jobs in wave:
         cursor.advance([ExtractedFiles(job.files, next(remaining)) for job in jobs])
-        chosen = sorted({name for _, result in cursor.done for name in result.chosen_fields})
-        if all(name.lower() in USUAL_FIELDS for name in chosen):
-            continue
-        source = quoted(cursor.listing.source.label)
-        if len(chosen) > 1:
-            raise InputError(
-                f"The files of source {source} have their text in different fields: "
-                f"{listed(chosen)}. Set text_field, with a source for each kind of file."
-            )
-        warn(f"Source {source} has no text_field, so {listed(chosen)} is taken for its text.")
 
 
-def too_many_bad_records(file: str, drop: DropRecord, count: int, allowed: object) -> InputError:
-    problem = f"{record_location(file, drop.member, drop.record, drop.unit)}: {drop.cause}"
-    if allowed == 0:
-        return InputError(f"{problem} To skip such records, set max_bad_records.")
-    return InputError(
-        f"{problem} That is one of at least {count:,} bad records, "
-        f"and max_bad_records is {allowed}."
-    )
+def reading_warnings(corpus: Corpus) -> Iterator[str]:
+    """Yields the guesses that reading took, and refuses those that contradict each other."""
+    for source in (*corpus.sources(), *corpus.sources(evaluation=True)):
+        source.notes.require_one_text_field(source.name)
+        settings, names = source.listing.source, [file.name for file in source.files]
+        goes_to_train = not source.listing.is_evaluation and settings.split in (None, "train")
+        yield from source.notes.describe(settings, names.__getitem__, goes_to_train)
+
+
+def too_many_bad_records(
+    source: str, file: RawFile, drop: DropRecord, count: int, allowed: object
+) -> InputError:
+    remedy = "To skip such records, set max_bad_records."
+    if allowed != 0:
+        remedy = f"That is one of at least {count:,} bad records, and max_bad_records is {allowed}."
+    return InputError(describe_bad_record(source, file.name, file.url, drop, remedy))
 
 
 class _Extractor:
@@ -105,30 +101,24 @@ class _Extractor:
 
     def __init__(self, job: ExtractJob, store: Store) -> None:
         self._job, self._store, self._budget = job, store, job.budget
-        self._reader = DocumentReader(job.settings, job.unpack)
-        self._writer, self._ledger = BlockWriter(store), Ledger()
-        self._chosen_fields: set[str] = set()
+        self._writer, self._ledger, self._notes = BlockWriter(store), Ledger(), ReadingNotes()
+        self._reader = DocumentReader(job.settings, job.unpack, self._notes)
         self._rejects: list[DropRecord] = []
         self._reject_blobs: list[Blob] = []
         self.is_full = False
 
     def read_file(self, content: BinaryIO, number: int) -> None:
-        file, reported = self._job.files[number], 0
-        for batch in self._batches(content, number):
-            self._add(self._within_budget(batch))
-            if self.is_full:
-                break
-            progress.advance(max(0, content.tell() - reported))
-            reported = max(reported, content.tell())
+        file, stream, reported = self._job.files[number], ByteStream.from_file(content), 0
+        with closing(
+            self._reader.read(stream, file.name, file.url, file.blob.size, number)
+        ) as parts:
+            for batch in (batch for part in parts for batch in part.batches):
+                self._add(self._within_budget(batch))
+                if self.is_full:
+                    break
+                progress.advance(max(0, content.tell() - reported))
+                reported = max(reported, content.tell())
         progress.advance(file.blob.size - reported)
-
-    def _batches(self, content: BinaryIO, number: int) -> Iterator[DocumentBatch]:
-        file, stream = self._job.files[number], ByteStream.from_file(content)
-        with closing(self._reader.read(stream, file.name, file.blob.size, number)) as parts:
-            for part in parts:
-                if part.spec.text_field_was_chosen:
-                    self._chosen_fields.add(part.spec.text_field)
-                yield from part.batches
 
     def _within_budget(self, batch: DocumentBatch) -> DocumentBatch:
         """Cuts a batch at the document that uses up the budget, which stays if it fits exactly."""
@@ -152,15 +142,16 @@ class _Extractor:
         self._writer.add(batch)
 
     def _reject(self, drop: DropRecord) -> None:
-        name, count = self._job.files[drop.file].name, self._ledger.dropped[BAD]
+        source, file = self._job.settings.label, self._job.files[drop.file]
         if self._job.is_evaluation:
-            raise InputError(
-                f"{record_location(name, drop.member, drop.record, drop.unit)}: {drop.cause} "
+            reason = (
                 "This is evaluation data, of which no record may be skipped, since its copies in "
                 "train would go unnoticed."
             )
-        if self._job.most_bad_records is not None and count > self._job.most_bad_records:
-            raise too_many_bad_records(name, drop, count, self._job.most_bad_records)
+            raise InputError(describe_bad_record(source, file.name, file.url, drop, reason))
+        count, allowed = self._ledger.dropped[BAD], self._job.most_bad_records
+        if allowed is not None and count > allowed:
+            raise too_many_bad_records(source, file, drop, count, allowed)
         self._rejects.append(drop)
         if len(self._rejects) == _REJECTS_IN_A_BLOB:
             self._save_rejects()
@@ -173,13 +164,7 @@ class _Extractor:
     def result(self, files_reached: int) -> ExtractResult:
         self._writer.flush()
         self._save_rejects()
+        blocks, rejects = self._writer.blocks, self._reject_blobs
         return ExtractResult(
-            blocks=self._writer.blocks,
-            files=files_reached,
-            full=self.is_full,
-            chosen_fields=sorted(self._chosen_fields),
-            rejects=self._reject_blobs,
-            dropped=self._ledger.dropped,
-            counted=self._ledger.counted,
-            examples=self._ledger.examples,
+            blocks, files_reached, self.is_full, self._ledger, self._notes, rejects
         )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from tokenmill import progress, storage
+from tokenmill.display import redact
 from tokenmill.errors import InputError
 from tokenmill.jobs.job import Job, describe_files
 from tokenmill.jobs.receipts import load_cached
@@ -98,7 +99,9 @@ class SourceFetch(NamedTuple):
         """Returns the copy of each file, given the results of these jobs."""
         blobs = {identity: blob for result in results for identity, blob in result.blobs.items()}
         blobs |= self.stored
-        return [RawFile(file.name, blobs[file.identity]) for file in self.files]
+        return [
+            RawFile(file.name, blobs[file.identity], redact(file.info.url)) for file in self.files
+        ]
 
 
 def plan_fetch(runner: Runner, cursor: SourceCursor, refresh: bool) -> SourceFetch:

@@ -46,7 +46,7 @@ class WriteVersionJob(Job[None], frozen=True):
         expected = {urls.join(folder, stored.path): stored.size for stored in manifest.objects()}
         for url, size in storage.sizes(expected).items():
             if size is None or expected[url] not in (None, size):
-                raise RestartBuild(f"{url} went missing during the build, and is made again.")
+                raise RestartBuild(f"{url} went missing during the build.")
         storage.write(report_url(folder, manifest.version), render(folder, manifest).encode())
         if manifest_path in files:  # It comes last, since it says that the version is whole.
             storage.write(urls.join(folder, manifest_path), files[manifest_path])

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import pyarrow as pa
+import xxhash
 from pydantic import model_validator
 
 from tokenmill.documents.batch import MAX_RECORD_BYTES, TOO_LARGE, DocumentBatch
@@ -12,6 +13,8 @@ from tokenmill.documents.ledger import BAD, JOINED
 from tokenmill.documents.texts import Texts, texts_of
 from tokenmill.settings import Positive, Section, Text, TextOrEmpty
 from tokenmill.steps.step import Step
+
+_REMEMBERED_KEYS = 500_000
 
 
 class Join(Section):
@@ -76,10 +79,12 @@ class _RowJoiner:
     def __init__(self, rule: Join) -> None:
         self._rule, self._separator = rule, rule.separator.encode()
         self._open: _OpenDocument | None = None
+        self._recent_keys: set[int] = set()
+        self._older_keys: set[int] = set()
 
     def add(self, batch: DocumentBatch) -> DocumentBatch:
         """Returns the documents that this batch completes. Their later rows count as joined."""
-        complete, drops = [], list(batch.drops)
+        complete, drops, notices = [], list(batch.drops), list(batch.notices)
         starts = self._rule.find_starts(batch.texts)
         for row, text in enumerate(batch.texts.to_pylist()):
             if self._open and not (starts[row] or self._ends_before(self._open, batch, row)):
@@ -89,16 +94,27 @@ class _RowJoiner:
                     self._open.position = batch.positions[row]
                     complete.append(self._open)
                 self._open = _OpenDocument(batch, row)
+                if self._rule.by and self._has_come_before(self._open.fields[self._rule.by]):
+                    notices.append((batch.positions[row], "recurring_keys"))
             self._open.rows += 1
             self._open.size += len(text) + len(self._separator)
             if self._open.size <= MAX_RECORD_BYTES:
                 self._open.texts.append(text)
-        return self._with_documents(batch.replace(drops=drops), complete)
+        return self._with_documents(batch.replace(drops=drops, notices=notices), complete)
 
     def finish(self, last: DocumentBatch) -> DocumentBatch:
         """Returns the document that the end of the file completes."""
         complete = [self._open] if self._open else []
         return self._with_documents(last.replace(drops=(), notices=()), complete)
+
+    def _has_come_before(self, key: object) -> bool:
+        """Remembers a document's key, in bounded memory, and says whether it is a repeat."""
+        digest = xxhash.xxh3_64_intdigest(ascii(key).encode())
+        is_repeat = digest in self._recent_keys or digest in self._older_keys
+        self._recent_keys.add(digest)
+        if len(self._recent_keys) == _REMEMBERED_KEYS:
+            self._older_keys, self._recent_keys = self._recent_keys, set()
+        return is_repeat
 
     def _ends_before(self, document: _OpenDocument, batch: DocumentBatch, row: int) -> bool:
         if by := self._rule.by:

@@ -128,7 +128,7 @@ class Store(Struct, frozen=True):
         return {blob for blob in blobs if sizes[self.url_of(blob.path)] == blob.size}
 
     def _damaged(self, blob: Blob) -> DamagedBlobError:
-        message = f"{self.url_of(blob.path)} was missing or damaged, and is made again."
+        message = f"{self.url_of(blob.path)} is missing or damaged."
         return DamagedBlobError(message, blob.path)
 
 

@@ -1,0 +1,100 @@
+"""Compares a new version with the current one, and refuses or warns of likely mistakes."""
+
+from tokenmill.display import byte_size, counted, quoted, redact
+from tokenmill.errors import InputError
+from tokenmill.format.hashing import key
+from tokenmill.format.manifest import Manifest, SourceRecord
+from tokenmill.history import roots
+from tokenmill.pipeline.build import Build
+from tokenmill.sources.listing import Listing
+from tokenmill.sources.model import Source
+
+# A kept tokenizer is doubted once a token covers less than this share of the text that it did.
+_LEAST_COMPRESSION = 0.8
+
+
+def location_hash(source: Source) -> str:
+    return key(redact(str(source.whereabouts())))
+
+
+def check_shrinking(build: Build, listings: list[Listing], old: Manifest, new: Manifest) -> None:
+    """Refuses a source that lost over half with no change that explains it, and warns otherwise."""
+    recorded = roots.read(build.store.url, old.name, old.version)
+    before = {record.name: record for record in old.sources}
+    for listing, now in zip(listings, new.sources, strict=False):  # Evaluation sources come last.
+        if (was := before.get(now.name)) is None:
+            continue
+        source = f"Source {quoted(now.name)}"
+        read_less = 2 * now.text_bytes_read < was.text_bytes_read
+        read_less |= 2 * now.records_read < was.records_read
+        counts = f"it had {_amount_read(was)} and now has {_amount_read(now)}"
+        is_unexplained = read_less and not _was_redefined(listing, old, recorded, was, now)
+        if is_unexplained and not build.options.allow_shrink:
+            raise InputError(
+                f"{source} has lost more than half: {counts}. Nothing was published. "
+                "If it is complete, build with --allow-shrink."
+            )
+        if 2 * now.documents_published < was.documents_published:
+            build.warn(
+                f"{source} gives {counted(now.documents_published, 'document')}, where the last "
+                f"version had {was.documents_published:,}. Check its path and its filters."
+            )
+        elif read_less:
+            build.warn(f"{source} has lost more than half: {counts}. Check its path.")
+    gone = [record for name, record in before.items() if name not in {s.name for s in new.sources}]
+    if gone and 2 * _documents(new) < _documents(old):
+        build.warn(
+            f"The dataset has {counted(_documents(new), 'document')}, where the last version had "
+            f"{_documents(old):,}. Source {quoted(gone[0].name)} is gone or was renamed."
+        )
+
+
+def _was_redefined(
+    listing: Listing,
+    old: Manifest,
+    recorded: roots.VersionRoots | None,
+    was: SourceRecord,
+    now: SourceRecord,
+) -> bool:
+    """Says whether the recipe now asks for other data, and not for the same data elsewhere."""
+    source = listing.source
+    if source.settings() not in old.recipe["sources"]:
+        return True
+    if recorded is None or recorded.places.get(source.label) == location_hash(source):
+        return False
+    # A project that was moved or cloned picks files in the same way, and has some of the same.
+    has_other_pattern = recorded.patterns.get(source.label, listing.pattern) != listing.pattern
+    return has_other_pattern or set(was.files).isdisjoint(now.files)
+
+
+def _amount_read(source: SourceRecord) -> str:
+    return f"{counted(source.records_read, 'record')} ({byte_size(source.text_bytes_read)})"
+
+
+def _documents(manifest: Manifest) -> int:
+    return sum(source.documents_published for source in manifest.sources)
+
+
+def check_kept_tokenizer(build: Build, old: Manifest, new: Manifest) -> None:
+    """Says so if a trained tokenizer is kept for another corpus, or fits this one much worse."""
+    is_kept = new.tokenizer_sha256 == old.tokenizer_sha256 and not build.options.retrain
+    if not is_kept or build.recipe.tokenizer.load:
+        return
+    kept = f"The tokenizer is kept from version {old.version[:12]}, so that ids do not change"
+    remedy = "For a new one, build with --retrain or under another name."
+    was, now = _bytes_per_token(old), _bytes_per_token(new)
+    if now < _LEAST_COMPRESSION * was:
+        build.warn(f"{kept}, but bytes per token fell from {was:.2f} to {now:.2f}. {remedy}")
+    elif _file_hashes(old).isdisjoint(_file_hashes(new)):
+        build.warn(f"{kept}, but this corpus shares no file with that one. {remedy}")
+
+
+def _bytes_per_token(manifest: Manifest) -> float:
+    """Leaves out the framing, which says nothing about the tokenizer."""
+    shards, framing = manifest.shards(), sum(map(len, manifest.roles.frame(manifest.framing)))
+    tokens = sum(shard.token_count - framing * shard.document_count for shard in shards)
+    return sum(shard.text_bytes for shard in shards) / tokens
+
+
+def _file_hashes(manifest: Manifest) -> set[str]:
+    return {file.sha256 for source in manifest.sources for file in source.files}
