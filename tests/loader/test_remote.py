@@ -1,7 +1,6 @@
 """Loading from S3: the cache, what is downloaded, and faults on the way."""
 
 import multiprocessing
-import os
 import sys
 
 import numpy as np
@@ -19,8 +18,12 @@ def remote(shared, s3):
     return write(s3, contents(shared.folder))
 
 
+def cached_files(folder):
+    return [path for path in folder.rglob("*") if path.is_file() and path.parent.name != "locks"]
+
+
 def cached_bytes(folder):
-    return sum(item.stat().st_size for item in os.scandir(folder) if item.is_file())
+    return sum(path.stat().st_size for path in cached_files(folder))
 
 
 @pytest.mark.parametrize("packing", [False, True])
@@ -48,9 +51,9 @@ def test_a_damaged_download_or_cache_file_is_fetched_again(shared, remote, proxy
         inputs(shared.open()["train"]),
     )
     assert np.array_equal(inputs(train), wanted)
-    for item in os.scandir(tmp_path):
-        if item.is_file():
-            flip(item.path, 0)
+    assert cached_files(tmp_path)
+    for path in cached_files(tmp_path):
+        flip(str(path), 0)
     assert np.array_equal(
         inputs(tokenmill.open_dataset(remote, cache_dir=tmp_path)["train"]), wanted
     )

@@ -2,18 +2,21 @@
 
 import os
 import re
+import warnings
 import zlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 from tokenmill.storage.local import locked
-from tokenmill.storage.retry import with_retries
 
 DEFAULT_SIZE = 20 * 10**9
-# Eviction removes only files with these names, since the folder may also hold a user's own.
-_CACHE_FILE = re.compile(r"[0-9a-f]{64}(-\d+-\d+)?|draft")
+# The folder that a user names may hold anything, so the cache stays in this subfolder of it.
+_SUBFOLDER = "tokenmill-cache-v2"
+_SUFFIX = ".tokenmill"
+_CACHE_FILE = re.compile(r"([0-9a-f]{64}(-\d+-\d+)?|draft)" + re.escape(_SUFFIX))
 _LOCK_COUNT = 256
 _EVICT_TO = 0.85  # A full cache shrinks to this share of its size, so that it is seldom listed.
+_first_faults: dict[str, OSError] = {}  # This process has warned about these folders.
 
 
 def default_folder() -> str:
@@ -25,31 +28,51 @@ class DiskCache:
     """Keeps downloads in a folder, and evicts the least recently used ones when it is full.
 
     A file's modification time records its last use. Callers must check the content that they read.
+    A fault of the disk is never an error: the cache warns, and from then on stores nothing more.
     """
 
     def __init__(self, folder: str, size: int) -> None:
-        self._folder, self._size = folder, size
+        self._folder, self._size = os.path.join(folder, _SUBFOLDER), size
+        self._is_writable, self._is_probed = True, False
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self._folder, name + _SUFFIX)
+
+    def probe(self) -> None:
+        """Tries one write, so that a job is warned before it starts threads and workers."""
+        if self._is_writable and not self._is_probed:
+            self._is_probed = True
+            try:
+                with self._lock("size"):
+                    self._write("draft", b"\0")
+                    os.unlink(self._path("draft"))
+            except OSError as error:
+                self._stop_writing(error)
+
+    def can_store(self, size: int) -> bool:
+        """Says whether the cache can be written, and one eviction frees room for this size."""
+        return self._is_writable and size <= self._size * (1 - _EVICT_TO)
 
     def has(self, name: str) -> bool:
         """Says whether a file is in the cache, and marks it as just used."""
         try:
-            os.utime(os.path.join(self._folder, name))
+            os.utime(self._path(name))
         except OSError:
             return False
         return True
 
     def read(self, name: str, start: int, stop: int) -> bytes:
-        """Returns a range of a file's bytes, or no bytes if the file is not in the cache."""
+        """Returns a range of a file's bytes, or no bytes if the cache cannot give them."""
         try:
-            handle = os.open(os.path.join(self._folder, name), os.O_RDONLY)
+            handle = os.open(self._path(name), os.O_RDONLY)
+            try:
+                with suppress(OSError):  # The file may be read-only, or belong to another user.
+                    os.utime(handle)
+                return os.pread(handle, stop - start, start)
+            finally:
+                os.close(handle)
         except OSError:
             return b""
-        try:
-            with suppress(PermissionError):  # The file may belong to another user.
-                os.utime(handle)
-            return os.pread(handle, stop - start, start)
-        finally:
-            os.close(handle)
 
     def fill(
         self,
@@ -62,44 +85,65 @@ class DiskCache:
 
         When several processes want it at once, one downloads it while the others wait.
         """
-
-        def read_or_download() -> bytes:
-            with self._lock(f"{zlib.crc32(name.encode()) % _LOCK_COUNT}"):
-                data = self.read(name, 0, size)
-                if not is_intact(data):
-                    data = download()
-                    self._put(name, data)
+        with ExitStack() as held:
+            if self.can_store(size):
+                try:
+                    held.enter_context(self._lock(f"{zlib.crc32(name.encode()) % _LOCK_COUNT}"))
+                except OSError as error:
+                    self._stop_writing(error)
+            if is_intact(data := self.read(name, 0, size)):
                 return data
+            data = download()
+            if self.can_store(size):
+                try:
+                    self._put(name, data)
+                except OSError as error:
+                    self._stop_writing(error)
+            return data
 
-        return with_retries("write to the cache in", self._folder, read_or_download)
+    def _stop_writing(self, error: OSError) -> None:
+        self._is_writable = False
+        # Several threads may fail at once, and `setdefault` lets only one of them warn.
+        if _first_faults.setdefault(self._folder, fault := OSError(*error.args)) is fault:
+            warnings.warn(
+                f"Cannot write to the cache in {self._folder}: {error.strerror or error}. Reading "
+                "goes on without it, which is slower. Set cache_dir or TOKENMILL_CACHE to a "
+                "folder that can be written and has room.",
+                stacklevel=2,
+            )
+
+    def _lock_path(self, name: str) -> str:
+        return self._path(os.path.join("locks", name))
 
     def _lock(self, name: str) -> AbstractContextManager[int]:
-        path = os.path.join(self._folder, "locks", name)
+        path = self._lock_path(name)
         if not os.path.exists(path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             open(path, "ab").close()
         return locked(path)
 
     def _put(self, name: str, data: bytes) -> None:
-        """Stores a file, unless it is larger than the room that one eviction frees.
-
-        The lock file named "size" also holds the number of bytes in the cache.
-        """
-        if len(data) > self._size * (1 - _EVICT_TO):
-            return
-        with (
-            self._lock("size"),
-            open(os.path.join(self._folder, "locks", "size"), "r+b") as counter,
-        ):
+        """Stores a file. The lock file named "size" also holds the number of bytes in the cache."""
+        with self._lock("size"), open(self._lock_path("size"), "r+b") as counter:
             recorded = counter.read(8)
             used = int.from_bytes(recorded) if recorded else self._evict(self._size)
             if used + len(data) > self._size:
                 used = self._evict(int(self._size * _EVICT_TO))
             # The count is written first, so that a crash can only leave it too high.
             os.pwrite(counter.fileno(), (used + len(data)).to_bytes(8), 0)
-            with open(draft := os.path.join(self._folder, "draft"), "wb") as file:
+            self._write(name, data)
+
+    def _write(self, name: str, data: bytes) -> None:
+        """Writes a whole file or nothing. The caller must hold the lock named "size"."""
+        draft = self._path("draft")
+        try:
+            with open(draft, "wb") as file:
                 file.write(data)
-            os.replace(draft, os.path.join(self._folder, name))
+            os.replace(draft, self._path(name))
+        except OSError:
+            with suppress(OSError):
+                os.unlink(draft)
+            raise
 
     def _evict(self, target: int) -> int:
         """Removes the least recently used files, and returns the size of the rest."""

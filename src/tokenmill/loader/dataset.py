@@ -88,7 +88,7 @@ def open_dataset(
         vocab_size: The size of the model's vocabulary. A dataset with more ids is refused.
         check_hashes: Whether tokens are checked against their hashes as they are read.
         cache_dir: Where loaders keep the parts of a remote dataset that they have downloaded.
-            The default is TOKENMILL_CACHE, or else ~/.cache/tokenmill.
+            They use one subfolder of it. The default is TOKENMILL_CACHE, else ~/.cache/tokenmill.
         cache_size: The most bytes that the cache may hold. A size of 0 turns it off.
     """
     folder, url = locate(where)
@@ -107,9 +107,8 @@ def open_dataset(
         )
     special_tokens = with_added_tokens(manifest.roles, tokenizer_file(folder, manifest))
     cache_folder = os.path.abspath(os.path.expanduser(cache_dir or default_folder()))
-    cache = (
-        DiskCache(cache_folder, cache_size) if require_int("cache_size", cache_size, 0) else None
-    )
+    cache_size = require_int("cache_size", cache_size, 0)
+    cache = DiskCache(cache_folder, cache_size) if cache_size else None
     return Dataset(VersionFiles(folder, manifest, check_hashes, cache), special_tokens)
 
 

@@ -115,8 +115,11 @@ class RemoteShard(_CheckedShard):
             name = page_name(self._shard, page_start, page_size)
             part = self._cache.read(name, first - page_start, last - page_start)
             if not self.is_intact(first, last, part):
-                page = self.fetch_page(page_start, page_size)
-                part = page[first - page_start : last - page_start]
+                if self._cache.can_store(page_size):
+                    page = self.fetch_page(page_start, page_size)
+                    part = page[first - page_start : last - page_start]
+                else:  # The rest of the page would be thrown away.
+                    part = self._download(first, last)
             parts.append(part)
         return memoryview(b"".join(parts))[start - low : stop - low]
 

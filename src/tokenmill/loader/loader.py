@@ -63,6 +63,9 @@ class Loader:
             self._end = require_int("epochs", epochs, 1) * order.epoch_size()
         self._draws, self._ran_out = 0, False
         self.start = require_int("start", start, 0)
+        for stream in order.streams:
+            if stream.files.cache:
+                stream.files.cache.probe()
 
     @property
     def samples_per_epoch(self) -> int:

@@ -27,6 +27,11 @@ def _pages(rows: Iterable[BatchRow]) -> Iterator[_Page]:
                 yield stream, shard, page_start
 
 
+def _can_store(stream: TokenStream) -> bool:
+    """Says whether a page would be kept. If not, the loader would have to download it again."""
+    return stream.files.cache is not None and stream.files.cache.can_store(stream.page_size)
+
+
 class Prefetcher:
     """Downloads pages on daemon threads, so that a store that is down cannot keep a job alive."""
 
@@ -38,11 +43,11 @@ class Prefetcher:
             threading.Thread(target=self._work, name="tokenmill-prefetch", daemon=True).start()
 
     def request(self, rows: Iterable[BatchRow]) -> None:
-        """Queues the pages of these rows that are neither cached nor queued already."""
+        """Queues the pages of these rows that the cache lacks and can store, each only once."""
         for page in dict.fromkeys(_pages(rows)):
             stream, shard, page_start = page
             cache, name = stream.files.cache, page_name(shard, page_start, stream.page_size)
-            if page not in self._pending and cache and not cache.has(name):
+            if page not in self._pending and cache and not cache.has(name) and _can_store(stream):
                 self._pending.add(page)
                 self._queue.put(page)
 
@@ -51,7 +56,8 @@ class Prefetcher:
             stream, shard, page_start = page
             # If this fails, the loader tries again when it needs the page, and raises the error.
             with suppress(TokenmillError):
-                if isinstance(opened := stream.files.shard(shard), RemoteShard):
+                opened = stream.files.shard(shard)
+                if isinstance(opened, RemoteShard) and _can_store(stream):
                     opened.fetch_page(page_start, stream.page_size)
             self._pending.discard(page)
 
