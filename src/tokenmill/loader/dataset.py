@@ -29,6 +29,8 @@ class NoSuchSplit(UsageError, KeyError):
 class Dataset(Mapping[str, Split]):
     """One version of a dataset, which maps the names of its splits to `Split`s.
 
+    Two datasets are equal if they are the same version, since their splits are then equal.
+
     Attributes:
         name: The dataset's name.
         version: The version's hash.
@@ -58,13 +60,16 @@ class Dataset(Mapping[str, Split]):
             raise NoSuchSplit(
                 f"{self.name} has no split {quoted(str(name))}. It has {listed(self)}."
             )
-        return Split(TokenStream(self._files, name))
+        return Split(TokenStream(self._files, str(name)))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files.manifest.splits)
 
     def __len__(self) -> int:
         return len(self._files.manifest.splits)
+
+    def __hash__(self) -> int:
+        return hash(self.version)
 
     def __repr__(self) -> str:
         return f"<Dataset {self.name}, version {self.version[:12]}: {', '.join(self)}>"

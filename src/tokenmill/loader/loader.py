@@ -62,10 +62,19 @@ class Loader:
         if epochs is not None:
             self._end = require_int("epochs", epochs, 1) * order.epoch_size()
         self._draws, self._ran_out = 0, False
-        self.start = require_int("start", start, 0)
+        self.start = start
         for stream in order.streams:
             if stream.files.cache:
                 stream.files.cache.probe()
+
+    @property
+    def start(self) -> int:
+        """How many samples all ranks have consumed."""
+        return self._start
+
+    @start.setter
+    def start(self, start: int) -> None:
+        self._start = require_int("start", start, 0)
 
     @property
     def samples_per_epoch(self) -> int:
@@ -84,7 +93,7 @@ class Loader:
             expected = self.start
             with closing(self.share(0, 1)) as batches:
                 for batch in batches:
-                    self.start = expected = batch.consumed
+                    self._start = expected = batch.consumed
                     yield batch
                     if self.start != expected:
                         break
@@ -99,6 +108,8 @@ class Loader:
             worker: This worker's number, from 0.
             workers: How many workers take turns at this rank's batches.
         """
+        workers = require_int("workers", workers, 1)
+        worker = require_int("worker", worker, 0, workers - 1)
         stride = self.global_batch_size * workers
         planned = self._plan_batches(self.start + worker * self.global_batch_size, stride)
         if any(stream.files.cache for stream in self._order.streams):
@@ -136,6 +147,7 @@ class Loader:
         Args:
             number: The sample's place in the order, counted from 0 over all ranks and epochs.
         """
+        number = self._require_sample(number)
         return self._read([self._row(number)], number + 1, self._boundaries)
 
     def origins(self, number: int) -> list[Origin]:
@@ -146,13 +158,16 @@ class Loader:
         """
         return [
             stream.origin(document)
-            for stream, start, stop, _ in self._row(number)
+            for stream, start, stop, _ in self._row(self._require_sample(number))
             for document in range(stream.document_at(start), stream.document_at(stop - 1) + 1)
         ]
 
-    def _row(self, number: int) -> BatchRow:
+    def _require_sample(self, number: int) -> int:
         most = NO_LIMIT if self._end is None else self._end - 1
-        [row] = self._order.rows(np.array([require_int("The sample's number", number, 0, most)]))
+        return require_int("The sample's number", number, 0, most)
+
+    def _row(self, number: int) -> BatchRow:
+        [row] = self._order.rows(np.array([number]))
         return row
 
     def get_batch(self, batch_size: int) -> tuple[Ints, Ints]:
@@ -161,7 +176,8 @@ class Loader:
         Args:
             batch_size: How many rows to draw. The draws follow from the seed and the rank.
         """
-        numbers = np.arange(require_int("batch_size", batch_size, 1)) + self._draws
+        batch_size = require_int("batch_size", batch_size, 1)
+        numbers = np.arange(batch_size) + self._draws
         self._draws += batch_size
         draws = derive(key_of(self._order.identity["seed"], self._rank, "draws"), numbers)
         # Any number of 48 bits is a sample of some epoch.
@@ -186,8 +202,8 @@ class Loader:
                 raise UsageError(
                     f"Cannot resume. {_explain_mismatch(name, state.get(name), value)}"
                 )
-        self.start = require_int("The saved start", state.get("start"), 0)
-        self._draws = require_int("The saved draws", state.get("draws"), 0)
+        start = require_int("The saved start", state.get("start"), 0)
+        self.start, self._draws = start, require_int("The saved draws", state.get("draws"), 0)
 
 
 class EvaluationLoader(Loader):

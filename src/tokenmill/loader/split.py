@@ -26,6 +26,8 @@ def shuffled_order(stream: TokenStream, seq_len: int, seed: int, packing: bool) 
 class Split:
     """The documents of one split, end to end. Documents and tokens are both numbered from 0.
 
+    Two splits are equal if they have the same name and version, wherever they were opened.
+
     Attributes:
         name: The split's name, such as "train", or "train/web" for one source's part of it.
         token_count: The number of tokens, including the special tokens around each document.
@@ -37,6 +39,15 @@ class Split:
         self.name = stream.name
         self.token_count = stream.token_count
         self.document_count = stream.document_starts[-1]
+
+    def _identity(self) -> tuple[str, str]:
+        return self._stream.manifest.version, self._stream.name
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity() == other._identity() if isinstance(other, Split) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
 
     def __repr__(self) -> str:
         return (
