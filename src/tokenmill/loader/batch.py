@@ -6,11 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.format.manifest import Manifest
+from tokenmill.loader.files import ReadPass
 from tokenmill.loader.order import Ints
 from tokenmill.loader.samples import BatchRow
 from tokenmill.loader.stream import TokenStream
 
 IGNORED = -100  # PyTorch's losses skip this target.
+
+# Each stream is in a pass of its own, since the parts of a mixture have their own epochs.
+ReadPasses = dict[TokenStream, ReadPass]
 
 
 @dataclass(frozen=True)
@@ -58,16 +62,14 @@ def padding_id(manifest: Manifest) -> int:
 
 
 def make_batch(
-    rows: list[BatchRow], seq_len: int, any_stream: TokenStream, consumed: int, boundaries: bool
+    rows: list[BatchRow], seq_len: int, passes: ReadPasses, consumed: int, boundaries: bool
 ) -> Batch:
-    """Reads the tokens of some rows into a batch.
-
-    `any_stream` gives the token type and the padding id, which all streams of a loader share.
-    """
+    """Reads the tokens of some rows into a batch."""
+    any_stream = next(iter(passes))  # All streams share the token type and the padding id.
     if _are_full_windows(rows, seq_len):
-        inputs, targets, lengths = _read_windows(rows, seq_len, any_stream)
+        inputs, targets, lengths = _read_windows(rows, seq_len, any_stream, passes)
     else:
-        inputs, targets, lengths = _read_padded(rows, seq_len, any_stream)
+        inputs, targets, lengths = _read_padded(rows, seq_len, any_stream, passes)
     if boundaries:
         return Batch(inputs, targets, lengths, consumed, *_boundaries(rows, seq_len))
     return Batch(inputs, targets, lengths, consumed)
@@ -85,17 +87,17 @@ def _are_full_windows(rows: list[BatchRow], seq_len: int) -> bool:
 
 
 def _read_windows(
-    rows: list[BatchRow], seq_len: int, any_stream: TokenStream
+    rows: list[BatchRow], seq_len: int, any_stream: TokenStream, passes: ReadPasses
 ) -> tuple[Ints, Ints, Ints]:
     """Returns the inputs, targets and lengths of full windows, converting all rows at once."""
-    parts = [stream.read(start, stop + 1) for ((stream, start, stop, _),) in rows]
+    parts = [stream.read(start, stop + 1, passes[stream]) for ((stream, start, stop, _),) in rows]
     windows = np.frombuffer(b"".join(parts), any_stream.token_type).reshape(len(rows), seq_len + 1)
     inputs, targets = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
     return inputs, targets, np.full(len(rows), seq_len)
 
 
 def _read_padded(
-    rows: list[BatchRow], seq_len: int, any_stream: TokenStream
+    rows: list[BatchRow], seq_len: int, any_stream: TokenStream, passes: ReadPasses
 ) -> tuple[Ints, Ints, Ints]:
     """Returns the inputs, targets and lengths of rows that hold any number of spans."""
     inputs = np.full((len(rows), seq_len), padding_id(any_stream.manifest), np.int64)
@@ -104,7 +106,7 @@ def _read_padded(
     for number, row in enumerate(rows):
         at = 0
         for stream, start, stop, continues in row:
-            data = stream.read(start, stop + 1 if continues else stop)
+            data = stream.read(start, stop + 1 if continues else stop, passes[stream])
             tokens = np.frombuffer(data, any_stream.token_type)
             inputs[number, at : at + stop - start] = tokens[: stop - start]
             targets[number, at : at + len(tokens) - 1] = tokens[1:]

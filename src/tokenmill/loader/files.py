@@ -6,9 +6,11 @@ downloads and caches at once.
 
 import functools
 import os
+import time
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from tokenmill import storage
@@ -26,6 +28,11 @@ from tokenmill.store.datasets import REPAIR, read_object
 
 _OPEN_SHARDS = 300  # One group of stripes (see order.py) touches fewer shards than this.
 _DOWNLOAD_ATTEMPTS = 3
+_STAT_SECONDS = 0.1  # Asking for a file's status at every read would halve a loader's speed.
+
+
+class ReadPass:
+    """Stands for one pass over some tokens, such as an epoch, in which a chunk is checked once."""
 
 
 def page_name(shard: ShardRecord, page_start: int, page_size: int) -> str:
@@ -67,34 +74,67 @@ class _CheckedShard:
         )
 
 
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    """Returns numbers that change when a file is written, truncated or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 class MappedShard(_CheckedShard):
-    """A local shard, mapped into memory. Each chunk is checked when it is first read."""
+    """A local shard, mapped into memory. Each pass checks a chunk when it first reads it.
+
+    Reading a mapping beyond the end of a truncated file kills the process. So the file's status is
+    looked at when a pass first comes here, and then at short intervals.
+    """
 
     def __init__(self, files: "VersionFiles", shard: ShardRecord) -> None:
         super().__init__(files, shard)
+        self._latest_pass: ReadPass | None = None
+        self._next_stat = 0.0
+        self._open()
+
+    def _open(self) -> None:
         try:
-            self._view = with_retries("read", self.url, self._map)
+            self._view, stamp = with_retries("read", self.url, self._map)
         except MissingError:
             raise self.damage_error("is missing") from None
-        chunk_count = -(-self.size // self.chunk_size)
-        # Each chunk has one byte here, which is 1 for as long as the chunk needs checking.
-        self._unchecked = bytearray([1 if files.check_hashes else 0]) * chunk_count
+        # For each chunk, this holds the last pass that checked it.
+        self._checked_in: list[ReadPass | None] = [None] * -(-self.size // self.chunk_size)
+        self._stamp = stamp
 
-    def _map(self) -> memoryview:
+    def _map(self) -> tuple[memoryview, tuple[int, ...]]:
         with open(self.url, "rb") as file:
-            if (found := os.fstat(file.fileno()).st_size) != self.size:
-                raise self.damage_error(f"has {found:,} bytes, not {self.size:,}")
-            return map_file(file.fileno(), self.size)
+            if (status := os.fstat(file.fileno())).st_size != self.size:
+                raise self.damage_error(f"has {status.st_size:,} bytes, not {self.size:,}")
+            return map_file(file.fileno(), self.size), _stamp(status)
 
-    def read(self, start: int, stop: int, page_size: int = 0) -> bytes | memoryview:
+    def _reopen_if_changed(self) -> None:
+        try:
+            stamp = _stamp(os.stat(self.url))
+        except OSError:
+            return  # The mapping outlives a file that gc has removed, and is still checked.
+        if stamp != self._stamp:
+            self._open()
+
+    def read(
+        self, start: int, stop: int, page_size: int, read_pass: ReadPass
+    ) -> bytes | memoryview:
         """Returns a range of bytes. It takes `page_size` only to match `RemoteShard.read`."""
-        first, last = start // self.chunk_size, (stop - 1) // self.chunk_size + 1
-        if (first := self._unchecked.find(1, first, last)) >= 0:
-            low, high = self.enclosing_chunks(first * self.chunk_size, stop)
-            if not self.is_intact(low, high, self._view[low:high]):
-                raise self.hash_error(low, high)
-            self._unchecked[first:last] = bytes(last - first)
-        return self._view[start:stop]
+        if read_pass is not self._latest_pass or time.monotonic() >= self._next_stat:
+            self._reopen_if_changed()
+            self._latest_pass, self._next_stat = read_pass, time.monotonic() + _STAT_SECONDS
+        view, checked_in, size = self._view, self._checked_in, self.chunk_size
+        if (hashes := self._hashes) is not None:
+            chunk = start // size
+            # This runs for every row, so it hashes a chunk itself and spares the calls.
+            while (low := chunk * size) < stop:
+                if checked_in[chunk] is not read_pass:
+                    found = xxhash.xxh3_64_digest(view[low : low + size])
+                    if not hashes.startswith(found, chunk * CHUNK_HASH_SIZE):
+                        self._latest_pass = None
+                        raise self.hash_error(low, min(self.size, low + size))
+                    checked_in[chunk] = read_pass
+                chunk += 1
+        return view[start:stop]
 
 
 class RemoteShard(_CheckedShard):
@@ -104,8 +144,10 @@ class RemoteShard(_CheckedShard):
         super().__init__(files, shard)
         self._cache, self._shard = files.cache, shard
 
-    def read(self, start: int, stop: int, page_size: int = 0) -> bytes | memoryview:
-        """Returns a range of bytes, through the cache if a page size is given."""
+    def read(
+        self, start: int, stop: int, page_size: int, read_pass: ReadPass
+    ) -> bytes | memoryview:
+        """Returns a range of bytes, through the cache unless `page_size` is 0."""
         low, high = self.enclosing_chunks(start, stop)
         if not (page_size and self._cache):
             return memoryview(self._download(low, high))[start - low : stop - low]

@@ -12,7 +12,8 @@ import numpy as np
 
 from tokenmill.errors import UsageError
 from tokenmill.loader.arguments import NO_LIMIT, require_int
-from tokenmill.loader.batch import Batch, make_batch
+from tokenmill.loader.batch import Batch, ReadPasses, make_batch
+from tokenmill.loader.files import ReadPass
 from tokenmill.loader.order import Ints, derive, key_of
 from tokenmill.loader.prefetch import Prefetcher
 from tokenmill.loader.samples import BatchRow, SampleOrder
@@ -22,8 +23,8 @@ from tokenmill.loader.stream import Origin
 _PLANNED_ROWS = 4096  # This many rows are planned at once, to spread the cost of calling NumPy.
 _MOST_PREFETCHED_ROWS = 32768
 
-# A batch that has not been read yet is its `consumed` and this rank's rows.
-_PlannedBatch = tuple[int, list[BatchRow]]
+# A batch that has not been read yet is its `consumed`, this rank's rows and each stream's epoch.
+_PlannedBatch = tuple[int, list[BatchRow], list[int]]
 
 
 class Loader:
@@ -115,12 +116,24 @@ class Loader:
         if any(stream.files.cache for stream in self._order.streams):
             depth = min(self._order.lookahead // stride, _MOST_PREFETCHED_ROWS // self._rank_rows)
             planned = _prefetched(planned, depth)
+        passes = self._new_passes()
+        latest_epochs = [0] * len(passes)
         with closing(planned):
-            for consumed, rows in planned:
-                yield self._read(rows, consumed, self._boundaries)
+            for consumed, rows, epochs in planned:
+                if epochs != latest_epochs:
+                    for stream, epoch, latest in zip(passes, epochs, latest_epochs, strict=True):
+                        if epoch != latest:
+                            passes[stream] = ReadPass()
+                    latest_epochs = epochs
+                yield make_batch(rows, self.seq_len, passes, consumed, self._boundaries)
+
+    def _new_passes(self) -> ReadPasses:
+        """Returns passes that rely on no earlier check of a chunk."""
+        return {stream: ReadPass() for stream in self._order.streams}
 
     def _read(self, rows: list[BatchRow], consumed: int, boundaries: bool) -> Batch:
-        return make_batch(rows, self.seq_len, self._order.streams[0], consumed, boundaries)
+        """Reads rows that belong to no epoch, and so checks all of their chunks."""
+        return make_batch(rows, self.seq_len, self._new_passes(), consumed, boundaries)
 
     def _plan_batches(self, first: int, stride: int) -> Generator[_PlannedBatch, None, None]:
         """Plans the batches that start at the sample `first` and at every `stride` after it.
@@ -135,11 +148,17 @@ class Loader:
             batch_starts = range(base, min(end, base + count * stride), stride)
             if not batch_starts:
                 return
-            samples = (np.array(batch_starts)[:, None] + offsets).ravel()
+            first_samples = np.array(batch_starts)
+            samples = (first_samples[:, None] + offsets).ravel()
             rows = itertools.chain(self._order.rows(samples[samples < end]), itertools.repeat(()))
-            for batch_start in batch_starts:
+            epochs = np.stack(self._order.epochs_at(first_samples), axis=1)
+            for number, batch_start in enumerate(batch_starts):
                 consumed = min(end, batch_start + self.global_batch_size)
-                yield consumed, list(itertools.islice(rows, self._rank_rows))
+                yield (
+                    consumed,
+                    list(itertools.islice(rows, self._rank_rows)),
+                    epochs[number].tolist(),
+                )
 
     def sample(self, number: int) -> Batch:
         """Returns one sample as a batch of one row, without moving `start`.
@@ -239,9 +258,9 @@ def _prefetched(
     """Yields the same batches, while the pages of the next `depth` are downloaded."""
     waiting: deque[_PlannedBatch] = deque()
     with closing(Prefetcher()) as prefetcher:
-        for consumed, rows in planned:
+        for consumed, rows, epochs in planned:
             prefetcher.request(rows)
-            waiting.append((consumed, rows))
+            waiting.append((consumed, rows, epochs))
             if len(waiting) > depth:
                 yield waiting.popleft()
         yield from waiting

@@ -130,6 +130,14 @@ class _MixedSamples:
             "A mixture has no epochs of its own. Call Mixture.epochs to get those of its parts."
         )
 
+    def epochs_at(self, samples: Ints) -> list[Ints]:
+        epochs = []
+        for part, share in zip(self._parts, self._shares, strict=True):
+            taken = samples_taken(samples, share)
+            epochs += part.epochs_at(taken)
+            samples = samples - taken
+        return epochs
+
     def rows(self, samples: Ints) -> Iterable[BatchRow]:
         part_of_sample = np.empty(len(samples), np.int64)
         rows_of_part = []

@@ -76,6 +76,13 @@ class PackedSamples:
     def epoch_size(self) -> int:
         return sum(map(self._row_count, range(self._group_count)))
 
+    def epochs_at(self, samples: Ints) -> list[Ints]:
+        # The epoch's size takes a plan of every group, so the first epoch does without it.
+        last = int(samples[-1])
+        if last < sum(self._row_counts.values()) or self._locate(last)[0] == 0:
+            return [np.zeros_like(samples)]
+        return [samples // self.epoch_size()]
+
     def rows(self, samples: Ints) -> Iterable[BatchRow]:
         if not len(samples):
             return ()

@@ -33,6 +33,9 @@ class SampleOrder(Protocol):
     def epoch_size(self) -> int:
         """Returns the number of samples in one pass over the data."""
 
+    def epochs_at(self, samples: Ints) -> list[Ints]:
+        """Returns, for each stream, the epoch that it is in at each of these rising numbers."""
+
     def rows(self, samples: Ints) -> Iterable[BatchRow]:
         """Returns the row of each sample number.
 
@@ -70,6 +73,9 @@ class ShuffledWindows:
     def epoch_size(self) -> int:
         return self._layout.total
 
+    def epochs_at(self, samples: Ints) -> list[Ints]:
+        return [samples // self.epoch_size()]
+
     def rows(self, samples: Ints) -> Iterable[BatchRow]:
         stream, length = self._stream, self._seq_len
         starts = windows_at(samples, self._layout, self._key) * length
@@ -90,6 +96,9 @@ class SequentialWindows:
 
     def epoch_size(self) -> int:
         return -(-(self._stream.token_count - 1) // self._seq_len)
+
+    def epochs_at(self, samples: Ints) -> list[Ints]:
+        return [samples // self.epoch_size()]
 
     def rows(self, samples: Ints) -> Iterable[BatchRow]:
         stream, length = self._stream, self._seq_len

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from tokenmill.display import listed, quoted
 from tokenmill.errors import UsageError
 from tokenmill.loader.arguments import require_int
+from tokenmill.loader.files import ReadPass
 from tokenmill.loader.loader import EvaluationLoader, Loader
 from tokenmill.loader.packing import PackedSamples
 from tokenmill.loader.samples import SampleOrder, SequentialWindows, ShuffledWindows
@@ -79,7 +80,8 @@ class Split:
     def tokens(self, start: int, stop: int) -> NDArray[Any]:
         """Returns a copy of the ids from the offset `start` up to, but not including, `stop`."""
         start = require_int("start", start, 0, self.token_count)
-        return self._stream.tokens(start, require_int("stop", stop, start, self.token_count))
+        stop = require_int("stop", stop, start, self.token_count)
+        return self._stream.tokens(start, stop, ReadPass())
 
     def document_at(self, token: int) -> int:
         """Returns the number of the document that holds the token at this offset."""

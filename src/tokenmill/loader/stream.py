@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.format.details import chunk_size
 from tokenmill.format.manifest import ShardRecord
-from tokenmill.loader.files import VersionFiles
+from tokenmill.loader.files import ReadPass, VersionFiles
 
 _TARGET_PAGE_COUNT = 8192
 _LARGEST_PAGE = 512 << 10
@@ -51,6 +51,7 @@ class TokenStream:
         self.token_type = self.manifest.token_type
         self.token_size = self.token_type.itemsize
         self.page_size = self._choose_page_size()
+        self._default_pass = ReadPass()
 
     def _choose_page_size(self) -> int:
         """Returns how many bytes a loader fetches at once, which is whole chunks of any shard.
@@ -69,24 +70,31 @@ class TokenStream:
             yield self.shards[number], start - first, end - first
             start, number = end, number + 1
 
-    def read(self, start: int, stop: int) -> bytes | memoryview:
+    def read(self, start: int, stop: int, read_pass: ReadPass) -> bytes | memoryview:
         """Returns the bytes of these tokens, through the cache.
 
         A loader calls this for every row, so a range within one shard takes a shortcut.
         """
         number, size = bisect_right(self.token_starts, start) - 1, self.token_size
         if stop > self.token_starts[number + 1]:
-            return b"".join(self._read_parts(start, stop, self.page_size))
+            return b"".join(self._read_parts(start, stop, self.page_size, read_pass))
         first, shard = self.token_starts[number], self.files.shard(self.shards[number])
-        return shard.read((start - first) * size, (stop - first) * size, self.page_size)
+        return shard.read((start - first) * size, (stop - first) * size, self.page_size, read_pass)
 
-    def tokens(self, start: int, stop: int) -> NDArray[Any]:
-        """Returns a copy of these tokens, which does not pass through the cache."""
-        return np.frombuffer(bytearray().join(self._read_parts(start, stop, 0)), self.token_type)
+    def tokens(self, start: int, stop: int, read_pass: ReadPass | None = None) -> NDArray[Any]:
+        """Returns a copy of these tokens, which does not pass through the cache.
 
-    def _read_parts(self, start: int, stop: int, page_size: int) -> list[bytes | memoryview]:
+        All calls without a `read_pass` count as one pass, which suits a reader such as an export.
+        """
+        parts = self._read_parts(start, stop, 0, read_pass or self._default_pass)
+        return np.frombuffer(bytearray().join(parts), self.token_type)
+
+    def _read_parts(
+        self, start: int, stop: int, page_size: int, read_pass: ReadPass
+    ) -> list[bytes | memoryview]:
+        size = self.token_size
         return [
-            self.files.shard(shard).read(first * self.token_size, last * self.token_size, page_size)
+            self.files.shard(shard).read(first * size, last * size, page_size, read_pass)
             for shard, first, last in self.shard_ranges(start, stop)
         ]
 
