@@ -18,8 +18,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
-from tokenmill.errors import StorageError
+from tokenmill.errors import StorageError, TokenmillError
 from tokenmill.service import NO_TELEMETRY
+from tokenmill.service.database import PrefectDatabaseError, check_database, check_server_log
 from tokenmill.storage.local import locked
 
 _START_SECONDS = 300
@@ -31,6 +32,10 @@ _SETTINGS = {
     # A build uses no blocks. The memo would tell a later server that they are registered.
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "0",
     "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "0",
+    # The log explains a failure, even if this process has silenced its own.
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "ERROR",
+    # Prefect counts a damaged database among these, and would leave it out of the log.
+    "PREFECT_SERVER_LOG_RETRYABLE_ERRORS": "1",
 }
 
 
@@ -38,6 +43,14 @@ class _EmbeddedServer(NamedTuple):
     url: str
     process: subprocess.Popen[bytes]
     output: IO[bytes]
+
+    def log_size(self) -> int:
+        return os.fstat(self.output.fileno()).st_size
+
+    def log(self, start: int = 0) -> str:
+        """Returns the server's output from this offset on."""
+        data = os.pread(self.output.fileno(), self.log_size() - start, start)
+        return data.decode(errors="replace")
 
 
 def start_if_needed() -> _EmbeddedServer | None:
@@ -54,6 +67,7 @@ def start_if_needed() -> _EmbeddedServer | None:
 def _start() -> _EmbeddedServer:
     from prefect.settings import get_current_settings
 
+    check_database()
     settings = get_current_settings().to_environment_variables(exclude_unset=True)
     output = tempfile.TemporaryFile()  # noqa: SIM115
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -79,7 +93,13 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         if module in sys.modules:
             with suppress(Exception):
                 getattr(sys.modules[module], name).drain_all(timeout=_STOP_SECONDS)
-    process.communicate()
+    _end(process)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    assert process.stdin
+    process.stdin.close()
+    process.wait()
 
 
 @contextmanager
@@ -96,15 +116,34 @@ def prefect_api() -> Iterator[None]:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         direct.open(f"{server.url}/health", timeout=_START_SECONDS).close()
     except OSError:
-        server.output.seek(0)
-        lines = server.output.read().decode(errors="replace").strip().splitlines()
+        _blame_database(server, 0)
+        lines = server.log().strip().splitlines()
         last = lines[-1] if lines else ""
         raise StorageError(
             f"Prefect's embedded server did not start: {last} Check that "
             f"{settings.get_current_settings().home} can be written, or set PREFECT_HOME."
         ) from None
-    with settings.temporary_settings({settings.PREFECT_API_URL: server.url}):
-        yield
+    log_start = server.log_size()
+    try:
+        with settings.temporary_settings({settings.PREFECT_API_URL: server.url}):
+            yield
+    except TokenmillError:
+        raise
+    except Exception:
+        _blame_database(server, log_start)
+        raise
+
+
+def _blame_database(server: _EmbeddedServer, log_start: int) -> None:
+    """Raises PrefectDatabaseError if the database explains a failure, and returns otherwise."""
+    try:
+        check_server_log(server.log(log_start))
+        check_database(thorough=True)
+    except PrefectDatabaseError:
+        # The next build in this process needs a new server, which opens the mended database.
+        _start.cache_clear()
+        _end(server.process)
+        raise
 
 
 def _require_configured_server() -> None:

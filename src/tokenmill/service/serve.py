@@ -16,7 +16,9 @@ from prefect.states import Crashed
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.service import NO_TELEMETRY
+from tokenmill.service.database import check_database
 from tokenmill.service.deploy import POOL, DeployTarget, deploy, prefect_command
+from tokenmill.service.server_log import ServerLog
 
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 20
@@ -31,7 +33,9 @@ def _port_in_use(port: int) -> bool:
 
 
 @contextmanager
-def _prefect_process(*arguments: str) -> Iterator[subprocess.Popen[bytes]]:
+def _prefect_process(
+    *arguments: str, log: ServerLog | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a `prefect` command for the length of the block, and then ends it and its descendants.
 
     They are ended one by one, because a worker puts each run in a process group of its own.
@@ -39,9 +43,12 @@ def _prefect_process(*arguments: str) -> Iterator[subprocess.Popen[bytes]]:
     process = subprocess.Popen(
         prefect_command(*arguments),
         stdin=subprocess.DEVNULL,
-        stdout=sys.stderr,
+        stdout=subprocess.PIPE if log else sys.stderr,
+        stderr=subprocess.STDOUT,
         start_new_session=True,
     )
+    if log and process.stdout:
+        log.follow(process.stdout)
     top = psutil.Process(process.pid)
     try:
         yield process
@@ -95,10 +102,15 @@ def serve(
     api = f"{address}/api"
     os.environ.update(NO_TELEMETRY, PREFECT_API_URL=api, TOKENMILL_STORE=store)
     os.environ.setdefault("PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE", _LEASE_STORAGE)
+    check_database()
     _exit_on_signals()
+    log = ServerLog()
     with (
+        log.explaining_failure(),
         settings.temporary_settings({settings.PREFECT_API_URL: api}),
-        _prefect_process("server", "start", "--host", _HOST, "--port", str(port)) as server,
+        _prefect_process(
+            "server", "start", "--host", _HOST, "--port", str(port), log=log
+        ) as server,
     ):
         while not _port_in_use(port):
             if server.poll() is not None:
@@ -106,8 +118,10 @@ def serve(
             time.sleep(0.2)
         names = deploy(targets, cron)
         _mark_orphaned_runs_crashed()
+        log.relay()
         with _prefect_process("worker", "start", "--pool", POOL) as worker:
             ready(address, names)
             while server.poll() is None and worker.poll() is None:
                 time.sleep(0.5)
-    raise TokenmillError("The Prefect server or its worker ended. Its log is above.")
+                log.relay()
+        raise TokenmillError("The Prefect server or its worker ended. Its log is above.")
