@@ -25,6 +25,8 @@ TOKENIZERS = {
     "stories": "46fdf03c67d624918eba8ba7b99e4c5a18d1b70c879ed8363c47a8c4b40ba605",
 }
 COSTLY_STAGES = ("extract", "train", "encode", "validate")
+# The release gave some characters wrong ids, so its shards are made and checked again.
+REDONE_STAGES = ("encode", "validate")
 FORMATS_TRAIN = [
     "Grüße from Parquet.",
     "Grüße from an Arrow stream.",
@@ -77,11 +79,11 @@ def rebuild(inputs, store):
     return {name: tokenmill.build(inputs / f"{name}.yaml", store=store) for name in VERSIONS}
 
 
-def assert_nothing_was_redone(results):
+def assert_nothing_was_redone(results, but=()):
     for name, result in results.items():
         assert (result.status, result.version) == ("unchanged", VERSIONS[name])
-        ran = {stage: result.stages[stage]["ran"] for stage in COSTLY_STAGES}
-        assert ran == dict.fromkeys(COSTLY_STAGES, 0), name
+        ran = {stage for stage in COSTLY_STAGES if result.stages[stage]["ran"]}
+        assert ran == set(but), name
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +134,7 @@ def test_a_plan_keeps_the_tokenizer(cli, frozen, inputs, name):
 
 def test_a_rebuild_redoes_no_costly_work_and_changes_no_published_file(rebuilt, frozen):
     store, _, results = rebuilt
-    assert_nothing_was_redone(results)
+    assert_nothing_was_redone(results, but=REDONE_STAGES)
     assert hashes(store / "datasets") == hashes(frozen / "datasets")
 
 
@@ -171,4 +173,5 @@ def test_gc_removes_the_old_version_and_nothing_in_use(cli, request, tmp_path, w
     assert work
     for name in VERSIONS:
         assert cli("verify", store / "datasets" / name, "--json").json["damaged"] == []
-    assert_nothing_was_redone(rebuild(inputs, store))
+    redone = REDONE_STAGES if when == "before a rebuild" else ()
+    assert_nothing_was_redone(rebuild(inputs, store), but=redone)

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec import Struct, structs
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import progress, storage
 from tokenmill.display import byte_size
 from tokenmill.documents.ledger import BAD, DropRecord
 from tokenmill.documents.texts import Texts, batches, buffers
-from tokenmill.format.hashing import key, sha256
+from tokenmill.format.hashing import sha256
 from tokenmill.format.index import encode_index
 from tokenmill.format.manifest import token_type_for
 from tokenmill.format.roles import Framing
@@ -36,10 +36,6 @@ class EncodingSettings(Struct, frozen=True):
     framing: Framing
     engine_versions: dict[str, str]
 
-    def fingerprint(self) -> str:
-        dataset, *others = structs.astuple(self)
-        return key(layout.DATASET.path(dataset=dataset), *others)
-
 
 class ShardFiles(Struct, frozen=True):
     tokens: Blob
@@ -62,6 +58,7 @@ class EncodeResult(Struct, frozen=True):
 
 class EncodeJob(Job[EncodeResult], frozen=True):
     stage = "encode"
+    revision = 2
     unkeyed = ("use_all_cores",)
 
     plan: ShardPlan
@@ -153,8 +150,8 @@ class ShardEncoder:
             sizes = np.diff(buffers(batch)[1])
             if sizes[0] > engine.document_limit:  # Such a document is a batch of its own.
                 self._drop(0, BAD, _too_large_cause(engine.document_limit))
-            else:
-                ids, offsets = engine.encode(batch, self._use_all_cores)
+            elif encoded := self._encode_or_drop(engine, batch):
+                ids, offsets = encoded
                 kept = self._drop_unusable(ids, offsets, engine.may_yield_special)
                 lengths = np.diff(offsets)
                 if not kept.all():
@@ -166,6 +163,15 @@ class ShardEncoder:
                 yield self._frame(ids, lengths)
             self._documents_seen += len(batch)
             progress.advance(int(sizes.sum()))
+
+    def _encode_or_drop(
+        self, engine: engines.GigatokenEngine | engines.ReferenceEngine, batch: Texts
+    ) -> engines.EncodedBatch | None:
+        try:
+            return engine.encode(batch, self._use_all_cores)
+        except engines.UncuttableDocument:  # It is so large that it is a batch of its own.
+            self._drop(0, BAD, _uncuttable_cause(engines.ReferenceEngine.document_limit))
+            return None
 
     def _drop(self, row: int, reason: str, cause: str) -> None:
         self.drops.append(DropRecord(reason, 0, None, self._documents_seen + row, cause=cause))
@@ -204,4 +210,11 @@ def _too_large_cause(limit: int) -> str:
     return (
         f"the document is larger than {byte_size(limit)}, the limit for a tokenizer that only "
         "`tokenizers` can encode. Split it, or set max_length on its source."
+    )
+
+
+def _uncuttable_cause(limit: int) -> str:
+    return (
+        f"it has over {byte_size(limit)} with no space or full stop after a word, and in that a "
+        "character that only `tokenizers` can encode. Split it, or set max_length on its source."
     )

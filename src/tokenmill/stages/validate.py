@@ -9,7 +9,6 @@ from msgspec import Struct
 from tokenmill.checks.excerpts import excerpt_problem
 from tokenmill.checks.shards import ExpectedShard, ShardScan, scan_shard
 from tokenmill.errors import DatasetError
-from tokenmill.format.roles import SpecialTokens
 from tokenmill.jobs.job import Job
 from tokenmill.jobs.receipts import forget
 from tokenmill.stages.encode import EncodedShard, ShardFiles
@@ -29,7 +28,6 @@ class ValidateJob(Job[ValidateResult], frozen=True):
 
     shard: EncodedShard
     files: ShardFiles
-    special_tokens: SpecialTokens
 
     def describe(self) -> str:
         return self.shard.job.describe()
@@ -42,7 +40,7 @@ class ValidateJob(Job[ValidateResult], frozen=True):
 
     def run(self, store: Store) -> ValidateResult:
         files, settings = self.files, self.shard.job.settings
-        tokenizer = Tokenizer(settings.tokenizer.open(store).file, self.special_tokens)
+        tokenizer = settings.tokenizer.open(store)
         scan = scan_shard(
             store.url_of(files.tokens.path),
             store.url_of(files.index.path),
@@ -90,8 +88,4 @@ class ValidateJob(Job[ValidateResult], frozen=True):
 
 
 def plan_validation(shards: list[EncodedShard]) -> list[ValidateJob]:
-    return [
-        ValidateJob(shard, shard.result.files, shard.job.settings.tokenizer.special_tokens)
-        for shard in shards
-        if shard.result.files
-    ]
+    return [ValidateJob(shard, shard.result.files) for shard in shards if shard.result.files]

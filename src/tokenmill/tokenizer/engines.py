@@ -10,6 +10,7 @@ import itertools
 import threading
 import time
 import unicodedata
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -17,14 +18,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.documents.texts import Texts, buffers, texts_of
-from tokenmill.tokenizer.bytelevel import GPT4_PATTERN, LETTERS
+from tokenmill.documents.texts import Texts, batches, buffers, texts_of
+from tokenmill.tokenizer.bytelevel import GPT4_PATTERN, LETTERS, QWEN_PATTERN
+from tokenmill.tokenizer.disputed import cut_between_words, disputed_rows
 from tokenmill.tokenizer.spec import TokenizerSpec, spec_of
 
 # gigatoken's word cache has no bound. It grows by at most 130 MB for each second of work.
 _RENEW_AFTER_SECONDS = 2.0
-_QWEN_PATTERN = GPT4_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
-_PROVEN_PATTERNS = (GPT4_PATTERN, _QWEN_PATTERN)
+PROVEN_PATTERNS = (GPT4_PATTERN, QWEN_PATTERN)
 _PROBE = "It's 12345, WE'LL see:\r\n\n\t  naïve 東京 🙂 (x_y)  \n    z   "
 _this_thread = threading.local()
 
@@ -34,6 +35,13 @@ class EncodedBatch(NamedTuple):
 
     ids: NDArray[np.uint32]
     offsets: NDArray[np.int64]
+
+    def by_document(self) -> list[NDArray[np.uint32]]:
+        return [self.ids[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
+
+
+class UncuttableDocument(Exception):
+    """A document needs the reference, and cannot be cut into pieces that are small enough."""
 
 
 class ReferenceEngine:
@@ -55,7 +63,10 @@ class ReferenceEngine:
 
 
 class GigatokenEngine:
-    """Encodes with gigatoken, which reads Arrow's buffers in place."""
+    """Encodes with gigatoken, which reads Arrow's buffers in place.
+
+    The text around a character that the two engines split differently goes to the reference.
+    """
 
     batch_bytes = 4 << 20
     document_limit = 2**31 - 3  # An index can hold no more, and extract has a lower limit.
@@ -69,10 +80,37 @@ class GigatokenEngine:
         self.seconds_used = 0.0
 
     def encode(self, texts: Texts, parallel: bool) -> EncodedBatch:
-        import awkward as ak
-
         if self._spec.normalizers:
             texts = normalized(self._spec, texts)
+        if not len(rows := disputed_rows(texts)):
+            return self.encode_unchecked(texts, parallel)
+        added = [token["content"].encode() for token in self._spec.plain_added]
+        documents = [[text] for text in texts.to_pylist()]
+        for row in rows:
+            documents[row] = list(cut_between_words(documents[row][0], added))
+        ids = self._encode_pieces(list(itertools.chain.from_iterable(documents)), parallel)
+        offsets = np.cumsum([0, *map(len, ids)], dtype=np.int64)
+        return EncodedBatch(np.concatenate(ids), offsets[np.cumsum([0, *map(len, documents)])])
+
+    def _encode_pieces(self, pieces: Sequence[bytes], parallel: bool) -> list[NDArray[np.uint32]]:
+        """Returns each piece's ids, from the reference if it has a disputed character."""
+        reference, texts = ReferenceEngine(self._spec), texts_of(pieces)
+        rows = disputed_rows(texts).tolist()
+        if max(len(pieces[row]) for row in rows) > reference.document_limit:
+            raise UncuttableDocument
+        ids = self.encode_unchecked(texts, parallel).by_document()
+        parts = batches(texts_of([pieces[row] for row in rows]), reference.batch_bytes)
+        right = (
+            found for part in parts for found in reference.encode(part, parallel).by_document()
+        )
+        for row, found in zip(rows, right, strict=True):
+            ids[row] = found
+        return ids
+
+    def encode_unchecked(self, texts: Texts, parallel: bool) -> EncodedBatch:
+        """Returns gigatoken's own ids for normalized text, whatever characters that has."""
+        import awkward as ak
+
         data, offsets = buffers(texts)
         strings = ak.contents.ListOffsetArray(
             ak.index.Index64(offsets),
@@ -138,7 +176,7 @@ def _is_proven_split(splitters: list[dict[str, Any]]) -> bool:
             {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False},
             {"type": "ByteLevel", "use_regex": False},
         ]:
-            return regex in _PROVEN_PATTERNS
+            return regex in PROVEN_PATTERNS
     return False
 
 
