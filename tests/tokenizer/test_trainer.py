@@ -1,11 +1,14 @@
 """Our trainer writes the file that the trainer of `tokenizers` writes."""
 
+import functools
+
 import numpy as np
 import pytest
 import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import tokenmill
 from support.building import build
 from support.corpora import jsonl, texts, write
 from tokenmill.documents.texts import buffers, texts_of
@@ -93,7 +96,7 @@ def both(documents, special=("<eos>",), **settings):
     min_frequency=st.integers(1, 3),
     max_token_length=st.none() | st.integers(2, 7),
     normalizer=st.sampled_from(["none", "nfc", "nfkc"]),
-    split_pattern=st.sampled_from(["gpt2", "gpt4"]),
+    split_pattern=st.sampled_from(["gpt2", "gpt4", r"\S+", r"[^\n]+\n?", r"b*|\d\d"]),
 )
 @example(["a" * n for n in range(1, 40)], [], 300, 1, 5, "none", "gpt2")
 @example(["abc", "abc", "xbc", "abx", "ab", "bc", "abcabc"], ["abc"], 300, 1, None, "none", "gpt2")
@@ -140,3 +143,45 @@ def test_a_build_gives_one_version_with_either_trainer(tmp_path, data, monkeypat
     ours = build(tmp_path / "b", data)
     assert (ours.version, theirs.ran["train"]) == (theirs.version, 1)
     assert ours.ran["train"] > 3
+
+
+@pytest.fixture
+def trainers_used(monkeypatch):
+    used = []
+
+    def spy(trainer, *arguments):
+        used.append(trainer.__name__)
+        return trainer(*arguments)
+
+    for trainer in (training.train_on_counts, training.train_with_reference):
+        monkeypatch.setattr(training, trainer.__name__, functools.partial(spy, trainer))
+    return used
+
+
+@pytest.mark.parametrize("pattern", ["gpt2", "gpt4", r"\w+|\W+"])
+@pytest.mark.parametrize("unit", ["ab", "東", " \xa0", "\n", "!?"], ids=ascii)
+def test_a_long_word_goes_to_our_trainer_and_gives_the_same_file(
+    monkeypatch, trainers_used, pattern, unit
+):
+    monkeypatch.setattr(training, "_SQUARES_WORTH_COMPILING", 10**7)
+    monkeypatch.setattr(training, "_BATCH_BYTES", 1000)
+    documents, train = [*texts(5), unit * 9000], {"vocab_size": 300, "split_pattern": pattern}
+    ours = tokenmill.train_tokenizer(iter(documents), **train)
+    assert trainers_used == ["train_on_counts"]
+    sample = [texts_of([text.encode() for text in documents])]
+    assert ours == training.train_with_reference(sample, TokenizerSettings(train=train))
+
+
+@pytest.mark.parametrize("pattern", ["gpt2", "gpt4", r"\w+|\W+"])
+def test_a_long_document_of_short_words_needs_no_compiling(trainers_used, pattern):
+    tokenmill.train_tokenizer(["ab,cd." * 20_000], vocab_size=262, split_pattern=pattern)
+    assert trainers_used == ["train_with_reference"]
+
+
+@pytest.mark.parametrize("pattern", ["gpt2", r"[^\n]+"])
+def test_a_build_trains_on_one_word_of_a_megabyte(store, data, trainers_used, pattern):
+    train = {"vocab_size": 264, "split_pattern": pattern}
+    built = build(store, write(data, {"a.txt": "a" * 10**6}), tokenizer={"train": train})
+    assert trainers_used == ["train_on_counts"]
+    assert built.reference().decode([263]) == "a" * 8
+    assert built.documents() == [[263] * 125_000 + [3]]

@@ -1,16 +1,21 @@
 """Trains byte-level BPE, with tokenmill's trainer or that of `tokenizers`. Both give one file."""
 
 import itertools
+import pickle
+import tempfile
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from tokenmill.documents.texts import Texts, batches, buffers
+from tokenmill import progress
+from tokenmill.documents.texts import Texts, batches, buffers, texts_of
 from tokenmill.recipe import TokenizerSettings, Training
 from tokenmill.recipe.tokenizer import NAMED_PATTERNS
+from tokenmill.tokenizer import long_words
 from tokenmill.tokenizer.bytelevel import GPT4_PATTERN, LETTERS, token_bytes
 from tokenmill.tokenizer.engines import normalized
 from tokenmill.tokenizer.model import Tokenizer
@@ -21,26 +26,41 @@ if TYPE_CHECKING:
 
 # `tokenizers` gets through this much in about the time that compiling the kernels takes.
 WORTH_COMPILING = 16 * 10**6
+# So it does through long words whose squared sizes add up to this, such as one word of 100 kB.
+_SQUARES_WORTH_COMPILING = 10**10
 _BATCH_BYTES = 1 << 20
 
 
 def suits_kernels(training: Training, sample_bytes: int) -> bool:
-    """Says whether tokenmill's compiled trainer can train on this sample, and is worth starting."""
+    """Says whether tokenmill's trainer is the faster one, whatever words this sample has."""
     return training.split_pattern in NAMED_PATTERNS and sample_bytes >= WORTH_COMPILING
 
 
 def train(sample: Iterable[Texts], settings: TokenizerSettings) -> Tokenizer:
-    """Trains in this process, after reading enough of the sample to choose a trainer."""
-    rest = iter(sample)
-    start: list[Texts] = []
-    size = 0
-    while size < WORTH_COMPILING and (texts := next(rest, None)) is not None:
-        start.append(texts)
-        size += len(buffers(texts)[0])
-    whole = itertools.chain(start, rest)
-    if suits_kernels(settings.training, size):
-        return train_on_counts([count_words(whole, settings.training)], settings)
-    return train_with_reference(whole, settings)
+    """Trains in this process, after reading enough of the sample to choose a trainer.
+
+    The time that `tokenizers` takes grows with the square of a word's size, and it cannot be
+    stopped. So it gets only a sample that has been searched for long words to its end.
+    """
+    training = settings.training
+    untrained = _assemble(training, models.BPE())
+    unread = (batch for texts in sample for batch in batches(texts, _BATCH_BYTES))
+    count = size = squares = 0
+    with tempfile.SpooledTemporaryFile(4 * WORTH_COMPILING) as spool:
+        for batch in unread:
+            pickle.dump(batch.to_pylist(), spool)
+            count, size = count + 1, size + len(buffers(batch)[0])
+            if suits_kernels(training, size):
+                break
+            if training.split_pattern not in NAMED_PATTERNS or long_words.has_long_stretch(batch):
+                squares += sum(word**2 for word in long_words.long_word_sizes(batch, untrained))
+        spool.seek(0)
+        whole = itertools.chain((texts_of(pickle.load(spool)) for _ in range(count)), unread)
+        # In a large sample, a few long words cost less than splitting it all in one thread.
+        has_long_words = squares > max(_SQUARES_WORTH_COMPILING, size * long_words.LONG_WORD)
+        if has_long_words or suits_kernels(training, size):
+            return train_on_counts([count_words(whole, training)], settings)
+        return train_with_reference(whole, settings)
 
 
 def train_with_reference(sample: Iterable[Texts], settings: TokenizerSettings) -> Tokenizer:
@@ -62,6 +82,7 @@ def train_with_reference(sample: Iterable[Texts], settings: TokenizerSettings) -
         try:
             for texts in sample:
                 for batch in batches(texts, _BATCH_BYTES):
+                    progress.advance(0)  # This lets a cancelled build stop here.
                     yield [text.decode() for text in batch.to_pylist()]
         except BaseException as error:  # It is raised below, so as not to unwind through Rust.
             failures.append(error)
@@ -75,17 +96,26 @@ def train_with_reference(sample: Iterable[Texts], settings: TokenizerSettings) -
 
 def count_words(sample: Iterable[Texts], training: Training) -> "WordCounts":
     """Counts the words of a sample, or of one part of it, for `train_on_counts`."""
-    from tokenmill.tokenizer.bpe.count import WordCounter
+    from tokenmill.tokenizer.bpe.count import WordCounter, WordCounts
 
     untrained = spec_of(_assemble(training, models.BPE()).to_str().encode())
     counter = WordCounter()
     for texts in sample:
         for batch in batches(texts, _BATCH_BYTES):
-            data, offsets = buffers(
-                normalized(untrained, batch) if untrained.normalizers else batch
-            )
-            counter.add_text(data, offsets, gpt4=training.split_pattern == "gpt4")
+            normal = normalized(untrained, batch) if untrained.normalizers else batch
+            if training.split_pattern in NAMED_PATTERNS:
+                counter.add_text(*buffers(normal), gpt4=training.split_pattern == "gpt4")
+            else:
+                data, bounds = buffers(_split_into_words(normal, untrained.reference))
+                once = np.ones(len(bounds) - 1, np.int64)
+                counter.add(WordCounts(data, bounds.astype(np.uint32), once))
     return counter.words()
+
+
+def _split_into_words(texts: Texts, untrained: tokenizers.Tokenizer) -> Texts:
+    split = long_words.word_splitter(untrained).pre_tokenize_str
+    documents = (text.decode() for text in texts.to_pylist())
+    return texts_of([word.encode() for document in documents for word, _ in split(document)])
 
 
 def train_on_counts(parts: Iterable["WordCounts"], settings: TokenizerSettings) -> Tokenizer:
