@@ -22,6 +22,7 @@ from tokenmill.stages.train import (
     plan_word_counts,
     require_same_ids,
     reuse_published,
+    review_loaded,
     tokenizer_key,
 )
 from tokenmill.store.store import Blob, Store
@@ -65,6 +66,10 @@ def train(build: Build, selection: Selection, current: Manifest | None) -> Build
         else:
             ref = _make_tokenizer(build, selection)
             require_same_ids(build.folder, current, ref)
+        for doubt in review_loaded(
+            build.runner, build.recipe.tokenizer, ref, build.options.retrain
+        ):
+            build.warn(doubt)
         if current and current.tokenizer_sha256 != ref.file.sha256:
             build.warn(
                 "The tokenizer has changed: models trained on earlier versions have other ids."

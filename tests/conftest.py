@@ -165,7 +165,7 @@ def pretrained(tmp_path_factory):
     def folder(model, common=True):
         try:
             files = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-            return snapshot_download(model, allow_patterns=files)
+            return snapshot_download(model, allow_patterns=[*files, "config.json"])
         except Exception as error:
             if common and os.environ.get("CI"):
                 raise

@@ -154,6 +154,8 @@ def load_tokenizer(where: urls.Location, **settings: Any) -> "Tokenizer":
     from tokenmill.tokenizer.validation import check_tokenizer
 
     checked = validated(TokenizerSettings, settings | {"load": where}, "load_tokenizer")
-    tokenizer = load(tokenizer_files(checked), checked)
+    tokenizer, doubts = load(tokenizer_files(checked), checked)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
     check_tokenizer(tokenizer, checked, "none")
     return tokenizer

@@ -113,8 +113,15 @@ def with_added_tokens(roles: SpecialTokens, file: bytes) -> SpecialTokens:
 
     Without them, a tokenizer's own [SEP] would be taken for a usual spelling of eos.
     """
-    added = msgspec.json.decode(file, type=_TokenizerFile).added_tokens
     others = {
-        token.content: token.id for token in added if token.content not in roles.spellings.values()
+        token: number
+        for token, number in added_token_ids(file).items()
+        if token not in roles.spellings.values()
     }
     return SpecialTokens(roles.ids, roles.spellings, others)
+
+
+def added_token_ids(file: bytes) -> dict[str, int]:
+    """Returns the id that a tokenizer.json states for each of its added tokens."""
+    added = msgspec.json.decode(file, type=_TokenizerFile).added_tokens
+    return {token.content: token.id for token in added}

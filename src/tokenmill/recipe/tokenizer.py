@@ -76,6 +76,8 @@ class TokenizerSettings(Section):
     """How to train a byte-level BPE tokenizer."""
     load: Annotated[PathText, Field(min_length=1)] | None = None
     """A tokenizer.json, its folder, a URL, a Hub model id (name@revision) or another dataset."""
+    ignore_class: Annotated[bool, Field(strict=True)] = False
+    """Follow a loaded tokenizer.json even if its class in `transformers` would give other ids."""
     special_tokens: list[SpecialToken] | None = None
     """The spelling of each role. A trained tokenizer gives them the first ids, in this order."""
     extra_special_tokens: list[Text] = Field(default=[])
@@ -110,6 +112,8 @@ class TokenizerSettings(Section):
     def _consistent(self) -> Self:
         if self.train and self.load:
             raise ValueError("give train or load, not both")
+        if self.ignore_class and not self.load:
+            raise ValueError("ignore_class is only for a tokenizer that is loaded. Remove it")
         if len(self.spellings) < len(self.special_tokens or ()):
             raise ValueError("special_tokens names a role twice")
         # A loaded tokenizer may use one token for several roles.

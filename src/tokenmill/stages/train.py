@@ -11,11 +11,12 @@ from msgspec import Struct, structs
 from tokenmill import progress, storage
 from tokenmill.display import byte_size, redact
 from tokenmill.documents.texts import Texts, filter_texts
-from tokenmill.errors import DatasetError
+from tokenmill.errors import DatasetError, InputError, TokenmillError
 from tokenmill.format.hashing import key, sha256
 from tokenmill.format.manifest import Manifest
 from tokenmill.format.roles import SpecialTokens
 from tokenmill.jobs.job import Job
+from tokenmill.jobs.receipts import load_cached, run_and_cache
 from tokenmill.jobs.runner import Runner
 from tokenmill.recipe import Recipe, TokenizerSettings, Training
 from tokenmill.selectors.selector import Selection
@@ -24,7 +25,7 @@ from tokenmill.storage import urls
 from tokenmill.store import layout
 from tokenmill.store.store import Blob, Store, in_dataset
 from tokenmill.tokenizer import training
-from tokenmill.tokenizer.files import tokenizer_files
+from tokenmill.tokenizer.files import ADDED_TOKENS, MODEL_CONFIG, tokenizer_files
 from tokenmill.tokenizer.loading import load
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.validation import check_tokenizer
@@ -69,7 +70,13 @@ def tokenizer_key(settings: TokenizerSettings) -> str:
     origin: object = None
     if settings.load and not settings.hub_model:
         if urls.is_local(settings.load):
-            origin = {name: sha256(data) for name, data in tokenizer_files(settings).items()}
+            # The key is part of a version, and tokenmill-v1 left these two files out of it.
+            # `review_loaded` notices if they change the tokenizer.
+            origin = {
+                name: sha256(data)
+                for name, data in tokenizer_files(settings).items()
+                if name not in (ADDED_TOKENS, MODEL_CONFIG)
+            }
         else:
             origin = redact(settings.load)
     return key(settings.settings(), origin)
@@ -148,11 +155,76 @@ class LoadTokenizerJob(Job[TokenizerRef], frozen=True):
         return f"load {where if self.settings.hub_model else urls.split(where)[1]}"
 
     def run(self, store: Store) -> TokenizerRef:
-        return TokenizerRef.put(store, load(tokenizer_files(self.settings), self.settings))
+        loaded = load(tokenizer_files(self.settings), self.settings)
+        return TokenizerRef.put(store, loaded.tokenizer)
+
+
+class ReviewTokenizerJob(Job[list[str]], frozen=True):
+    """Compares a dataset's tokenizer with a remote one, and returns the warnings to give.
+
+    Its receipt spares later builds the download, so they see no later change to a Hub model.
+    """
+
+    stage = "train"
+    unkeyed = ("settings",)  # A URL's signature may change, and `tokenizer_key` has the rest.
+
+    settings: TokenizerSettings
+    tokenizer_key: str
+    ignore_class: bool
+    tokenizer: TokenizerRef
+
+    def run(self, store: Store) -> list[str]:
+        files = tokenizer_files(self.settings)
+        try:
+            loaded = load(files, self.settings)
+        except InputError as error:
+            return [f"The dataset keeps a tokenizer that would now be refused. {error}"]
+        if difference := _difference(self.tokenizer, loaded.tokenizer, self.settings):
+            return [difference]
+        return loaded.warnings
+
+
+def review_loaded(
+    runner: Runner, settings: TokenizerSettings, ref: TokenizerRef, afresh: bool
+) -> list[str]:
+    """Checks that loading gives the build's tokenizer, which an earlier release may have misread.
+
+    A difference from local files stops the build. A remote tokenizer may itself have changed,
+    which a dataset must outlast, so a difference from that is among the warnings returned.
+    """
+    if not settings.load:
+        return []
+    if urls.is_local(settings.load) and not settings.hub_model:
+        loaded = load(tokenizer_files(settings), settings)
+        if difference := _difference(ref, loaded.tokenizer, settings):
+            raise InputError(difference)
+        return loaded.warnings
+    job = ReviewTokenizerJob(settings, tokenizer_key(settings), settings.ignore_class, ref)
+    runner.roots.add(job.receipt)
+    cached = None if afresh else load_cached(runner.store, job.receipt, list[str])
+    try:
+        return run_and_cache(job, runner.store) if cached is None else cached
+    except TokenmillError as error:
+        return [f"The dataset's tokenizer could not be compared with its origin. {error}"]
+
+
+def _difference(ref: TokenizerRef, loaded: Tokenizer, settings: TokenizerSettings) -> str | None:
+    """Says how a dataset's tokenizer differs from one that was just loaded, if it does."""
+    if ref.special_tokens.ids != loaded.special_tokens.ids:
+        what = f"the roles {loaded.special_tokens.ids}, not {ref.special_tokens.ids}"
+    elif ref.file.sha256 != loaded.sha256:
+        what = "other tokens or settings"
+    else:
+        return None
+    return (
+        f"The dataset keeps a tokenizer that is not the one at {redact(settings.load or '')}, "
+        f"which has {what}. Either that has changed, or an earlier release misread it. Pass "
+        "--retrain to take the new ids, or set tokenizer.load to the dataset to keep the old ones."
+    )
 
 
 class TrainOnSampleJob(Job[TokenizerRef], frozen=True):
-    """Trains with `tokenizers`, in one job."""
+    """Trains in one job, with the trainer that suits the sample's words."""
 
     stage = "train"
 
@@ -167,8 +239,7 @@ class TrainOnSampleJob(Job[TokenizerRef], frozen=True):
         return self.sample.block_bytes()
 
     def run(self, store: Store) -> TokenizerRef:
-        tokenizer = training.train_with_reference(self.sample.texts(store), self.settings)
-        return TokenizerRef.put(store, tokenizer)
+        return TokenizerRef.put(store, training.train(self.sample.texts(store), self.settings))
 
 
 class CountWordsJob(Job[Blob], frozen=True):
@@ -220,7 +291,7 @@ def plan_training(selection: Selection, settings: TokenizerSettings) -> TrainOnS
 
 
 def plan_word_counts(whole: TrainOnSampleJob) -> list[CountWordsJob]:
-    """Splits training into jobs for our own trainer. Returns none if `tokenizers` should do it."""
+    """Splits training into jobs for our own trainer. Returns none if one job should do it all."""
     sample, settings = whole.sample, whole.settings.training
     if not training.suits_kernels(settings, whole.sample_bytes):
         return []

@@ -9,12 +9,18 @@ from tokenmill.storage import access, hub, urls
 from tokenmill.store import datasets
 
 FILE = "tokenizer.json"
-CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")
+CONFIG = "tokenizer_config.json"
+TOKENS_MAP = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+MODEL_CONFIG = "config.json"
+# These two together can stand in for a tokenizer.json.
+VOCABULARY, MERGES = "vocab.json", "merges.txt"
+_SIDE_FILES = (CONFIG, TOKENS_MAP, ADDED_TOKENS, MODEL_CONFIG)
 MAX_FILE_BYTES = 256 * 10**6
 
 
 def tokenizer_files(settings: TokenizerSettings) -> dict[str, bytes]:
-    """Returns the tokenizer.json that `settings.load` names and its config files, by name."""
+    """Returns the files of the tokenizer that `settings.load` names, by name."""
     if model := settings.hub_model:
         return _from_hub(model[1], model[2])
     where = settings.load or ""
@@ -24,8 +30,9 @@ def tokenizer_files(settings: TokenizerSettings) -> dict[str, bytes]:
 
 def _is_file(where: str) -> bool:
     if urls.is_web(where) and not urls.split(where)[1].endswith(".json"):
-        # A web server may answer for a folder too, so look for a tokenizer.json inside it.
-        return "?" in where or not storage.stat(urls.join(where, FILE))
+        # A web server may answer for a folder too, so look for a tokenizer inside it.
+        inside = (storage.stat(urls.join(where, name)) for name in (FILE, MERGES))
+        return "?" in where or not any(inside)
     return storage.stat(where) is not None
 
 
@@ -41,14 +48,14 @@ def _from_file(url: str) -> dict[str, bytes]:
 
 
 def _from_folder(folder: str) -> dict[str, bytes]:
-    url = urls.join(folder, FILE)
-    if storage.stat(url):
-        return {FILE: _read(url), **_configs(folder)}
+    for names in ([FILE], [VOCABULARY, MERGES]):
+        if all(storage.stat(urls.join(folder, name)) for name in names):
+            return {name: _read(urls.join(folder, name)) for name in names} | _configs(folder)
     if storage.stat(datasets.current_manifest_url(folder)):
         return _from_dataset(folder)
     raise MissingError(
-        f"There is no tokenizer at {folder}. Give a {FILE}, its folder, a Hub model id "
-        "or a tokenmill dataset."
+        f"There is no tokenizer at {folder}. Give a {FILE}, its folder, a folder with "
+        f"{VOCABULARY} and {MERGES}, a Hub model id or a tokenmill dataset."
     )
 
 
@@ -58,7 +65,7 @@ def _read(url: str) -> bytes:
 
 
 def _configs(folder: str) -> dict[str, bytes]:
-    found = {name: urls.join(folder, name) for name in CONFIGS}
+    found = {name: urls.join(folder, name) for name in _SIDE_FILES}
     return {name: _read(url) for name, url in found.items() if storage.stat(url)}
 
 
@@ -68,7 +75,7 @@ def _from_dataset(where: str) -> dict[str, bytes]:
     manifest = datasets.read_manifest(url)
     files = {
         FILE: StoredObject(manifest.tokenizer_path, manifest.tokenizer_sha256),
-        CONFIGS[0]: StoredObject(manifest.tokenizer_config_path, manifest.tokenizer_config_sha256),
+        CONFIG: StoredObject(manifest.tokenizer_config_path, manifest.tokenizer_config_sha256),
     }
     for stored in files.values():
         access.require("SOURCES", urls.join(folder, stored.path))
@@ -85,11 +92,12 @@ def _from_hub(model: str, revision: str | None) -> dict[str, bytes]:
             f"The tokenizer {quoted(model)} is not a file or a folder, nor a model that the Hub "
             f"gives. {error}"
         ) from None
-    if FILE not in repository.files:
+    needed = [FILE] if FILE in repository.files else [VOCABULARY, MERGES]
+    if not all(name in repository.files for name in needed):
         raise InputError(
             f"The Hub model {model} has no {FILE}. Make one with "
             "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER), and load that folder."
         )
-    names = [name for name in (FILE, *CONFIGS) if name in repository.files]
+    names = [name for name in (*needed, *_SIDE_FILES) if name in repository.files]
     entries = {name: repository.files[name].entry for name in names}
     return {name: b"".join(storage.stream(entry)) for name, entry in entries.items()}

@@ -1,8 +1,8 @@
 """Loads an existing tokenizer, finds its roles, and turns off settings that would corrupt data."""
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -10,25 +10,55 @@ from tokenmill.errors import InputError
 from tokenmill.format.hashing import sha256
 from tokenmill.format.roles import ROLES, Role, spelling_rank
 from tokenmill.recipe import TokenizerSettings
-from tokenmill.tokenizer.files import CONFIGS, FILE
+from tokenmill.tokenizer import classes
+from tokenmill.tokenizer.added_tokens import AddedTokens
+from tokenmill.tokenizer.files import FILE, VOCABULARY
+from tokenmill.tokenizer.merges_file import file_from_merges
 from tokenmill.tokenizer.model import Tokenizer
+from tokenmill.tokenizer.side_files import read_side_files, spelling_of
 from tokenmill.tokenizer.spec import TokenizerSpec, spec_of
 
 # BERT and its heirs have no bos or eos, and frame a text with these tokens instead.
 _FALLBACK_KEYS = {"bos": "cls_token", "eos": "sep_token"}
 
 
-def load(files: Mapping[str, bytes], settings: TokenizerSettings) -> Tokenizer:
-    """Makes a tokenizer of a tokenizer.json and its config files, given by name."""
-    original, where = files[FILE], settings.load or ""
-    utf8, spec = _parse(original, where)
-    config = _read_config(files, where)
-    roles = _choose_roles(spec, config, settings)
-    special = [*settings.spellings.values(), *settings.extra_special_tokens, *roles.values()]
-    file = _corrected_file(spec, dict.fromkeys(special)) or utf8
+class LoadedTokenizer(NamedTuple):
+    tokenizer: Tokenizer
+    warnings: list[str]
+
+
+def load(files: Mapping[str, bytes], settings: TokenizerSettings) -> LoadedTokenizer:
+    """Makes the tokenizer that `AutoTokenizer` makes of these files, or says why it cannot."""
+    where, warnings = settings.load or "", []
+    side = read_side_files(files, where)
+    if FILE in files:
+        utf8, spec = _parse(files[FILE], where)
+        chosen = None if settings.ignore_class else classes.class_of(side, spec, where)
+    else:
+        chosen = None if settings.ignore_class else classes.class_of(side, None, where)
+        utf8, spec = _parse(file_from_merges(files, chosen, where), where)
+    if chosen:
+        classes.require_same_pipeline(chosen, spec, side, where)
+        if classes.loses_digit_split(chosen, spec):
+            warnings.append(
+                f"The tokenizer splits at each digit, as its {FILE} says. AutoTokenizer leaves "
+                f"that out for a {chosen.name}, and so gives other ids to some white space before "
+                "a digit. Set tokenizer.ignore_class to true to confirm the file."
+            )
+
+    named: dict[str, str | None] = {**(chosen.named if chosen else {}), **side.named}
+    if spec.json["padding"] and spec.json["padding"]["pad_token"] in spec.vocabulary:
+        named.setdefault("pad_token", spec.json["padding"]["pad_token"])
+    added = AddedTokens(utf8, spec, where)
+    added.add_from(side, named, chosen)
+    roles = _choose_roles(spec, added, side.overruled | named, settings)
+    _mark_roles(spec, added, roles, settings)
+
+    file, original = _corrected_file(spec, added) or utf8, files.get(FILE) or files[VOCABULARY]
     original_sha256 = None if file == original else sha256(original)
-    max_length = settings.model_max_length or _declared_max_length(config)
-    return Tokenizer(file, spec_of(file).roles(roles), max_length, original_sha256)
+    max_length = settings.model_max_length or _declared_max_length(side.config)
+    tokenizer = Tokenizer(file, spec_of(file).roles(roles), max_length, original_sha256)
+    return LoadedTokenizer(tokenizer, warnings)
 
 
 def _parse(file: bytes, where: str) -> tuple[bytes, TokenizerSpec]:
@@ -46,13 +76,28 @@ def _parse(file: bytes, where: str) -> tuple[bytes, TokenizerSpec]:
 
 
 def _choose_roles(
-    spec: TokenizerSpec, config: Mapping[str, Any], settings: TokenizerSettings
+    spec: TokenizerSpec, added: AddedTokens, config: Mapping[str, Any], settings: TokenizerSettings
 ) -> dict[Role, str]:
     """Returns each role's spelling. The recipe wins over the config, which wins over a guess."""
     found = usual_roles(spec) | _declared_roles(config)
-    known = {role: token for role, token in found.items() if token in spec.vocabulary}
+    known = {role: token for role, token in found.items() if token in added}
     chosen = known | settings.spellings
     return {role: chosen[role] for role in ROLES if chosen.get(role)}
+
+
+def _mark_roles(
+    spec: TokenizerSpec, added: AddedTokens, roles: Mapping[Role, str], settings: TokenizerSettings
+) -> None:
+    """Makes each role's token special, except for a pad such as "!", which documents may hold."""
+    special = [*settings.spellings.values(), *settings.extra_special_tokens, *roles.values()]
+    others = [token for role, token in roles.items() if role != "pad"]
+    pad = roles.get("pad")
+    if pad and pad not in others and spec.is_ordinary(pad):
+        special = [token for token in special if token != pad]
+        if pad in added.entries and added.entries[pad]["special"]:
+            del added.entries[pad]
+    for token in special:
+        added.mark_special(token)
 
 
 def _declared_max_length(config: Mapping[str, Any]) -> int | None:
@@ -75,34 +120,21 @@ def usual_roles(spec: TokenizerSpec) -> dict[Role, str]:
     return roles
 
 
-def _read_config(files: Mapping[str, bytes], where: str) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for name in CONFIGS:
-        try:
-            config |= json.loads(files.get(name, b"{}"))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise InputError(
-                f"The {name} of {where} is damaged: {error}. Correct it or remove it."
-            ) from None
-    return config
-
-
 def _declared_roles(config: Mapping[str, Any]) -> dict[Role, str]:
     """Returns the roles in the config. An empty spelling means that there is no such token."""
     roles: dict[Role, str] = {}
     for role in ROLES:
         token = config.get(f"{role}_token") or config.get(_FALLBACK_KEYS.get(role, ""))
         if token or f"{role}_token" in config:
-            spelling = token.get("content") if isinstance(token, dict) else token
-            roles[role] = str(spelling or "")
+            roles[role] = str(spelling_of(token) or "")
     return roles
 
 
-def _corrected_file(spec: TokenizerSpec, special: Iterable[str]) -> bytes | None:
+def _corrected_file(spec: TokenizerSpec, added: AddedTokens) -> bytes | None:
     """Returns the tokenizer.json as a build needs it, or None if it is so already.
 
-    A build needs no truncation, padding or dropout, a decoder for byte-level tokens, and a special
-    token for each spelling in `special`.
+    A build needs no truncation, padding or dropout, a decoder for byte-level tokens, and these
+    added tokens.
     """
     content: dict[str, Any] = spec.json | {"model": dict(spec.model)}
     content.update(truncation=None, padding=None)
@@ -110,29 +142,13 @@ def _corrected_file(spec: TokenizerSpec, special: Iterable[str]) -> bytes | None
         content["model"]["dropout"] = None
     if spec.byte_level and not content["decoder"]:
         content["decoder"] = json.loads(tokenizers.decoders.ByteLevel().__getstate__())
-    _add_special_tokens(content, spec, special)
+    content["added_tokens"] = list(added.entries.values())
+    has_gaps = spec.vocab_size > len(spec.vocabulary)
+    if has_gaps and not added.entries.keys() <= spec.vocabulary.keys():
+        # `tokenizers` numbers new tokens from the model's size. After a gap that id is taken, so
+        # the ids are fixed in the model itself.
+        ids = {token: entry["id"] for token, entry in added.entries.items()}
+        content["model"]["vocab"] = spec.model["vocab"] | ids
     if content == spec.json:
         return None
     return str(tokenizers.Tokenizer.from_str(json.dumps(content)).to_str(pretty=True)).encode()
-
-
-def _add_special_tokens(
-    content: dict[str, Any], spec: TokenizerSpec, special: Iterable[str]
-) -> None:
-    """Marks these tokens as special in `content`, and gives new ones the next free ids."""
-    added = {token["content"]: dict(token) for token in content["added_tokens"]}
-    next_id = spec.vocab_size
-    for token in special:
-        if token not in added:
-            flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-            added[token] = {"id": spec.vocabulary.get(token, next_id), "content": token, **flags}
-            if token not in spec.vocabulary:
-                next_id += 1
-        added[token]["special"] = True
-    content["added_tokens"] = list(added.values())
-    has_gaps = spec.vocab_size > len(spec.vocabulary)
-    if has_gaps and next_id > spec.vocab_size:
-        # `tokenizers` numbers new tokens from the model's size. After a gap that id is taken, so
-        # the ids are fixed in the model itself.
-        ids = {token: entry["id"] for token, entry in added.items()}
-        content["model"]["vocab"] = spec.model["vocab"] | ids

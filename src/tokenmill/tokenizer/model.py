@@ -103,6 +103,9 @@ class Tokenizer:
         if storage.stat(roles_url):  # An earlier tokenizer's roles would overrule the new config.
             roles = {f"{role}_token": text for role, text in self.special_tokens.spellings.items()}
             storage.write(roles_url, json.dumps(roles, indent=2).encode() + b"\n")
+        added_url = urls.join(folder, "added_tokens.json")
+        if storage.stat(added_url):  # Its tokens would be added to the new tokenizer.
+            storage.write(added_url, b"{}\n")
         storage.write(urls.join(folder, "tokenizer_config.json"), config_file(self))
         storage.write(urls.join(folder, "tokenizer.json"), self.file)
 

@@ -1,6 +1,8 @@
 """Reads from a tokenizer.json which ids it has, what text it loses, and how to encode with it."""
 
+import contextlib
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -96,8 +98,19 @@ class TokenizerSpec:
 
     def roles(self, spellings: Mapping[Role, str]) -> SpecialTokens:
         """Looks up the id of each role's spelling."""
-        ids: dict[str, int] = {role: self.special[token] for role, token in spellings.items()}
+        ids: dict[str, int] = {role: self.vocabulary[token] for role, token in spellings.items()}
         return SpecialTokens(ids, dict(zip(ids, spellings.values(), strict=True)))
+
+    def is_ordinary(self, token: str) -> bool:
+        """Says whether a token is a piece of plain text, such as "!", that the model itself gives.
+
+        A token in brackets is not, though a Unigram or WordPiece model gives "<pad>" like any word.
+        """
+        if token in self.vocabulary and not re.fullmatch(r"<.+>|\[.+\]", token):
+            with contextlib.suppress(Exception):  # A model that lacks its unk raises a plain one.
+                ids = [found.id for found in self.reference.model.tokenize(token)]
+                return ids == [self.vocabulary[token]]
+        return False
 
     def encode(self, texts: list[str]) -> list[tokenizers.Encoding]:
         try:

@@ -13,9 +13,18 @@ if TYPE_CHECKING:  # `verify` needs no recipe, and so does not wait for pyarrow 
     from tokenmill.recipe import TokenizerSettings
 
 
+def _fit_for_roles(tokenizer: Tokenizer) -> dict[str, int]:
+    """Returns the ids of the special tokens, and of a pad that is ordinary text and only a pad."""
+    spec, spellings = spec_of(tokenizer.file), tokenizer.special_tokens.spellings
+    pad = spellings.get("pad")
+    if pad and list(spellings.values()).count(pad) == 1 and spec.is_ordinary(pad):
+        return spec.special | {pad: spec.vocabulary[pad]}
+    return spec.special
+
+
 def misplaced_roles(tokenizer: Tokenizer) -> Iterator[str]:
     """Yields a clause for each role whose id or spelling is not the one in the tokenizer's file."""
-    special = spec_of(tokenizer.file).special
+    special = _fit_for_roles(tokenizer)
     for role, number in tokenizer.special_tokens.ids.items():
         spelling = tokenizer.special_tokens.spellings[role]
         if spelling not in special:
@@ -26,7 +35,7 @@ def misplaced_roles(tokenizer: Tokenizer) -> Iterator[str]:
 
 def _differences_from_recipe(tokenizer: Tokenizer, settings: "TokenizerSettings") -> Iterator[str]:
     """Yields a clause for each special token that is not as the recipe describes it."""
-    special = spec_of(tokenizer.file).special
+    special = _fit_for_roles(tokenizer)
     for role, spelling in settings.spellings.items():
         if tokenizer.special_tokens.spellings.get(role) != spelling:
             yield f"{role} is not spelled {quoted(spelling)}"
