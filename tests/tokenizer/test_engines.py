@@ -88,6 +88,13 @@ def test_only_documents_with_a_disputed_character_are_found():
     assert len(rows) == 4657
 
 
+@pytest.mark.parametrize("before", range(9))
+def test_a_character_is_found_across_the_steps_of_the_scan(monkeypatch, before):
+    monkeypatch.setattr(disputed, "_SCAN_BYTES", 4)
+    documents = ["a" * before, "\U000323b0", "🙂", "\u088f"]
+    assert disputed.disputed_rows(packed(documents)).tolist() == [1, 3]
+
+
 @PATTERNS
 def test_cutting_a_document_changes_no_id(pattern, monkeypatch):
     monkeypatch.setattr(disputed, "PIECE_BYTES", 1)

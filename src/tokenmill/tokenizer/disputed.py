@@ -4,6 +4,7 @@ The two know different versions of Unicode, so what is a letter or a digit to on
 other. tests/tokenizer/test_engines.py derives the ranges by comparing them on every code point.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -32,27 +33,36 @@ _WORD_END = re.compile(rb"(?<=[0-9A-Za-z\x80-\xbf])(?:[ \n.,]|\xe3\x80\x82|\xef\
 
 # A character's code is its UTF-8 as a number, with zeros at the end to fill four bytes.
 _CODES = np.array([int.from_bytes(c.encode().ljust(4, b"\0")) for c in DISPUTED], np.uint32)
-_FIRST_BYTES = sorted(set((_CODES >> 24).tolist()))
-_HAS_FIRST_TWO_BYTES = np.zeros((256, 256), bool)
-_HAS_FIRST_TWO_BYTES[_CODES >> 24, _CODES >> 16 & 0xFF] = True
+_IS_START = np.zeros((256, 256), bool)  # This is indexed by a character's first two bytes.
+_IS_START[_CODES >> 24, _CODES >> 16 & 0xFF] = True
+_SECOND_BYTES = {a: np.flatnonzero(row).tolist() for a, row in enumerate(_IS_START) if row.any()}
+_FIRST_OF_INDIC = 0xE0
+_SCAN_BYTES = 128 << 10  # This much stays in the processor's cache over all passes.
 
 
 def disputed_rows(texts: Texts) -> NDArray[np.intp]:
     """Returns the rows of the documents that hold a disputed character."""
     data, offsets = buffers(texts)
-    highest = int(data.max(initial=0))
     found = [np.empty(0, np.intp)]
-    for first in _FIRST_BYTES:
-        if first > highest:
-            break
-        starts = np.flatnonzero(data == first)
-        starts = starts[_HAS_FIRST_TWO_BYTES[first].take(data[1:].take(starts))]
-        codes = np.zeros(len(starts), np.uint32)
-        for at in range(2 + (first >= 0xE0) + (first >= 0xF0)):
-            codes |= data[at:].take(starts).astype(np.uint32) << (24 - 8 * at)
-        if len(codes):
-            found.append(starts[np.isin(codes, _CODES)])
+    for at in range(0, len(data), _SCAN_BYTES):
+        for first, starts in _candidates(data[at : at + _SCAN_BYTES + 1]):
+            codes = np.zeros(len(starts), np.uint32)
+            for byte in range(2 + (first >= 0xE0) + (first >= 0xF0)):
+                codes |= data[at + starts + byte].astype(np.uint32) << (24 - 8 * byte)
+            found.append(at + starts[np.isin(codes, _CODES)])
     return np.unique(offsets.searchsorted(np.concatenate(found), "right") - 1)
+
+
+def _candidates(data: NDArray[np.uint8]) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    """Yields each first byte with the places where it and the next begin a disputed character."""
+    highest = data.max()
+    for first, seconds in _SECOND_BYTES.items():
+        if first <= highest and (matches := data[:-1] == first).any():
+            if first == _FIRST_OF_INDIC:  # Such text has too many matches to look up one by one.
+                matches &= functools.reduce(np.logical_or, (data[1:] == byte for byte in seconds))
+            starts = np.flatnonzero(matches)
+            if len(starts := starts[_IS_START[first].take(data[starts + 1])]):
+                yield first, starts
 
 
 def cut_between_words(document: bytes, added_tokens: Sequence[bytes]) -> Iterator[bytes]:
