@@ -131,8 +131,7 @@ def _draft_sources(
         if split:
             own["split"] = Suggestion(split, "a guess: its files are named so")
         if len(by_split) == 1:
-            surveyed = survey.source.model_copy(update={"split": split})
-            survey.source = surveyed
+            survey.source = survey.source.model_copy(update={"split": split})
             return [_DraftSource(listing.source.label, paths, listing, own, survey)]
         label = _unused_name(f"{name[:80]}-{split}" if split else name, taken)
         part = part._replace(source=part.source.model_copy(update={"name": label}))

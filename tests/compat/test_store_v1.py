@@ -25,8 +25,8 @@ TOKENIZERS = {
     "stories": "46fdf03c67d624918eba8ba7b99e4c5a18d1b70c879ed8363c47a8c4b40ba605",
 }
 COSTLY_STAGES = ("extract", "train", "encode", "validate")
-# The release gave some characters wrong ids, so its shards are made and checked again.
-REDONE_STAGES = ("encode", "validate")
+# The release misread some files and gave some characters wrong ids, so that work is not trusted.
+REDONE_STAGES = ("extract", "encode", "validate")
 FORMATS_TRAIN = [
     "Grüße from Parquet.",
     "Grüße from an Arrow stream.",
@@ -79,11 +79,11 @@ def rebuild(inputs, store):
     return {name: tokenmill.build(inputs / f"{name}.yaml", store=store) for name in VERSIONS}
 
 
-def assert_nothing_was_redone(results, but=()):
+def assert_unchanged(results, redone):
     for name, result in results.items():
         assert (result.status, result.version) == ("unchanged", VERSIONS[name])
         ran = {stage for stage in COSTLY_STAGES if result.stages[stage]["ran"]}
-        assert ran == set(but), name
+        assert ran == set(redone), name
 
 
 @pytest.fixture(scope="module")
@@ -132,9 +132,9 @@ def test_a_plan_keeps_the_tokenizer(cli, frozen, inputs, name):
     assert plan["tokenizer"]["action"] == "keep"
 
 
-def test_a_rebuild_redoes_no_costly_work_and_changes_no_published_file(rebuilt, frozen):
+def test_a_rebuild_keeps_the_tokenizer_and_changes_no_published_file(rebuilt, frozen):
     store, _, results = rebuilt
-    assert_nothing_was_redone(results, but=REDONE_STAGES)
+    assert_unchanged(results, REDONE_STAGES)
     assert hashes(store / "datasets") == hashes(frozen / "datasets")
 
 
@@ -174,4 +174,4 @@ def test_gc_removes_the_old_version_and_nothing_in_use(cli, request, tmp_path, w
     for name in VERSIONS:
         assert cli("verify", store / "datasets" / name, "--json").json["damaged"] == []
     redone = REDONE_STAGES if when == "before a rebuild" else ()
-    assert_nothing_was_redone(rebuild(inputs, store), but=redone)
+    assert_unchanged(rebuild(inputs, store), redone)

@@ -60,7 +60,8 @@ class Listing(NamedTuple):
 
     def held_out_by_name(self) -> dict[str, str]:
         """Returns the files whose names, or whose folder's name, say that they are held out."""
-        if self.source.hub or self.document_settings().format == "code":
+        is_held_out = self.source.split not in (None, "train")
+        if is_held_out or self.source.hub or self.document_settings().format == "code":
             return {}
         in_train = [file.name for file in self.files if file.split in (None, "train")]
         if self.folder_split:
