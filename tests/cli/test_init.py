@@ -192,6 +192,7 @@ def test_files_named_for_a_split_get_a_source_for_it(
     names = [*train, *validation, *test]
     write(data, {name: name if name.endswith(".raw") else jsonl([name]) for name in names})
     cli("init", *([data / name for name in names] if one_by_one else [data]))
+    assert "into train" not in (tmp_path / "recipe.yaml").read_text()
     built = build_recipe(store, tmp_path / "recipe.yaml")
     assert [built.texts(s) for s in ("train", "validation", "test")] == [train, validation, test]
     assert "into train" not in str(built.result.warnings)

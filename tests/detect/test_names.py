@@ -50,7 +50,8 @@ def test_a_language_code_that_is_also_a_programming_language_is_warned_of(warned
 
 
 @pytest.mark.parametrize(
-    ("twin", "content"), [("a.jsonl.gz", gzip.compress(ROW)), ("a.parquet", parquet(["a"]))]
+    ("twin", "content"),
+    [("a.jsonl.gz", gzip.compress(ROW, mtime=0)), ("a.parquet", parquet(["a"]))],
 )
 def test_data_that_is_stored_twice_is_warned_of(warned, twin, content):
     assert f'reads both "a.jsonl", "{twin}"' in warned({"a.jsonl": ROW, twin: content})[1]
