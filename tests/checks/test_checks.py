@@ -4,6 +4,7 @@ import os
 import shutil
 
 import msgspec
+import numpy as np
 import pytest
 
 import tokenmill
@@ -118,6 +119,61 @@ def test_a_shard_that_was_stored_wrongly_fails_and_is_encoded_again(
 
     refused(message, execute=faulty_disk)
     assert build(store, data).texts() == texts(30)
+
+
+def test_a_shard_that_is_written_again_is_validated_again(store, data):
+    def faulty_disk(stage, place, jobs):
+        results = one_by_one(stage, place, jobs)
+        if stage == "encode":
+            flip(shard)
+        return results
+
+    built = build(store, write(data, {"a.jsonl": jsonl(texts(30))}))
+    os.remove(shard := f"{built.folder}/{built.shards()[0]['path']}")
+    with pytest.raises(DatasetError, match=r"\.bin has the SHA-256"):
+        build(store, data, execute=faulty_disk)
+
+
+def test_an_index_that_is_lost_after_validation_is_written_again(store, data):
+    lost = []
+
+    def losing_disk(stage, place, jobs):
+        if stage == "publish" and not lost:
+            files = storage.walk(f"{store}/datasets").values()
+            lost.append(next(file.url for file in files if file.url.endswith(".idx")))
+            os.remove(lost[0])
+        return one_by_one(stage, place, jobs)
+
+    built = build(store, write(data, {"a.jsonl": jsonl(texts(30))}), execute=losing_disk)
+    assert f"{lost[0]} went missing during the build" in built.result.warnings[0]
+    assert built.texts() == texts(30)
+
+
+def test_the_last_block_of_a_shard_is_compared_with_the_reference(refused, monkeypatch):
+    whole = encode.ShardEncoder.encode
+
+    def wrong_at_the_end(self, block):
+        for tokens in whole(self, block):
+            if block[-1].as_py() == texts(30)[-1].encode():
+                tokens[-2] = 100
+            yield tokens
+
+    monkeypatch.setattr("tokenmill.store.blocks.BLOCK_BYTES", 1000)
+    monkeypatch.setattr("tokenmill.readers.reader.BATCH_RECORDS", 5)
+    monkeypatch.setattr(encode.ShardEncoder, "encode", wrong_at_the_end)
+    refused("document 29, does not have the ids that `tokenizers` gives")
+
+
+def test_an_id_that_would_wrap_around_fails(store, data, monkeypatch):
+    whole = encode.ShardEncoder._encode_or_drop
+
+    def wrapping(*arguments):
+        ids, offsets = whole(*arguments)
+        return ids + np.uint32(1 << 16), offsets
+
+    monkeypatch.setattr(encode.ShardEncoder, "_encode_or_drop", wrapping)
+    with pytest.raises(RuntimeError, match="past the vocabulary"):
+        build(store, write(data, {"a.jsonl": jsonl(texts(30))}))
 
 
 def test_a_lost_document_fails(refused, monkeypatch):

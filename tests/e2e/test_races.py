@@ -57,6 +57,20 @@ def test_a_slower_build_of_older_input_lists_again_and_says_so(any_store, data):
     assert f"made version {newer[0].version[:12]} current" in slower.result.warnings[0]
 
 
+def test_a_hold_that_is_released_during_a_build_does_not_stop_it(store, data):
+    first = build(store, write(data, {"a.txt": "first"}))
+    build(store, write(data, {"b.txt": "second"}))
+    versions.rollback(first.folder, first.version)
+
+    def releasing(stage, place, jobs):
+        if stage == "encode":
+            versions.release(first.folder)
+        return one_by_one(stage, place, jobs)
+
+    built = build(store, write(data, {"c.txt": "third"}), execute=releasing)
+    assert (built.result.status, built.texts()) == ("published", ["first", "second", "third"])
+
+
 def test_manifest_json_never_moves_back_even_when_a_version_returns(any_store, data, monkeypatch):
     first = build(any_store, write(data, {"a.txt": "first"}))
     swap = storage.compare_and_swap

@@ -38,6 +38,13 @@ def test_a_moved_project_that_lacks_most_of_its_files_is_refused(store, data, tm
         build(store, f"{tmp_path / 'clone'}{pattern}")
 
 
+@pytest.mark.parametrize("left", [["long " * 99], ["a"] * 10], ids=["records", "text"])
+def test_losing_half_of_either_records_or_text_is_refused(store, data, left):
+    build(store, write(data, {"a.jsonl": jsonl(["long " * 99, *["a"] * 9])}))
+    with pytest.raises(InputError, match="has lost more than half"):
+        build(store, write(data, {"a.jsonl": jsonl(left)}))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

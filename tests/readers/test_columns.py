@@ -1,11 +1,13 @@
-"""A batch from Parquet or Arrow is bounded by its decoded bytes, however the file stores them."""
+"""A batch from Parquet or Arrow is bounded by its decoded bytes, and damage is noticed."""
 
 import io
 
 import pyarrow as pa
 import pytest
 
-from support.corpora import parquet
+from support.building import extracted
+from support.corpora import arrow, parquet, write
+from tokenmill import InputError
 from tokenmill.readers.stream import ByteStream
 from tokenmill.sources.model import DocumentSettings
 from tokenmill.sources.notes import ReadingNotes
@@ -46,3 +48,21 @@ def test_a_text_that_is_repeated_comes_in_small_batches(make):
     assert len(content) < 500_000
     assert sum(sizes) // len(TEXT) == 500
     assert max(sizes) <= 160 * len(TEXT)
+
+
+def test_a_changed_letter_in_a_parquet_page_with_a_checksum_is_an_error(store, data):
+    file = parquet(["one fish"], write_page_checksum=True, compression="none")
+    with pytest.raises(InputError, match="Parquet file is cut off or damaged"):
+        extracted(store, write(data, {"a.parquet": file.replace(b"fish", b"dish", 1)}))
+
+
+def test_a_parquet_file_with_fewer_rows_than_its_footer_says_is_an_error(store, data):
+    # In Thrift, the footer's row count (0x16, then twice the count) precedes its list of groups.
+    file = parquet(["a", "b", "c"]).replace(b"\x16\x06\x19\x1c", b"\x16\x08\x19\x1c")
+    with pytest.raises(InputError, match="it gave 3 of 4 rows"):
+        extracted(store, write(data, {"a.parquet": file}))
+
+
+def test_two_arrow_streams_in_one_file_are_an_error(store, data):
+    with pytest.raises(InputError, match="more follows the end of its stream"):
+        extracted(store, write(data, {"a.arrow": arrow(["a"]) + arrow(["b"])}))

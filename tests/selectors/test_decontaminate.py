@@ -8,6 +8,7 @@ import pytest
 from support.building import build
 from support.corpora import delimited, jsonl, parquet, texts, write
 from tokenmill import InputError
+from tokenmill.selectors import ngrams
 
 
 def passage(seed, words=13):
@@ -97,3 +98,12 @@ def test_the_lengths_of_an_evaluation_source_choose_what_is_looked_for(store, da
     screening["sources"][0] = {"path": str(data / "e"), "min_length": 99}
     with pytest.raises(InputError, match="No evaluation record lies within min_length"):
         build(store, data / "a.jsonl", decontaminate=screening)
+
+
+def test_passages_that_share_only_their_hash_do_not_overlap(store, data, monkeypatch):
+    rolling = ngrams._rolling_hashes
+    monkeypatch.setattr(ngrams, "_rolling_hashes", lambda *arguments: rolling(*arguments) & 1)
+    question, other = (" ".join(passage(seed)) for seed in (0, 1))
+    write(data, {"exam.jsonl": jsonl([question]), "corpus.jsonl": jsonl([question, other])})
+    exam = {"sources": [str(data / "exam.jsonl")]}
+    assert build(store, data / "corpus.jsonl", decontaminate=exam).texts() == [other]

@@ -91,3 +91,10 @@ def test_a_file_that_changes_during_its_download_is_noticed(store, site, etags):
     site.files["/a.txt"], site.script, site.etags = b"old " * 1000, [replace_and_cut], etags
     with pytest.raises(InputError, match=r"a.txt changed while it was read"):
         build(store, f"{site.url}/a.txt")
+
+
+def test_a_file_that_comes_shorter_than_it_was_listed_is_refused(store, data, monkeypatch):
+    write(data, {"a.jsonl": jsonl(["one", "two"])})
+    monkeypatch.setattr("tokenmill.storage.stream", lambda file, login: [jsonl(["one"])])
+    with pytest.raises(InputError, match="came with another size than it was listed with"):
+        extracted(store, data)

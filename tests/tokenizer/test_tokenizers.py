@@ -331,6 +331,9 @@ def test_unigram_text_that_spells_eos_and_text_with_no_tokens(store, data, pretr
     assert build(store, data, tokenizer={"load": str(bert)}, framing="none").source["dropped"] == {
         "no_tokens": 1
     }
+    blank = {"path": write(data.parent / "blank", {"a.jsonl": jsonl(["\x01"])}), "split": "test"}
+    with pytest.raises(InputError, match="none of its documents usable tokens"):
+        build(store, [data, blank], tokenizer={"load": str(bert)}, framing="none")
 
 
 @pytest.mark.parametrize(

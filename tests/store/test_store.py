@@ -1,0 +1,18 @@
+"""A blob is checked against its hash whenever it is read."""
+
+import pytest
+
+from support.building import flip
+from tokenmill.errors import RestartBuild
+from tokenmill.store.store import Store
+
+
+@pytest.mark.parametrize("size", [100, 5 << 20], ids=["held in memory", "opened as a file"])
+def test_a_damaged_blob_is_never_opened(any_store, size):
+    store = Store(str(any_store))
+    blob = store.put(b"a" * size)
+    with store.open(blob) as file:
+        assert file.read() == b"a" * size
+    flip(store.url_of(blob.path), size - 1)
+    with pytest.raises(RestartBuild, match=blob.sha256):
+        store.open(blob)
