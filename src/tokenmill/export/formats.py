@@ -13,7 +13,7 @@ import numpy as np
 from tokenmill.checks.verify import verify
 from tokenmill.display import quoted
 from tokenmill.errors import UsageError
-from tokenmill.export.source import DocumentBatch, ExportSource, Tokens, recut
+from tokenmill.export.source import ExportSource, TokenBatch, Tokens, recut
 from tokenmill.format.manifest import Manifest
 from tokenmill.loader.batch import IGNORED, padding_id
 from tokenmill.storage import urls
@@ -123,10 +123,10 @@ def llmc(source: ExportSource, folder: Path) -> None:
             _write(path, itertools.chain([header], map(itemgetter(1), slices)))
 
 
-def _group_into_files(batches: Iterator[DocumentBatch]) -> Iterator[Iterator[DocumentBatch]]:
+def _group_into_files(batches: Iterator[TokenBatch]) -> Iterator[Iterator[TokenBatch]]:
     """Groups batches into files of about FILE_TOKENS. Use up each group before taking the next."""
 
-    def file(first: DocumentBatch) -> Iterator[DocumentBatch]:
+    def file(first: TokenBatch) -> Iterator[TokenBatch]:
         size = 0
         for batch in itertools.chain([first], batches):
             yield batch

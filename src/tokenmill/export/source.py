@@ -18,7 +18,7 @@ _BATCH_TOKENS = 4 << 20
 _SHUFFLED_AT_ONCE = 1 << 16
 
 
-class DocumentBatch(NamedTuple):
+class TokenBatch(NamedTuple):
     """The tokens of some whole documents, and the length of each document."""
 
     tokens: Tokens
@@ -32,7 +32,7 @@ class ExportSource(NamedTuple):
     seed: int | None
     seq_len: int
 
-    def batches(self, split: str) -> Iterator[DocumentBatch]:
+    def batches(self, split: str) -> Iterator[TokenBatch]:
         """Yields all documents of a split, shuffled if there is a seed."""
         stream = TokenStream(self.files, split)
         batches = _in_order(stream) if self.seed is None else _shuffled(stream, self.seed)
@@ -50,7 +50,7 @@ def _group_into_batches(lengths: NDArray[np.int64]) -> list[NDArray[np.int64]]:
     return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(batch_numbers)) + 1)
 
 
-def _in_order(stream: TokenStream) -> Iterator[DocumentBatch]:
+def _in_order(stream: TokenStream) -> Iterator[TokenBatch]:
     def spans() -> Iterator[NDArray[np.int64]]:
         for shard, first in zip(stream.shards, stream.token_starts, strict=False):
             offsets = stream.files.offsets(shard) + first
@@ -58,13 +58,13 @@ def _in_order(stream: TokenStream) -> Iterator[DocumentBatch]:
                 offsets[group[0] : group[-1] + 2] for group in _group_into_batches(np.diff(offsets))
             )
 
-    def read(offsets: NDArray[np.int64]) -> DocumentBatch:
-        return DocumentBatch(stream.tokens(int(offsets[0]), int(offsets[-1])), np.diff(offsets))
+    def read(offsets: NDArray[np.int64]) -> TokenBatch:
+        return TokenBatch(stream.tokens(int(offsets[0]), int(offsets[-1])), np.diff(offsets))
 
     return prefetch_map(read, spans(), min(4, storage.io_concurrency(stream.files.folder)))
 
 
-def _shuffled(stream: TokenStream, seed: int) -> Iterator[DocumentBatch]:
+def _shuffled(stream: TokenStream, seed: int) -> Iterator[TokenBatch]:
     count, key = stream.document_starts[-1], key_of(seed, stream.name, "export")
     concurrency = storage.io_concurrency(stream.files.folder)
     for first in range(0, count, _SHUFFLED_AT_ONCE):
@@ -77,7 +77,7 @@ def _shuffled(stream: TokenStream, seed: int) -> Iterator[DocumentBatch]:
             tokens = prefetch_map(
                 lambda span: stream.tokens(*span), spans[group].tolist(), concurrency
             )
-            yield DocumentBatch(np.concatenate(list(tokens)), lengths[group])
+            yield TokenBatch(np.concatenate(list(tokens)), lengths[group])
 
 
 def recut(arrays: Iterable[Tokens], sizes: Iterable[int]) -> Iterator[tuple[int, Tokens]]:

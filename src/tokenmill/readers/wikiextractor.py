@@ -10,8 +10,8 @@ from tokenmill.readers.reader import Record, RecordReader
 from tokenmill.readers.spec import ReadSpec
 from tokenmill.readers.stream import ByteStream, split_at, without_crlf
 
-_SIGNATURE = re.compile(rb'(\xef\xbb\xbf)?\s*<doc id="[^\n]*">\r?\n')
-_OPENING_TAG = re.compile(rb'(\s*)<doc (id="[^\n]*)>(?:\n|\Z)')
+_SIGNATURE = re.compile(rb'(\xef\xbb\xbf)?\s*<doc id="[^\n]*">[ \t]*[\r\n]')
+_OPENING_TAG = re.compile(rb'(\s*)<doc (id="[^\n]*)>[ \t]*(?:\n|\Z)')
 _ATTRIBUTE = re.compile(r'(\w+)="(.*?)"(?= \w+="|$)')  # A title's quotes are not escaped.
 _CLOSING_TAG = b"\n</doc>"
 
@@ -30,6 +30,8 @@ class WikiExtractorReader(RecordReader):
                 yield _record(article, line, spec)
                 line += article.count(b"\n") + 1
             article = following
+        if article and b"\r</doc>" in article:
+            raise UnreadableFile("its lines end in a lone CR. Convert them to LF.")
         if article is None or article.strip():
             raise UnreadableFile("its last <doc> is not closed, so it is cut off. Get it again.")
 
