@@ -40,3 +40,9 @@ def test_an_article_that_is_not_closed_is_an_error(read, content):
 
 def test_reading_it_as_plain_text_is_warned_of(warned):
     assert "format wikiextractor" in warned({"wiki_00": DUMP}, documents={"separator": "</doc>"})[1]
+
+
+def test_unusual_line_ends_never_turn_the_tags_into_text(read):
+    assert read("wiki_00", DUMP.replace(">\n", "> \n")) == ARTICLES
+    with pytest.raises(InputError, match="its lines end in a lone CR"):
+        read("wiki_01", DUMP.replace("\n", "\r"))
