@@ -60,7 +60,7 @@ def test_a_slower_build_of_older_input_lists_again_and_says_so(any_store, data):
 def test_a_hold_that_is_released_during_a_build_does_not_stop_it(store, data):
     first = build(store, write(data, {"a.txt": "first"}))
     build(store, write(data, {"b.txt": "second"}))
-    versions.rollback(first.folder, first.version)
+    versions.rollback(first.folder, first.version, hold=True)
 
     def releasing(stage, place, jobs):
         if stage == "encode":
