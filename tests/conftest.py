@@ -39,6 +39,7 @@ os.environ.update(
 pytest.register_assert_rewrite("support")
 import tokenmill  # noqa: E402
 from support import building, corpora, processes, web  # noqa: E402
+from support.hub import Hub  # noqa: E402
 from tokenmill import storage  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -148,7 +149,7 @@ def site():
 def hub(monkeypatch):
     from huggingface_hub import HfFileSystem, constants
 
-    with web.Hub() as server:
+    with Hub() as server:
         downloads = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
         monkeypatch.setattr(constants, "ENDPOINT", server.url)

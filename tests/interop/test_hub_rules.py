@@ -2,20 +2,20 @@
 
 import os
 import random
-from types import SimpleNamespace
 
 import pytest
 
 from support.corpora import write
-from tokenmill.sources.hub import splits_of_files
+from tokenmill.sources.hub import choose_files
 from tokenmill.sources.model import Hub
+from tokenmill.storage.hub import Repository
 
 pytestmark = pytest.mark.interop
 FOLDERS = ["", "", "data/", "data/", "en/", "train/", "x/dev-1/", "my_test/", "contest/"]
 STEMS = ["a", "train", "b.valid", "eval2", "latest", "train-00000-of-00001", "x-00001-of-00002"]
 
 
-def test_random_layouts(tmp_path):
+def test_random_layouts(tmp_path, hub):
     from datasets.data_files import DataFilesDict, get_data_patterns
 
     rng = random.Random(0)
@@ -24,5 +24,6 @@ def test_random_layouts(tmp_path):
         folder = write(tmp_path / str(number), dict.fromkeys(names, "{}"))
         found = DataFilesDict.from_patterns(get_data_patterns(folder), base_path=folder)
         theirs = {os.path.relpath(f, folder): str(split) for split in found for f in found[split]}
-        repository = SimpleNamespace(files=dict.fromkeys(names), card={})
-        assert splits_of_files(Hub(dataset="org/set"), repository) == theirs
+        hub.commit("org/set", dict.fromkeys(names, b"{}"))
+        repository = Repository("dataset", "org/set", None)
+        assert choose_files(Hub(dataset="org/set"), repository).splits == theirs

@@ -5,6 +5,7 @@ import pytest
 from support.building import build, extracted
 from support.corpora import jsonl, parquet
 from tokenmill import InputError, StorageError
+from tokenmill.storage import retry
 
 CARD = {
     "configs": [
@@ -137,6 +138,81 @@ def test_hub_faults(store, hub, settings, message):
     commit(hub, ["default/partial-train/0000.parquet"], revision="refs/convert/parquet")
     with pytest.raises((InputError, StorageError), match=message):
         splits(store, **settings)
+
+
+def test_a_large_repository_is_read_whole_with_a_call_for_each_page(store, hub):
+    wanted = [f"en/{number:03}.jsonl" for number in range(120)]
+    commit(hub, [*wanted, *(f"de/{number}.jsonl" for number in range(200))])
+    assert extracted(store, {"hub": {"dataset": "org/set", "config": "en"}}) == wanted
+    assert len(hub.api_calls()) == 1 + 3 + 1  # the commit, the folder's pages and the root
+
+
+@pytest.mark.parametrize(
+    ("settings", "listed"),
+    [
+        ({}, {"en?recursive=false", "?recursive=false"}),
+        ({"files": "de"}, {"de?recursive=true"}),
+        ({"files": "de/*"}, {"de?recursive=true"}),
+        ({"files": "de/a.parquet"}, {"de/a.parquet?recursive=true", "de?recursive=false"}),
+    ],
+)
+def test_only_the_folders_that_are_needed_are_listed(store, hub, settings, listed):
+    sha = commit(hub, CARD_FILES, CARD)
+    splits(store, **settings)
+    trees = [call.partition(sha)[2] for call in hub.api_calls() if "/tree/" in call]
+    assert {tree.lstrip("/").partition("&")[0].lower() for tree in trees} == listed
+
+
+@pytest.mark.parametrize("limited", ["/api/", "/tree/", "/resolve/"])
+def test_a_rate_limit_is_waited_out(store, hub, monkeypatch, limited):
+    waits = []
+    monkeypatch.setattr(retry, "_sleep", waits.append)
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", waits.append)
+    commit(hub, ["a.parquet"])
+    hub.limited = [limited]
+    assert extracted(store, {"hub": {"dataset": "org/set"}}) == ["a.parquet"]
+    assert 41 <= max(waits) <= 42
+
+
+@pytest.mark.parametrize(
+    "beside", [[], ["urls.txt"], ["data/train_files.txt"], ["dummy/1.0.0/dummy_data.zip"]]
+)
+def test_a_dataset_that_has_only_a_loading_script_is_refused(store, hub, beside):
+    commit(hub, ["set.py", *beside])
+    with pytest.raises(InputError, match=r"script set\.py.*hub\.revision to refs/convert/parquet"):
+        splits(store)
+
+
+def test_records_beside_a_loading_script_are_read_with_a_warning(store, hub):
+    commit(hub, ["set.py", "train.jsonl"])
+    for settings, count in (({}, 1), ({"files": "train.jsonl"}, 0)):
+        built = build(store, {"hub": {"dataset": "org/set", **settings}})
+        assert built.texts() == ["train.jsonl"]
+        assert str(built.result.warnings).count("loading script set.py") == count
+
+
+@pytest.mark.parametrize("token", ["", "hf_stranger"])
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("gated", "is gated. Accept its terms.*HF_TOKEN"), ("private", "is private, or.*HF_TOKEN")],
+)
+def test_a_closed_repository_says_what_it_needs(store, hub, monkeypatch, kind, message, token):
+    commit(hub, ["a.parquet"])
+    getattr(hub, kind).add("org/set")
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(StorageError, match=message):
+        splits(store)
+    monkeypatch.setenv("HF_TOKEN", hub.TOKEN)
+    assert splits(store) == {"train": ["a.parquet"]}
+
+
+@pytest.mark.parametrize("token", ["", "hf_stranger"])
+def test_an_hf_url_in_a_private_repository_says_what_it_needs(store, hub, monkeypatch, token):
+    monkeypatch.setenv("HF_TOKEN", token)
+    commit(hub, ["a.parquet"])
+    hub.private.add("org/set")
+    with pytest.raises(StorageError, match=r"is private, or.*HF_TOKEN"):
+        extracted(store, "hf://datasets/org/set/a.parquet")
 
 
 def test_an_hf_url_reads_from_a_real_repository(store, pretrained):

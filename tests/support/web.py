@@ -1,8 +1,7 @@
-"""HTTP servers for the tests: plain files, the Hub's API, and a proxy that misbehaves."""
+"""HTTP servers for the tests: plain files, and a proxy that misbehaves."""
 
 import hashlib
 import http.client
-import json
 import random
 import socket
 import struct
@@ -82,48 +81,6 @@ class Files(Server):
             first, _, last = wanted.removeprefix("bytes=").partition("-")
             return reply(request, 206, body[int(first) : int(last or len(body)) + 1], headers, step)
         return reply(request, 200, body, headers, step)
-
-
-class Hub(Files):
-    """Answers as the Hub does: repository info, and files that redirect to another host's path."""
-
-    def __init__(self):
-        super().__init__()
-        self.repositories = {}
-
-    def commit(self, name, files, card=None, revision="main", kind="datasets"):
-        sha = hashlib.sha1(repr((name, sorted(files.items()), card)).encode()).hexdigest()
-        siblings = []
-        for path, data in {".gitattributes": b"*", "README.md": b"# A card", **files}.items():
-            digest = hashlib.sha256(data).hexdigest()
-            sibling = {
-                "rfilename": path,
-                "size": len(data),
-                "blobId": hashlib.sha1(data).hexdigest(),
-            }
-            if path.endswith(".parquet"):
-                sibling["lfs"] = {"sha256": digest, "size": len(data), "pointerSize": 130}
-            siblings.append(sibling)
-            prefix = "/datasets" if kind == "datasets" else ""
-            self.redirects[f"{prefix}/{name}/resolve/{sha}/{path}"] = (
-                f"/cdn/{digest}?signature=s3cret"
-            )
-            self.files[f"/cdn/{digest}"] = data
-        info = {"id": name, "sha": sha, "siblings": siblings, "cardData": card}
-        for alias in (revision, sha):
-            self.repositories[f"/api/{kind}/{name}/revision/{alias}"] = info
-        self.repositories.setdefault(f"/api/{kind}/{name}", info)
-        if revision == "main":
-            self.repositories[f"/api/{kind}/{name}"] = info
-        return sha
-
-    def respond(self, request):
-        path = unquote(urlsplit(request.path).path)
-        if not path.startswith("/api/"):
-            return super().respond(request)
-        if path not in self.repositories:
-            return reply(request, 404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        return reply(request, 200, json.dumps(self.repositories[path]).encode())
 
 
 _ERRORS = {

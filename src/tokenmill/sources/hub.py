@@ -3,7 +3,8 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from typing import Any
+from itertools import filterfalse
+from typing import Any, NamedTuple
 
 from tokenmill.detect import filenames
 from tokenmill.detect.splits import split_keyword_in
@@ -17,19 +18,23 @@ _SHARDED = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")
 _CONVERTED = "refs/convert/parquet"
 
 
-def splits_of_files(hub: Hub, repository: Repository) -> dict[str, str]:
-    """Maps each chosen file to the split that it goes to."""
-    paperwork = filenames.paperwork(repository.files)
-    names = [n for n in repository.files if not (filenames.is_litter(n) or n in paperwork)]
+class HubChoice(NamedTuple):
+    splits: dict[str, str]  # Each chosen file goes to this split.
+    warnings: tuple[str, ...]
+
+
+def choose_files(hub: Hub, repository: Repository) -> HubChoice:
+    """Lists no more of the repository than the choice needs."""
     configs = repository.card.get("configs")
     if hub.revision == _CONVERTED:
-        chosen = _as_converted(hub, names)
+        chosen = _as_converted(hub, repository)
     elif hub.files:
-        chosen = _by_names([name for name in names if matches(hub.files, name)])
+        chosen = _by_names(_matching(repository, hub.files, folders=True))
     elif configs:
-        chosen = _by_card(hub, configs if isinstance(configs, list) else [configs], names)
+        chosen = _by_card(hub, configs if isinstance(configs, list) else [configs], repository)
     else:
-        chosen = _by_rules(names, _config_folder(hub, names))
+        chosen = _by_rules(repository, _config_folder(hub, repository))
+    warnings = () if hub.files else _check_loading_script(hub, repository, chosen)
     partial = r"(^|/)partial(-[^/]*)?/" if hub.revision == _CONVERTED else r"/partial-\w+/\d+\.parq"
     if any(re.search(partial, name) for name in chosen):
         raise InputError(
@@ -42,30 +47,66 @@ def splits_of_files(hub: Hub, repository: Repository) -> dict[str, str]:
             raise InputError(f"{hub.dataset} has no split {quoted(hub.split)}. It has {known}.")
         chosen = {name: "train" for name, split in chosen.items() if split == hub.split}
     if not chosen:
+        raise InputError(f"{hub.dataset} has no data files that match. Name them with hub.files.")
+    return HubChoice(chosen, warnings)
+
+
+def _names_in(repository: Repository, folder: str, recursive: bool = True) -> list[str]:
+    files = repository.folder(folder.rstrip("/"), recursive).files
+    paperwork = filenames.paperwork(files)
+    return [name for name in files if not (filenames.is_litter(name) or name in paperwork)]
+
+
+def _matching(repository: Repository, pattern: str, folders: bool) -> list[str]:
+    """Returns the files that a glob matches. With `folders`, it may match a folder above them."""
+    plain_start = re.split(r"[*?\[]", pattern)[0]
+    if folders and plain_start == pattern and (names := _names_in(repository, pattern)):
+        return names
+    folder = posixpath.dirname(plain_start)
+    rest = pattern.removeprefix(folder).lstrip("/")
+    may_go_deeper = "/" in rest or "**" in rest or (folders and plain_start != pattern)
+    names = _names_in(repository, folder, recursive=may_go_deeper)
+    return [name for name in names if matches(pattern, name, folders)]
+
+
+def _check_loading_script(
+    hub: Hub, repository: Repository, chosen: dict[str, str]
+) -> tuple[str, ...]:
+    """Doubts the files beside a loading script, which may be its lists of URLs or its fixtures."""
+    script = f"{posixpath.basename(hub.dataset)}.py"
+    if script.lower() not in map(str.lower, repository.folder().files):
+        return ()
+    if not any(filenames.holds_records(n) and not n.startswith("dummy/") for n in chosen):
         raise InputError(
-            f"{hub.dataset} has no data files that match. Name them with hub.files. "
-            "tokenmill does not run loading scripts."
+            f"{hub.dataset} gets its data through the loading script {script}, which tokenmill "
+            f"does not run. If the Hub has converted it, set hub.revision to {_CONVERTED}. If "
+            "files in the repository are the data, name them with hub.files."
         )
-    return chosen
+    return (
+        f"has the loading script {script}, which is not run, so {listed(chosen, 3)} is taken for "
+        f"its data. Set hub.files to confirm that, or set hub.revision to {_CONVERTED}.",
+    )
 
 
-def _as_converted(hub: Hub, names: list[str]) -> dict[str, str]:
+def _as_converted(hub: Hub, repository: Repository) -> dict[str, str]:
     """Chooses from the Hub's conversion, which is laid out as CONFIG/SPLIT/0000.parquet."""
-    folder = "" if hub.files else _config_folder(hub, names)
-    inside = [name for name in names if name.startswith(folder) and name.count("/") > 1]
+    if hub.files:
+        names = _matching(repository, hub.files, folders=True)
+    else:
+        names = _names_in(repository, _config_folder(hub, repository))
     return {
         name: re.sub(r"-part\d+$", "", posixpath.basename(posixpath.dirname(name)))
-        for name in inside
-        if name.endswith(".parquet") and matches(hub.files or "**", name)
+        for name in names
+        if name.endswith(".parquet") and name.count("/") > 1
     }
 
 
-def _config_folder(hub: Hub, names: list[str]) -> str:
+def _config_folder(hub: Hub, repository: Repository) -> str:
     """Returns the folder of the wanted config, with a final slash, or "" for the root."""
-    folders = sorted({name.partition("/")[0] for name in names if "/" in name})
     for folder in (hub.config, f"data/{hub.config}"):
-        if hub.config and any(name.startswith(f"{folder}/") for name in names):
+        if hub.config and _names_in(repository, f"{folder}/"):
             return f"{folder}/"
+    folders = sorted(filterfalse(filenames.is_litter_folder, repository.folder().folders))
     if hub.config not in (None, "default") or (hub.revision == _CONVERTED and len(folders) > 1):
         raise _which_config(hub, folders)
     return ""
@@ -76,7 +117,7 @@ def _which_config(hub: Hub, known: list[str]) -> InputError:
     return InputError(f"{hub.dataset} {problem}. Set hub.config to one of {listed(known)}.")
 
 
-def _by_card(hub: Hub, configs: list[Any], names: list[str]) -> dict[str, str]:
+def _by_card(hub: Hub, configs: list[Any], repository: Repository) -> dict[str, str]:
     try:
         known = {str(config.get("config_name", "default")): config for config in configs}
         defaults = [n for n, c in known.items() if c.get("default") or n == "default"]
@@ -88,7 +129,7 @@ def _by_card(hub: Hub, configs: list[Any], names: list[str]) -> dict[str, str]:
         folder = known[wanted].get("data_dir") or ""
         patterns = _patterns(known[wanted].get("data_files"))
         if not patterns:
-            return _by_rules(names, posixpath.join(folder, "").removeprefix("./"))
+            return _by_rules(repository, posixpath.join(folder, "").removeprefix("./"))
         chosen: dict[str, str] = {}
         for split, pattern in patterns:
             if not re.fullmatch(r"\w[\w.]{0,99}", split, re.ASCII):
@@ -96,7 +137,7 @@ def _by_card(hub: Hub, configs: list[Any], names: list[str]) -> dict[str, str]:
             if hub.split not in (None, split) and hub.split in dict(patterns):
                 continue  # Splits may share files, so the others must not claim them.
             full_pattern = posixpath.normpath(posixpath.join(folder, pattern))
-            found = [name for name in names if matches(full_pattern, name, folders=False)]
+            found = _matching(repository, full_pattern, folders=False)
             found = list(filter(_is_data, found)) or found
             if not found or any(chosen.get(name, split) != split for name in found):
                 problem = "files that another split has too" if found else "no files"
@@ -133,9 +174,9 @@ def _named_splits(name: str) -> list[str | None]:
     return [sharded[1] if sharded else None, *map(split_keyword_in, posixpath.split(name))]
 
 
-def _by_rules(names: list[str], folder: str) -> dict[str, str]:
+def _by_rules(repository: Repository, folder: str) -> dict[str, str]:
     """Follows the first rule that fits any file. Files that it does not fit are not read."""
-    data = [name for name in names if name.startswith(folder) and _is_data(name)]
+    data = list(filter(_is_data, _names_in(repository, folder)))
     verdicts = zip(*(_named_splits(name.removeprefix(folder)) for name in data), strict=True)
     splits = next(filter(any, verdicts), ["train"] * len(data))
     files = defaultdict(list)

@@ -10,7 +10,7 @@ from tokenmill.display import counted, listed, quoted
 from tokenmill.errors import InputError
 from tokenmill.format.hashing import key
 from tokenmill.readers.archives import name_as_text
-from tokenmill.sources.hub import splits_of_files
+from tokenmill.sources.hub import choose_files
 from tokenmill.sources.managed import ManagedFiles, as_their_tools_read_them
 from tokenmill.sources.model import DocumentSettings, Hub, Source
 from tokenmill.sources.paths import FoundFiles, find_files, read_url_list
@@ -126,13 +126,13 @@ def require_unchanged(listing: Listing, store: str) -> None:
 
 
 def _list_on_hub(source: Source, dataset: Hub) -> Listing:
-    repository = hub.repository("dataset", dataset.dataset, dataset.revision)
-    files = []
-    for name, upstream_split in sorted(splits_of_files(dataset, repository).items()):
-        info, sha256 = repository.files[name]
+    repository = hub.Repository("dataset", dataset.dataset, dataset.revision)
+    choice, files = choose_files(dataset, repository), []
+    for name, upstream_split in sorted(choice.splits.items()):
+        info, sha256 = repository.listed_files[name]
         split = source.split or (None if upstream_split == "train" else upstream_split)
         files.append(SourceFile(name, info, key(name, info.stamp), sha256, split))
-    return Listing(source, key(dataset.dataset), files, repository.commit)
+    return Listing(source, key(dataset.dataset), files, repository.commit, remarks=choice.warnings)
 
 
 def _list_at_paths(source: Source, store: str) -> Listing:

@@ -2,6 +2,7 @@
 
 import errno
 import http
+import re
 import time
 from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
@@ -50,6 +51,23 @@ def is_transient(error: BaseException) -> bool:
     return bool(names & _NETWORK_ERRORS) and not names & _WRONG_ADDRESS_ERRORS
 
 
+def refusal_by_the_hub(error: BaseException) -> str | None:
+    """Says why the Hugging Face Hub keeps a repository from us, and what to do, if it does."""
+    names = set(_names(error))
+    if "GatedRepo" in names:
+        return (
+            "the repository is gated. Accept its terms on its page on the Hub, and set HF_TOKEN "
+            "to a token of that account that may read gated repositories."
+        )
+    if "RepoNotFound" in names or ("HfHubHTTPError" in names and http_status(error) == 401):
+        # The Hub answers alike for both, so that a private name cannot be guessed.
+        return (
+            "the repository is private, or it does not exist. Check its name, and set HF_TOKEN "
+            "to a valid token that may read it."
+        )
+    return None
+
+
 def http_status(error: BaseException) -> int | None:
     """Returns the HTTP status behind an error from botocore, aiohttp or httpx, if it has one."""
     for cause in _causes(error):
@@ -66,7 +84,11 @@ def http_status(error: BaseException) -> int | None:
 def retry_after(error: BaseException) -> float:
     """Returns how many seconds the server asked us to wait, or 0 if it did not say."""
     response: Any = getattr(error, "response", error)
-    value = (getattr(response, "headers", None) or {}).get("Retry-After", "0")
+    headers = getattr(response, "headers", None) or {}
+    # The Hub says that no requests remain, and for how long, as in: "api";r=0;t=55
+    if used_up := re.search(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)", headers.get("RateLimit", "")):
+        return int(used_up[1])
+    value = headers.get("Retry-After", "0")
     if value.isdigit():
         return int(value)
     try:
@@ -77,6 +99,8 @@ def retry_after(error: BaseException) -> float:
 
 def explain(context: str, error: Exception) -> StorageError:
     """Turns a permanent fault into an error that gives the remedy."""
+    if refusal := refusal_by_the_hub(error):
+        return StorageError(f"{context}: {refusal}")
     for clue in (*_names(error), http_status(error)):
         if clue in _REMEDIES:
             return StorageError(f"{context}: {_REMEDIES[clue]}")
@@ -105,8 +129,10 @@ def _causes(error: object) -> Iterator[BaseException]:
 
 
 def _names(error: BaseException) -> Iterator[str]:
-    """Yields the class names and the S3 error codes behind an error."""
+    """Yields the class names and the error codes of S3 and the Hub behind an error."""
     for cause in _causes(error):
+        if headers := getattr(getattr(cause, "response", None), "headers", None):
+            yield headers.get("X-Error-Code", "")
         yield from (kind.__name__ for kind in type(cause).__mro__)
         if isinstance(response := getattr(cause, "response", None), dict):
             yield response.get("Error", {}).get("Code", "")

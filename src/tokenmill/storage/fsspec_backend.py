@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenmill.errors import UsageError
-from tokenmill.storage import urls
+from tokenmill.storage import faults, urls
 from tokenmill.storage.records import FileInfo
 
 _READ_SIZE = 8 << 20
@@ -27,12 +27,27 @@ def _file_info(url: str, info: dict[str, Any]) -> FileInfo:
     return FileInfo(url, info["size"], stamp)
 
 
+def _download_from_hub(url: str, start: int) -> Iterator[bytes]:
+    """Takes one request for the file, where fsspec would make one for each block."""
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    from tokenmill.storage import hub, web
+
+    if not (address := hub.download_url(url)):
+        filesystem, path = _open(url)
+        address = filesystem.url(path)
+    headers = build_hf_headers(library_name="tokenmill")
+    return web.download(address, start, headers, trust_redirects=True)
+
+
 class FsspecBackend:
     def stat(self, url: str) -> FileInfo | None:
         try:
             filesystem, path = _open(url)
             info = filesystem.info(path)
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            if faults.refusal_by_the_hub(error):
+                raise
             return None
         return None if info["type"] == "directory" else _file_info(url, info)
 
@@ -48,16 +63,10 @@ class FsspecBackend:
         return bytes(filesystem.cat_file(path, start or None, stop))
 
     def stream(self, file_info: FileInfo, start: int) -> Iterator[bytes]:
-        filesystem, path = _open(file_info.url)
         if urls.scheme(file_info.url) == "hf":
-            # This takes one request for the file, where fsspec would make one for each block.
-            from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-            from tokenmill.storage import web
-
-            headers = build_hf_headers(library_name="tokenmill")
-            yield from web.download(filesystem.url(path), start, headers, trust_redirects=True)
+            yield from _download_from_hub(file_info.url, start)
             return
+        filesystem, path = _open(file_info.url)
         with filesystem.open(path, "rb") as file:
             if start:
                 file.seek(start)

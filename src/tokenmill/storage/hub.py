@@ -1,10 +1,13 @@
-"""Lists a repository on the Hugging Face Hub, at one commit."""
+"""Lists a repository on the Hugging Face Hub at one commit, and gives its files' addresses."""
 
+import re
 from typing import Any, Literal, NamedTuple
 
 from tokenmill.storage import access
 from tokenmill.storage.records import FileInfo
 from tokenmill.storage.retry import with_retries
+
+_FILE_AT_A_COMMIT = re.compile(r"hf://(datasets/)?([^/@]+(?:/[^/@]+)?)@([0-9a-f]{40})/(.+)", re.S)
 
 
 class HubFile(NamedTuple):
@@ -12,28 +15,69 @@ class HubFile(NamedTuple):
     sha256: str | None  # The Hub knows it only for large files.
 
 
-class Repository(NamedTuple):
-    """A model or a dataset at one commit, with its card's metadata and its files by name."""
+class HubFolder(NamedTuple):
+    """What a folder holds, by paths from the repository's root."""
 
-    commit: str
-    card: dict[str, Any]
     files: dict[str, HubFile]
+    folders: list[str]
 
 
-def repository(kind: Literal["model", "dataset"], name: str, revision: str | None) -> Repository:
-    from huggingface_hub import HfApi
+class Repository:
+    """A model or a dataset at one commit, with its card's metadata."""
 
-    root = f"hf://datasets/{name}" if kind == "dataset" else f"hf://{name}"
-    access.require("SOURCES", root)
-    info: Any = with_retries(
-        "list",
-        f"{root}@{revision or 'main'}",
-        lambda: HfApi().repo_info(
-            name, repo_type=kind, revision=revision, files_metadata=True, timeout=120
-        ),
-    )
-    files = {}
-    for file in info.siblings or ():
-        entry = FileInfo(f"{root}@{info.sha}/{file.rfilename}", file.size, file.blob_id or info.sha)
-        files[file.rfilename] = HubFile(entry, file.lfs.sha256 if file.lfs else None)
-    return Repository(str(info.sha), info.card_data.to_dict() if info.card_data else {}, files)
+    def __init__(self, kind: Literal["model", "dataset"], name: str, revision: str | None) -> None:
+        from huggingface_hub import HfApi
+
+        self._api, self._kind, self._name = HfApi(), kind, name
+        self._root = f"hf://datasets/{name}" if kind == "dataset" else f"hf://{name}"
+        access.require("SOURCES", self._root)
+        # This answer names files too, but the Hub cuts that list short for a large repository.
+        info: Any = with_retries(
+            "list",
+            f"{self._root}@{revision or 'main'}",
+            lambda: self._api.repo_info(name, repo_type=kind, revision=revision, timeout=120),
+        )
+        self.commit = str(info.sha)
+        self.card: dict[str, Any] = info.card_data.to_dict() if info.card_data else {}
+        self.listed_files: dict[str, HubFile] = {}  # These are all that `folder` has met.
+        self._folders: dict[tuple[str, bool], HubFolder] = {}
+
+    def folder(self, path: str = "", recursive: bool = False) -> HubFolder:
+        """Lists a folder once, with a request for each page. A missing one is empty."""
+        if (path, recursive) not in self._folders:
+            url = f"{self._root}@{self.commit}/{path}"
+            found = with_retries("list", url, lambda: self._list(path, recursive))
+            self._folders[path, recursive] = found
+            self.listed_files |= found.files
+        return self._folders[path, recursive]
+
+    def _list(self, path: str, recursive: bool) -> HubFolder:
+        from huggingface_hub.errors import EntryNotFoundError
+        from huggingface_hub.hf_api import RepoFile
+
+        found = HubFolder({}, [])
+        items = self._api.list_repo_tree(
+            self._name, path, recursive=recursive, revision=self.commit, repo_type=self._kind
+        )
+        try:
+            for item in items:
+                if isinstance(item, RepoFile):
+                    url = f"{self._root}@{self.commit}/{item.path}"
+                    sha256 = item.lfs.sha256 if item.lfs else None
+                    found.files[item.path] = HubFile(FileInfo(url, item.size, item.blob_id), sha256)
+                else:
+                    found.folders.append(item.path)
+        except EntryNotFoundError:
+            if found.files or found.folders:  # A later page is missing, and not the folder.
+                raise
+        return found
+
+
+def download_url(url: str) -> str | None:
+    """Returns the web address of a file that is named with its commit, without asking the Hub."""
+    from huggingface_hub import hf_hub_url
+
+    if not (parts := _FILE_AT_A_COMMIT.fullmatch(url)) or url.startswith("hf://spaces/"):
+        return None
+    is_dataset, name, commit, path = parts.groups()
+    return hf_hub_url(name, path, repo_type="dataset" if is_dataset else None, revision=commit)

@@ -84,7 +84,7 @@ def _from_dataset(where: str) -> dict[str, bytes]:
 
 def _from_hub(model: str, revision: str | None) -> dict[str, bytes]:
     try:
-        repository = hub.repository("model", model, revision)
+        files = hub.Repository("model", model, revision).folder().files
     except TransientError:
         raise
     except StorageError as error:
@@ -92,12 +92,11 @@ def _from_hub(model: str, revision: str | None) -> dict[str, bytes]:
             f"The tokenizer {quoted(model)} is not a file or a folder, nor a model that the Hub "
             f"gives. {error}"
         ) from None
-    needed = [FILE] if FILE in repository.files else [VOCABULARY, MERGES]
-    if not all(name in repository.files for name in needed):
+    needed = [FILE] if FILE in files else [VOCABULARY, MERGES]
+    if not all(name in files for name in needed):
         raise InputError(
             f"The Hub model {model} has no {FILE}. Make one with "
             "AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER), and load that folder."
         )
-    names = [name for name in (*needed, *_SIDE_FILES) if name in repository.files]
-    entries = {name: repository.files[name].entry for name in names}
-    return {name: b"".join(storage.stream(entry)) for name, entry in entries.items()}
+    names = [name for name in (*needed, *_SIDE_FILES) if name in files]
+    return {name: b"".join(storage.stream(files[name].entry)) for name in names}
