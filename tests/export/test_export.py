@@ -1,5 +1,6 @@
 """Exports, read by their formats' descriptions. tests/interop reads them with the real readers."""
 
+import gzip
 import json
 import shutil
 
@@ -82,11 +83,23 @@ def test_datatrove_and_olmo_files_hold_whole_documents(shared, exported):
         ends = np.fromfile(f"{path}.index", "<u8")
         documents += [part.tolist() for part in np.split(np.fromfile(path, "<u2"), ends[:-1])]
         first, count, rounded = path.with_suffix(".ds.metadata").read_text().split("\n")
-        assert (first[-2:], int(count), rounded[-2:]) == ("|2", ends[-1], "kT")
+        assert first == f"{path.parent.parent}/tokenizer|2"
+        assert (int(count), rounded[-2:]) == (ends[-1], "kT")
     assert documents == shared.documents()
     parts = list((exported("olmo") / "train").glob("*.npy"))
     assert joined(parts) == flat(shared)
     assert [joined([part])[-1] for part in parts] == [3] * len(parts) != [3]
+    documents = []
+    for part in sorted(parts):
+        tokens = joined([part])
+        with gzip.open(part.with_suffix(".csv.gz"), "rt") as lines:
+            documents += [tokens[slice(*map(int, line.split(",")))] for line in lines]
+    assert documents == shared.documents()
+
+
+def test_a_path_that_would_break_datatroves_metadata_is_refused(shared, tmp_path):
+    with pytest.raises(UsageError, match="Choose another --output"):
+        export(shared.folder, "datatrove", tmp_path / "a|b")
 
 
 def test_hf_blocks(shared, exported):
@@ -106,7 +119,13 @@ def test_megatron_lists_the_shards_where_they_are(shared, exported):
         for s in shared.shards()
         for word in (str(s["token_count"]), f"{shared.folder}/{s['path'][:-4]}")
     ]
-    assert (exported("megatron") / "train.txt").read_text().split() == wanted
+    folder = exported("megatron")
+    assert (folder / "train.txt").read_text().split() == wanted
+    assert json.loads((folder / "per_split_data_args.json").read_text()) == {
+        "train": wanted,
+        "valid": (folder / "validation.txt").read_text().split(),
+        "test": None,
+    }
     with pytest.raises(UsageError, match="cannot shuffle"):
         exported("megatron", seed=1)
 

@@ -47,6 +47,27 @@ def test_megatron_reads_the_shards_as_they_are(built, tmp_path):
     assert shards[0].document_indices.tolist() == list(range(len(shards[0]) + 1))
 
 
+def test_megatron_takes_the_splits_from_one_file(built, tmp_path):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+    from megatron.core.datasets.utils import get_blend_from_list
+
+    export(built.folder, "megatron", tmp_path)
+    lists = json.loads((tmp_path / "per_split_data_args.json").read_text())
+    train, valid, test = (get_blend_from_list(lists[name]) for name in ("train", "valid", "test"))
+    for (prefixes, _), split in ((train, "train"), (valid, "validation")):
+        shards = [IndexedDataset(prefix) for prefix in prefixes]
+        assert [s[n].tolist() for s in shards for n in range(len(s))] == built.documents(split)
+    assert test is None
+
+
+def test_the_tokenizer_in_datatroves_metadata_loads_as_nanotron_loads_it(built, tmp_path):
+    from transformers import AutoTokenizer
+
+    export(built.folder, "datatrove", tmp_path)
+    name, _ = (tmp_path / "train" / "00000.ds.metadata").read_text().splitlines()[0].split("|")
+    assert AutoTokenizer.from_pretrained(name).get_vocab() == built.reference().get_vocab()
+
+
 def test_datatrove_reads_tokens_and_document_ends(built, tmp_path):
     from datatrove.utils.dataset import DatatroveFolderDataset
 

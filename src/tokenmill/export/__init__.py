@@ -49,7 +49,8 @@ def export(
     if seed is not None:
         seed = require_int("The seed", seed, 0, 2**64 - 1)
     files = VersionFiles(folder, manifest, check_hashes=True, cache=None)
-    source = ExportSource(files, seed, require_int("seq_len", seq_len, 1))
+    seq_len = require_int("seq_len", seq_len, 1)
+    source = ExportSource(files, seed, seq_len, os.path.join(target, "tokenizer"))
     with_retries("write", target, lambda: _write_atomically(target, format, source, tokenizer))
     return sorted(path for path in Path(target).rglob("*") if path.is_file())
 

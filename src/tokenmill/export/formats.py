@@ -1,7 +1,9 @@
 """Holds one function for each export format, which writes all splits into a folder."""
 
+import gzip
 import itertools
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.checks.verify import verify
 from tokenmill.display import quoted
@@ -20,12 +23,12 @@ from tokenmill.storage import urls
 
 FILE_TOKENS = 250 * 10**6  # llm.c reads only files under 2 GiB.
 _ROW_GROUP_TOKENS = 4 << 20
+_VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 # llm.c's header starts with a magic number and a version, which depend on the bytes per token.
 _LLMC_HEADERS = {2: (20240520, 1), 4: (20240801, 7)}
 
 
 def _write(path: Path, parts: Iterable[Tokens]) -> None:
-    path.parent.mkdir(exist_ok=True)
     with path.open("xb") as file:  # This fails rather than overwrite another split's file.
         for part in parts:
             file.write(part.data)
@@ -137,33 +140,58 @@ def _group_into_files(batches: Iterator[TokenBatch]) -> Iterator[Iterator[TokenB
     return map(file, batches)
 
 
+def _write_documents(path: Path, batches: Iterator[TokenBatch]) -> Iterator[NDArray[np.int64]]:
+    """Writes the batches' tokens, and yields the offsets that bound each batch's documents."""
+    count = 0
+    with path.open("xb") as file:
+        for batch in batches:
+            file.write(batch.tokens.data)
+            yield np.cumsum(np.concatenate([[count], batch.lengths]))
+            count += len(batch.tokens)
+
+
 def datatrove(source: ExportSource, folder: Path) -> None:
     """Writes .ds files, each with an index of where its documents end and a metadata file."""
-    manifest = source.files.manifest
+    if re.search(r"[|\r\n]", source.tokenizer_folder):
+        raise UsageError(
+            "This format's metadata holds the output's path, and cannot hold one with a bar or a "
+            "line break. Choose another --output."
+        )
     for split in _exported_names(source, str, ["tokenizer"]):
         (folder / split).mkdir()
         for number, batches in enumerate(_group_into_files(source.batches(split))):
-            path, count = folder / split / f"{number:05}.ds", 0
-            with path.open("xb") as file, open(f"{path}.index", "xb") as index:
-                for batch in batches:
-                    file.write(batch.tokens.data)
-                    index.write((count + np.cumsum(batch.lengths)).astype("<u8").data)
-                    count += len(batch.tokens)
-            Path(f"{path}.metadata").write_text(_datatrove_metadata(manifest, count))
+            path = folder / split / f"{number:05}.ds"
+            with open(f"{path}.index", "xb") as index:
+                for offsets in _write_documents(path, batches):
+                    index.write(offsets[1:].astype("<u8").data)
+            metadata = _datatrove_metadata(source, token_count=int(offsets[-1]))
+            Path(f"{path}.metadata").write_bytes(os.fsencode(metadata))
 
 
-def _datatrove_metadata(manifest: Manifest, token_count: int) -> str:
-    """Returns three lines: the tokenizer and its token size, the count, and the count rounded."""
+def _datatrove_metadata(source: ExportSource, token_count: int) -> str:
+    """Returns three lines: the tokenizer and its token size, the count, and the count rounded.
+
+    nanotron gives the first field to `AutoTokenizer.from_pretrained`.
+    """
     power = (len(str(token_count)) - 1) // 3
     rounded = f"{token_count / 1000**power:.3g} {['', 'k', 'M', 'G'][power]}T"
-    return f"{manifest.tokenizer_sha256}|{manifest.token_type.itemsize}\n{token_count}\n{rounded}"
+    token_size = source.files.manifest.token_type.itemsize
+    return f"{source.tokenizer_folder}|{token_size}\n{token_count}\n{rounded}"
 
 
 def olmo(source: ExportSource, folder: Path) -> None:
-    """Writes .npy files that have no NumPy header, since OLMo maps them as they are."""
+    """Writes .npy files that have no NumPy header, since OLMo maps them as they are.
+
+    The .csv.gz beside each has a line for each document, with its first offset and its end.
+    """
     for split in _exported_names(source, str, ["tokenizer", "meta.json"]):
+        (folder / split).mkdir()
         for number, batches in enumerate(_group_into_files(source.batches(split))):
-            _write(folder / split / f"part-{number:05}.npy", (batch.tokens for batch in batches))
+            path = folder / split / f"part-{number:05}.npy"
+            with gzip.GzipFile(path.with_suffix(".csv.gz"), "xb", 1, mtime=0) as table:
+                for offsets in _write_documents(path, batches):
+                    spans = itertools.pairwise(offsets.tolist())
+                    table.write(b"".join(b"%d,%d\n" % span for span in spans))
     _write_json(folder / "meta.json", _metadata(source))
 
 
@@ -204,9 +232,10 @@ def hf(source: ExportSource, folder: Path) -> None:
 
 
 def megatron(source: ExportSource, folder: Path) -> None:
-    """Writes each split's value for Megatron's --data-path, which reads the shards where they are.
+    """Writes the lists of shards for --data-path and for --per-split-data-args-path.
 
-    Each shard is weighted by its token count, so that the sources mix as they are stored.
+    Megatron reads the shards where they are. Each shard is weighted by its token count, so that
+    the sources mix as they are stored.
     """
     manifest, dataset = source.files.manifest, source.files.folder
     if source.seed is not None:
@@ -220,9 +249,15 @@ def megatron(source: ExportSource, folder: Path) -> None:
             "Move the dataset to a path without spaces."
         )
     verify(dataset, manifest, quick=True).require_whole(dataset)
+    blends = {}
     for name, split in manifest.splits.items():
-        pairs = (
+        pairs = [
             f"{s.token_count} {urls.join(dataset, s.path.removesuffix('.bin'))}\n"
             for s in split.shards
-        )
+        ]
+        blends[name] = "".join(pairs).split()
         (folder / f"{name}.txt").write_text("".join(pairs), "utf-8", "surrogateescape")
+    # Megatron wants all three keys, and takes null for a split that there is not.
+    valid = next((blends[name] for name in _VALIDATION_NAMES if name in blends), None)
+    per_split = {"train": blends["train"], "valid": valid, "test": blends.get("test")}
+    _write_json(folder / "per_split_data_args.json", per_split)

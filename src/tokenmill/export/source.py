@@ -31,6 +31,7 @@ class ExportSource(NamedTuple):
     files: VersionFiles
     seed: int | None
     seq_len: int
+    tokenizer_folder: str  # The exported tokenizer will be here once the export is complete.
 
     def batches(self, split: str) -> Iterator[TokenBatch]:
         """Yields all documents of a split, shuffled if there is a seed."""
