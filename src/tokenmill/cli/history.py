@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tokenmill.cli.options import Dataset, Json, Quick
+from tokenmill.cli.options import Dataset, Json, Quick, Version, one_version
 from tokenmill.cli.output import say, say_json, say_table, warn
 from tokenmill.display import byte_size, counted
 from tokenmill.errors import UsageError
@@ -24,23 +24,25 @@ def _folder(dataset: str) -> str:
     return locate(dataset)[0]
 
 
-def versions(dataset: Dataset, json: Json = False) -> None:
+def versions(dataset: Dataset, version: Version = None, json: Json = False) -> None:
     """List a dataset's history, oldest first."""
-    from tokenmill.history.versions import history, stored_versions
+    from tokenmill.history.versions import find_version, history, stored_versions
 
     folder = _folder(dataset)
     entries, stored = history(folder), stored_versions(folder)
     last = entries[-1]
+    if version is not None:
+        wanted = find_version(entries, version)
+        entries = [entry for entry in entries if entry.version == wanted]
     removed = sorted({entry.version for entry in entries} - stored)
     if json:
         state = {"current": last.version, "held": last.held, "pinned": last.pinned}
         say_json(state | {"removed": removed, "log": entries})
     else:
-        _say_log(entries, removed)
+        _say_log(entries, last, removed)
 
 
-def _say_log(entries: list["LogEntry"], removed: list[str]) -> None:
-    last = entries[-1]
+def _say_log(entries: list["LogEntry"], last: "LogEntry", removed: list[str]) -> None:
     rows = []
     for entry in entries:
         marks = {
@@ -69,6 +71,7 @@ def diff(
         str | None, Argument(help="A version, or its start. Default: the one before.")
     ] = None,
     new: Annotated[str | None, Argument(help="Default: the current version.")] = None,
+    version_option: Version = None,
     json: Json = False,
 ) -> None:
     """Say what changed between two versions."""
@@ -77,7 +80,7 @@ def diff(
 
     folder = _folder(dataset)
     entries = history(folder)
-    old_version = find_version(entries, old)
+    old_version = find_version(entries, one_version(old, version_option))
     new_version = find_version(entries, new or entries[-1].version)
     found = diff(manifest_of(folder, old_version), manifest_of(folder, new_version))
     if json:
@@ -134,6 +137,7 @@ def rollback(
     version: Annotated[
         str | None, Argument(help="A version, or its start. Default: the one before.")
     ] = None,
+    version_option: Version = None,
     hold: Annotated[
         bool, Option("--hold", help="Keep builds from publishing until --release.")
     ] = False,
@@ -146,6 +150,7 @@ def rollback(
     from tokenmill.store import layout
     from tokenmill.store.datasets import locate, read_manifest
 
+    version = one_version(version, version_option)
     if release and (hold or version):
         raise UsageError("--release only ends a hold. Give it no version and no --hold.")
     folder, url = locate(dataset)
@@ -159,13 +164,16 @@ def rollback(
 
 def pin(
     dataset: Dataset,
-    version: Annotated[str, Argument(help="A version, or its start.")],
+    version: Annotated[str | None, Argument(help="A version, or its start.")] = None,
+    version_option: Version = None,
     remove: Annotated[bool, Option("--remove", help="Take the pin away.")] = False,
     json: Json = False,
 ) -> None:
     """Keep a version from gc."""
     from tokenmill.history import versions
 
+    if (version := one_version(version, version_option)) is None:
+        raise UsageError("Name the version to pin. `tokenmill versions` lists them.")
     _say_state(versions.pin(_folder(dataset), version, remove), json)
 
 

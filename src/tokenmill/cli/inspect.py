@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
-from tokenmill.cli.options import Dataset, Json, Quick
+from tokenmill.cli.options import Dataset, Json, Quick, Version, one_version
 from tokenmill.cli.output import say, say_json, say_summary, warn
 from tokenmill.display import byte_size, counted, printable, record_location
 from tokenmill.errors import UsageError
@@ -27,18 +27,25 @@ class _TokenView(NamedTuple):
     length: int  # This is how many ids there would be without --limit.
 
 
-def _open(dataset: str) -> tuple[str, "Manifest"]:
-    from tokenmill.store.datasets import locate, read_manifest
+def _open(dataset: str, version: str | None) -> tuple[str, "Manifest"]:
+    from tokenmill.store.datasets import locate, read_manifest, version_named_by
 
     folder, url = locate(dataset)
-    return folder, read_manifest(url)
+    if version is None:
+        return folder, read_manifest(url)
+    from tokenmill.history.versions import find_manifest
+
+    one_version(version_named_by(url), version)
+    return folder, find_manifest(folder, version)
 
 
-def verify(dataset: Dataset, quick: Quick = False, json: Json = False) -> None:
+def verify(
+    dataset: Dataset, version: Version = None, quick: Quick = False, json: Json = False
+) -> None:
     """Check a published version, and name every damaged object."""
     from tokenmill.history.versions import audit
 
-    folder, manifest = _open(dataset)
+    folder, manifest = _open(dataset, version)
     found = audit(folder, manifest, quick)
     if json:
         say_json(found)
@@ -53,6 +60,7 @@ def verify(dataset: Dataset, quick: Quick = False, json: Json = False) -> None:
 
 def inspect(
     dataset: Dataset,
+    version: Version = None,
     split: Annotated[str, Option(help="The split to look in.")] = "train",
     document: Annotated[int | None, Option(help="Show the document with this number.")] = None,
     token: Annotated[int | None, Option(help="Show the text around this token offset.")] = None,
@@ -72,7 +80,7 @@ def inspect(
     asked = [number for number in (document, token, sample, step) if number is not None]
     if len(asked) > 1:
         raise UsageError("Give only one of --document, --token, --sample and --step.")
-    folder, manifest = _open(dataset)
+    folder, manifest = _open(dataset, version)
     if not asked:
         _say_overview(manifest, json)
         return
@@ -178,14 +186,16 @@ def _say_tokens(ids: list[int], tokenizer: "Tokenizer") -> None:
 
 
 def report(
-    dataset: Dataset, output: Annotated[str, Option(help="The HTML file to write.")]
+    dataset: Dataset,
+    output: Annotated[str, Option(help="The HTML file to write.")],
+    version: Version = None,
 ) -> None:
     """Draw a version's report, as one self-contained HTML page."""
     from tokenmill import storage
     from tokenmill.report.page import render
     from tokenmill.storage import urls
 
-    storage.write(urls.absolute(output), render(*_open(dataset)).encode())
+    storage.write(urls.absolute(output), render(*_open(dataset, version)).encode())
     say(f"Wrote {output}")
 
 
@@ -193,6 +203,7 @@ def export(
     dataset: Dataset,
     format: Annotated[str, Option(help="nanogpt, flat, llmc, datatrove, olmo, hf or megatron.")],
     output: Annotated[str, Option(help="A local folder that is empty or does not exist.")],
+    version: Version = None,
     shuffle_seed: Annotated[
         int | None, Option(help="Shuffle the documents with this seed.")
     ] = None,
@@ -200,7 +211,11 @@ def export(
 ) -> None:
     """Write a dataset in another trainer's format."""
     from tokenmill.export import export
+    from tokenmill.store.datasets import version_url
 
+    if version is not None:
+        folder, manifest = _open(dataset, version)
+        dataset = version_url(folder, manifest.version)
     files = export(dataset, format, output, shuffle_seed, seq_len)
     size = byte_size(sum(file.stat().st_size for file in files))
     say(f"Wrote {counted(len(files), 'file')}, {size}, in {output}")

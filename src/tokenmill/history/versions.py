@@ -2,6 +2,7 @@
 
 import getpass
 import itertools
+import re
 from collections.abc import Callable
 
 import msgspec
@@ -70,6 +71,13 @@ def manifest_of(folder: str, version: str) -> Manifest:
         raise DatasetError(
             f"Version {version[:12]} has been removed. `tokenmill versions` shows which are kept."
         ) from None
+
+
+def find_manifest(folder: str, prefix: str) -> Manifest:
+    """A whole version needs no log, which a web server or a reader's keys may not list."""
+    if re.fullmatch(r"[0-9a-f]{64}", prefix):
+        return read_manifest(version_url(folder, prefix))
+    return manifest_of(folder, find_version(history(folder), prefix))
 
 
 def audit(folder: str, manifest: Manifest, quick: bool) -> Verification:
