@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.threads import available_cores
+from tokenmill.machine import available_cores
 from tokenmill.tokenizer.bytelevel import LETTERS, token_bytes
 
 VOCAB_SIZE = 32768

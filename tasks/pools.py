@@ -13,10 +13,11 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTa
 
 from tokenmill.display import quoted
 from tokenmill.errors import StorageError, UsageError
+from tokenmill.machine import available_cores, memory_limit
 from tokenmill.storage import access, urls
-from tokenmill.threads import available_cores
 
 # Tasks hold the GIL for about a sixth of their work, so threads fill about this many cores.
+_WORKER_MEMORY = 512 << 20
 _MOST_THREADS = 6
 _DASK_SECONDS = 60
 
@@ -39,7 +40,7 @@ def choose_executor(executor: str, workers: int | None) -> Executor:
     if workers is not None and (type(workers) is not int or workers < 1):
         raise UsageError(f"workers must be a whole number, at least 1. It is {workers!r}.")
     if executor == "auto":
-        executor = "threads" if (workers or available_cores()) <= _MOST_THREADS else "processes"
+        executor = "threads" if (workers or _default_workers()) <= _MOST_THREADS else "processes"
     if urls.scheme(str(executor)) in ("tcp", "tls"):
         access.require("EXECUTORS", executor)
         return Executor(executor, workers)
@@ -48,7 +49,14 @@ def choose_executor(executor: str, workers: int | None) -> Executor:
             f"{quoted(str(executor))} is not an executor. Use auto, threads, processes, "
             "or a Dask scheduler's address such as tcp://scheduler:8786."
         )
-    return Executor(executor, workers or available_cores())
+    return Executor(executor, workers or _default_workers())
+
+
+def _default_workers() -> int:
+    """Gives a worker to each core, as far as the memory goes. The flow itself takes one share."""
+    if (memory := memory_limit()) is None:
+        return available_cores()
+    return max(1, min(available_cores(), memory // _WORKER_MEMORY - 1))
 
 
 @contextmanager

@@ -12,10 +12,11 @@ from tokenmill.display import counted
 from tokenmill.errors import DatasetError
 from tokenmill.format.hashing import sha256
 from tokenmill.format.manifest import Manifest, ShardRecord, StoredObject, detail_object
+from tokenmill.machine import available_cores
 from tokenmill.storage import urls
 from tokenmill.store import layout
 from tokenmill.store.datasets import read_manifest, version_url
-from tokenmill.threads import available_cores, prefetch_map
+from tokenmill.threads import prefetch_map
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.validation import misplaced_roles
 
