@@ -2,12 +2,14 @@
 
 import errno
 import http
+import os
 import re
 import time
 from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from tokenmill.display import printable, redact
 from tokenmill.errors import MissingError, StorageError, TokenmillError
 
 _CHECK_KEYS = "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
@@ -30,13 +32,21 @@ _LOCAL_REMEDIES = {
     errno.EACCES: "permission denied. Check its owner and mode.",
 }
 # Errors are matched by name, so that reading local files imports no network library.
-_TRANSIENT_S3_CODES = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict"}
+_TRANSIENT_S3_CODES = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "BadDigest"}
+_STALE_CREDENTIALS = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidAccessKeyId"}
 _NETWORK_ERRORS = {
     *("ClientConnectionError", "ClientPayloadError", "ConnectionError", "HTTPClientError"),
     *("IncompleteReadError", "ResponseParserError", "TimeoutError", "TransportError", "gaierror"),
     *("HTTPException", "SSLError"),
 }
 _WRONG_ADDRESS_ERRORS = {"SSLCertVerificationError", "InvalidURL", "UnsupportedProtocol"}
+_SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID")
+# This matches the parts of a signature, an access key, and the base64 of a secret key or a token.
+_SECRET = re.compile(
+    r"(?i:credential|signature|token)=[^\s,&]+|\bA[KS]IA[A-Z0-9]{16}\b"
+    r"|(?=[a-z0-9+/]*[A-Z])[A-Za-z0-9+/]{40,}=*"
+)
+_LONGEST_MESSAGE = 600
 
 
 def is_transient(error: BaseException) -> bool:
@@ -66,6 +76,11 @@ def refusal_by_the_hub(error: BaseException) -> str | None:
             "to a valid token that may read it."
         )
     return None
+
+
+def has_stale_credentials(error: BaseException) -> bool:
+    """Says whether S3 refused credentials that may since have been replaced."""
+    return not _STALE_CREDENTIALS.isdisjoint(_names(error))
 
 
 def http_status(error: BaseException) -> int | None:
@@ -103,7 +118,8 @@ def explain(context: str, error: Exception) -> StorageError:
         return StorageError(f"{context}: {refusal}")
     for clue in (*_names(error), http_status(error)):
         if clue in _REMEDIES:
-            return StorageError(f"{context}: {_REMEDIES[clue]}")
+            answer = f" The server answered {reason}." if (reason := _s3_reason(error)) else ""
+            return StorageError(f"{context}: {_REMEDIES[clue]}{answer}")
     if isinstance(error, FileNotFoundError) or http_status(error) in (404, 410):
         return MissingError(f"{context}: it does not exist. Check the path.")
     if isinstance(error, OSError) and error.errno in _LOCAL_REMEDIES:
@@ -115,10 +131,28 @@ def describe(error: Exception) -> str:
     """Says what went wrong, without the library's own message where that may hold a signed URL."""
     if status := http_status(error):
         phrase = next((known.phrase for known in http.HTTPStatus if known == status), "")
-        return f"the server answered {status} {phrase}".strip()
+        answer = f"the server answered {status} {phrase}".strip()
+        return f"{answer} ({reason})" if (reason := _s3_reason(error)) else answer
     if "InvalidURL" in _names(error):
         return "the URL is malformed"
     return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+
+
+def _s3_reason(error: Exception) -> str:
+    """Returns S3's own code and message without secrets, or "" if its answer had no body."""
+    for cause in _causes(error):
+        if isinstance(response := getattr(cause, "response", None), dict):
+            code, message = (response.get("Error", {}).get(name) for name in ("Code", "Message"))
+            if code and not code.isdigit():  # botocore gives the status for want of a code.
+                reason = _without_secrets(f"{code}: {message}" if message else code)
+                return printable(" ".join(reason.split())[:_LONGEST_MESSAGE].rstrip("."))
+    return ""
+
+
+def _without_secrets(text: str) -> str:
+    for secret in filter(None, map(os.environ.get, _SECRET_VARIABLES)):
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[hidden]", text)
+    return _SECRET.sub("[hidden]", redact(text))
 
 
 def _causes(error: object) -> Iterator[BaseException]:

@@ -1,22 +1,26 @@
 """Storage on S3 and on the servers that speak its protocol, through s3fs.
 
-Four things use S3's calls directly, since s3fs would do them less safely or at a higher cost: a
-conditional write, a HEAD request that is not followed by a listing, a multipart upload in which
-each part is retried on its own, and the paged listing of open uploads.
+Most operations use S3's calls directly, since s3fs would do them less safely or at a higher cost.
+It sends no checksum, follows a HEAD request with a listing, and cannot retry one part of an upload.
 """
 
+import base64
+import hashlib
 import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, BinaryIO
+from functools import partial
+from typing import Any, BinaryIO, TypeVar
 
 from tokenmill import progress
-from tokenmill.storage.faults import http_status
+from tokenmill.storage.faults import has_stale_credentials, http_status
 from tokenmill.storage.records import FileInfo, S3Login
 from tokenmill.storage.retry import with_retries
 from tokenmill.threads import prefetch_map
+
+R = TypeVar("R")
 
 _READ_SIZE = 8 << 20
 _PART_SIZE = 16 << 20
@@ -35,12 +39,16 @@ def _replace_lock() -> None:
 os.register_at_fork(after_in_child=_replace_lock)
 
 
-def _connect(login: S3Login) -> Any:
-    """Returns the one client of this process for these credentials. All threads share it."""
+def _connect(login: S3Login, stale: object = None) -> Any:
+    """Returns the one client of this process for these credentials. All threads share it.
+
+    A `stale` client is replaced, unless another thread has done so. The new one looks up its
+    credentials afresh.
+    """
     settings = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
     identity = (os.getpid(), login, *settings)
     with _connecting:
-        if identity not in _filesystems:
+        if _filesystems.get(identity, stale) is stale:
             import s3fs
 
             filesystem = s3fs.S3FileSystem(
@@ -52,7 +60,7 @@ def _connect(login: S3Login) -> Any:
                     "retries": {"total_max_attempts": 1},  # `with_retries` does the retrying.
                     "max_pool_connections": 64,
                     "read_timeout": 60,
-                    # Whatever is read back is checked against a hash of our own.
+                    # Uploads carry Content-MD5, and reads are checked against our own hashes.
                     "request_checksum_calculation": "when_required",
                     "response_checksum_validation": "when_required",
                 },
@@ -73,33 +81,59 @@ def _bucket_and_prefix(folder: str) -> tuple[str, str]:
     return bucket, f"{key}/" if key else ""
 
 
+def _with_checksum(data: bytes) -> dict[str, object]:
+    """Returns an upload's body with the checksum that Object Lock requires.
+
+    Content-MD5 is the one checksum that servers other than AWS's have long understood.
+    """
+    digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"Body": data, "ContentMD5": base64.b64encode(digest).decode()}
+
+
 class S3Backend:
     def __init__(self, login: S3Login) -> None:
         self._login = login
 
-    @property
-    def _filesystem(self) -> Any:
-        return _connect(self._login)
+    def _with_client(self, operation: Callable[[Any], R]) -> R:
+        """Calls `operation`, and once more with a new client if the credentials have run out."""
+        filesystem = _connect(self._login)
+        try:
+            return operation(filesystem)
+        except OSError as error:
+            if not has_stale_credentials(error):
+                raise
+        return operation(_connect(self._login, stale=filesystem))
+
+    def _request(self, method: str, **arguments: Any) -> Any:
+        return self._with_client(lambda client: client.call_s3(method, **arguments))
 
     def _call(self, method: str, url: str, **arguments: Any) -> Any:
         bucket, key = _bucket_and_key(url)
-        return self._filesystem.call_s3(method, Bucket=bucket, Key=key, **arguments)
+        return self._request(method, Bucket=bucket, Key=key, **arguments)
 
     def stat(self, url: str) -> FileInfo | None:
         if not _bucket_and_key(url)[1]:
             return None
         try:
-            head = self._call("head_object", url)
+            head = self._head(url)
         except FileNotFoundError:
             return None
-        except PermissionError:
-            self.read(url, 0, 1)  # The answer to HEAD has no body, so this asks for the reason.
-            raise
         return FileInfo(url, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
+
+    def _head(self, url: str) -> Any:
+        try:
+            return self._call("head_object", url)
+        except OSError as error:
+            if http_status(error) not in (400, 403):
+                raise
+        # The answer to HEAD has no body. This raises the reason, or renews the credentials.
+        self.read(url, 0, 1)
+        return self._call("head_object", url)
 
     def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, FileInfo]]:
         bucket, prefix = _bucket_and_prefix(folder)
-        for path, info in self._filesystem.find(bucket, prefix=prefix, detail=True).items():
+        found = self._with_client(lambda client: client.find(bucket, prefix=prefix, detail=True))
+        for path, info in found.items():
             if not path.endswith("/"):
                 modified = info["LastModified"].timestamp()
                 file = FileInfo(f"s3://{path}", info["size"], info["ETag"], modified)
@@ -107,7 +141,12 @@ class S3Backend:
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
         try:
-            data: bytes = self._filesystem.cat_file(url, start=start or None, end=stop)
+            # With any more concurrency, s3fs would first ask for the object's size.
+            data: bytes = self._with_client(
+                lambda client: client.cat_file(
+                    url, start=start or None, end=stop, max_concurrency=1
+                )
+            )
         except OSError as error:
             if http_status(error) == 416:  # The range starts past the end.
                 return b""
@@ -130,14 +169,18 @@ class S3Backend:
         size = os.fstat(draft.fileno()).st_size
         if size <= _PART_SIZE:
             self.write(url, os.pread(draft.fileno(), size, 0), durable)
-            return
+        else:
+            self._upload_in_parts(url, size, partial(os.pread, draft.fileno()))
+
+    def _upload_in_parts(self, url: str, size: int, read: Callable[[int, int], bytes]) -> None:
+        """Uploads `size` bytes, which `read` gives by their count and their offset."""
         part_size = max(_PART_SIZE, -(-size // _MOST_PARTS))
         upload = self._call("create_multipart_upload", url)["UploadId"]
 
         def send_part(number: int) -> dict[str, object]:
             progress.advance(0)
-            body = os.pread(draft.fileno(), part_size, (number - 1) * part_size)
-            part = {"UploadId": upload, "PartNumber": number, "Body": body}
+            body = read(part_size, (number - 1) * part_size)
+            part = {"UploadId": upload, "PartNumber": number, **_with_checksum(body)}
             answer = with_retries("write", url, lambda: self._call("upload_part", url, **part))
             return {"PartNumber": number, "ETag": answer["ETag"]}
 
@@ -150,12 +193,15 @@ class S3Backend:
             raise
 
     def write(self, url: str, data: bytes, durable: bool) -> None:
-        self._filesystem.pipe_file(url, data)
+        if len(data) <= _PART_SIZE:
+            self._call("put_object", url, **_with_checksum(data))
+        else:
+            self._upload_in_parts(url, len(data), lambda count, start: data[start : start + count])
 
     def compare_and_swap(self, url: str, data: bytes, stamp: str | None) -> bool:
         condition = {"IfNoneMatch": "*"} if stamp is None else {"IfMatch": stamp}
         try:
-            self._call("put_object", url, Body=data, **condition)
+            self._call("put_object", url, **_with_checksum(data), **condition)
         except OSError as error:
             if http_status(error) == 412 or (stamp and http_status(error) == 404):
                 return False
@@ -165,18 +211,18 @@ class S3Backend:
         return True
 
     def create_bucket(self, url: str) -> None:
-        self._filesystem.makedirs(_bucket_and_key(url)[0], exist_ok=True)
+        self._with_client(lambda client: client.makedirs(_bucket_and_key(url)[0], exist_ok=True))
 
     def remove(self, url: str) -> None:
         with suppress(FileNotFoundError):
-            self._filesystem.rm_file(url)
+            self._call("delete_object", url)
 
     def open_uploads(self, folder: str) -> Iterator[tuple[str, str]]:
         """Yields the URL and the id of each multipart upload that was begun and never ended."""
         bucket, prefix = _bucket_and_prefix(folder)
         page = {"Bucket": bucket, "Prefix": prefix}
         while True:
-            answer = self._filesystem.call_s3("list_multipart_uploads", **page)
+            answer = self._request("list_multipart_uploads", **page)
             for upload in answer.get("Uploads", ()):
                 yield f"s3://{bucket}/{upload['Key']}", upload["UploadId"]
             if not answer.get("IsTruncated"):
