@@ -5,6 +5,7 @@ import os
 import random
 import tempfile
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from support.corpora import jsonl, texts, write
 from support.processes import S3Server
 from tokenmill import StorageError, storage
 from tokenmill.history import log
+from tokenmill.storage import retry
 from tokenmill.storage.local import LocalBackend
 
 needs_seaweedfs = pytest.mark.skipif(
@@ -69,6 +71,21 @@ def test_a_multipart_upload_rides_out_faults_and_leaves_nothing_open(s3, proxy, 
         draft.commit(f"{s3}/large")
     assert b"".join(storage.stream(storage.stat(f"{s3}/large"))) == content
     assert storage.open_uploads(s3) == []
+
+
+def test_the_time_that_attempts_take_counts_against_the_retry_time(monkeypatch):
+    attempts = []
+
+    def time_out():
+        attempts.append(25)
+        raise TimeoutError
+
+    monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: sum(attempts)))
+    monkeypatch.setattr(retry, "_sleep", lambda seconds: None)
+    retry.with_retries("read", "s3://slow/a", lambda: None)
+    with pytest.raises(StorageError, match="after retrying for 75 s"):
+        retry.with_retries("read", "s3://slow/a", time_out)
+    assert len(attempts) == 4
 
 
 def test_a_failed_write_leaves_the_old_object(any_store):

@@ -59,19 +59,24 @@ def warn_if_retries_are_unavailable() -> None:
 def _retry_after_fault(first_fault: Exception, server: str, operation: Callable[[], R]) -> R:
     import tenacity
 
+    started = time.monotonic()
     backoff = tenacity.wait_exponential(0.05, max=2.5) + tenacity.wait_random_exponential(0.05, 2.5)
 
     def wait(state: "RetryCallState") -> float:
         return max(backoff(state), min(faults.retry_after(_fault_of(state)), _LONGEST_RETRY_AFTER))
 
+    def elapsed(state: "RetryCallState") -> float:
+        """Returns the time since the first fault, in attempts as well as in sleeps."""
+        return max(time.monotonic() - started, state.idle_for)
+
     def is_out_of_time(state: "RetryCallState") -> bool:
         if server in _servers_that_answered or faults.http_status(_fault_of(state)):
-            return state.idle_for >= retry_seconds()
-        return state.idle_for >= min(retry_seconds(), _RETRY_SECONDS_FOR_A_NEW_SERVER)
+            return elapsed(state) >= retry_seconds()
+        return elapsed(state) >= min(retry_seconds(), _RETRY_SECONDS_FOR_A_NEW_SERVER)
 
     def give_up(state: "RetryCallState") -> R:
         fault = faults.describe(_fault_of(state))
-        raise _OutOfTime(f"{fault}, after retrying for {state.idle_for:.0f} s")
+        raise _OutOfTime(f"{fault}, after retrying for {elapsed(state):.0f} s")
 
     unreported = [first_fault]
 
