@@ -21,8 +21,8 @@ def read_remotely(shared, site, monkeypatch):
     site.files = {f"/d/{name}": data for name, data in contents(shared.folder).items()}
     wanted, read, sizes = inputs(shared.open()["validation"]), storage.read, []
 
-    def counting_read(url, *span):
-        data = read(url, *span)
+    def counting_read(url, *span, **options):
+        data = read(url, *span, **options)
         sizes.append(len(data) if span else 0)
         return data
 

@@ -15,7 +15,7 @@ from tokenmill.loader.cache import DEFAULT_SIZE, DiskCache, default_folder
 from tokenmill.loader.files import VersionFiles
 from tokenmill.loader.split import Split
 from tokenmill.loader.stream import TokenStream
-from tokenmill.storage import urls
+from tokenmill.storage import DEFAULT_LOGIN, S3Login, urls
 from tokenmill.storage.retry import warn_if_retries_are_unavailable
 from tokenmill.store.datasets import locate, read_manifest, read_object, version_url
 
@@ -83,6 +83,8 @@ def open_dataset(
     check_hashes: bool = True,
     cache_dir: urls.Location | None = None,
     cache_size: int = DEFAULT_SIZE,
+    anonymous: bool = False,
+    requester_pays: bool = False,
 ) -> Dataset:
     """Opens a dataset for reading, and stays on that version even if a newer one is published.
 
@@ -95,11 +97,16 @@ def open_dataset(
         cache_dir: Where loaders keep the parts of a remote dataset that they have downloaded.
             They use one subfolder of it. The default is TOKENMILL_CACHE, else ~/.cache/tokenmill.
         cache_size: The most bytes that the cache may hold. A size of 0 turns it off.
+        anonymous: Whether to read a public S3 bucket without credentials.
+        requester_pays: Whether you agree to pay for reading a requester-pays S3 bucket.
     """
-    folder, url = locate(where)
+    if anonymous and requester_pays:
+        raise UsageError("An anonymous reader cannot pay. Give anonymous or requester_pays.")
+    login = S3Login(anonymous=anonymous, requester_pays=requester_pays)
+    folder, url = locate(where, login)
     if not urls.is_local(folder):
         warn_if_retries_are_unavailable()
-    manifest = read_manifest(url)
+    manifest = read_manifest(url, login)
     if tokenizer_sha256 is not None and tokenizer_sha256.lower() != manifest.tokenizer_sha256:
         raise DatasetError(
             f"{url} was encoded with the tokenizer {manifest.tokenizer_sha256}, not "
@@ -110,13 +117,14 @@ def open_dataset(
             f"{url} has ids up to {manifest.vocab_size - 1:,}, but the model's vocabulary has "
             f"{vocab_size:,}. Give the model at least {manifest.vocab_size:,}."
         )
-    special_tokens = with_added_tokens(manifest.roles, tokenizer_file(folder, manifest))
+    special_tokens = with_added_tokens(manifest.roles, tokenizer_file(folder, manifest, login))
     cache_folder = os.path.abspath(os.path.expanduser(cache_dir or default_folder()))
     cache_size = require_int("cache_size", cache_size, 0)
     cache = DiskCache(cache_folder, cache_size) if cache_size else None
-    return Dataset(VersionFiles(folder, manifest, check_hashes, cache), special_tokens)
+    return Dataset(VersionFiles(folder, manifest, check_hashes, cache, login), special_tokens)
 
 
-def tokenizer_file(folder: str, manifest: Manifest) -> bytes:
+def tokenizer_file(folder: str, manifest: Manifest, login: S3Login = DEFAULT_LOGIN) -> bytes:
     """Reads a version's tokenizer.json, and checks it against its hash."""
-    return read_object(folder, StoredObject(manifest.tokenizer_path, manifest.tokenizer_sha256))
+    stored = StoredObject(manifest.tokenizer_path, manifest.tokenizer_sha256)
+    return read_object(folder, stored, login)

@@ -22,7 +22,7 @@ from tokenmill.format.index import decode_index, index_size
 from tokenmill.format.manifest import Manifest, ShardRecord, StoredObject, detail_object
 from tokenmill.loader.cache import DiskCache
 from tokenmill.loader.mapping import map_file
-from tokenmill.storage import urls
+from tokenmill.storage import DEFAULT_LOGIN, S3Login, urls
 from tokenmill.storage.retry import with_retries
 from tokenmill.store.datasets import REPAIR, read_object
 
@@ -142,7 +142,7 @@ class RemoteShard(_CheckedShard):
 
     def __init__(self, files: "VersionFiles", shard: ShardRecord) -> None:
         super().__init__(files, shard)
-        self._cache, self._shard = files.cache, shard
+        self._cache, self._login, self._shard = files.cache, files.login, shard
 
     def read(
         self, start: int, stop: int, page_size: int, read_pass: ReadPass
@@ -178,7 +178,7 @@ class RemoteShard(_CheckedShard):
     def _download(self, start: int, stop: int) -> bytes:
         for _ in range(_DOWNLOAD_ATTEMPTS):
             try:
-                data = storage.read(self.url, start, stop)
+                data = storage.read(self.url, start, stop, login=self._login)
             except MissingError:
                 raise self.damage_error(
                     "is missing. If gc removed its version, open a newer one"
@@ -196,20 +196,26 @@ class VersionFiles:
     """
 
     def __init__(
-        self, folder: str, manifest: Manifest, check_hashes: bool, cache: DiskCache | None
+        self,
+        folder: str,
+        manifest: Manifest,
+        check_hashes: bool,
+        cache: DiskCache | None,
+        login: S3Login = DEFAULT_LOGIN,
     ) -> None:
         self.folder, self.manifest, self.check_hashes = folder, manifest, check_hashes
+        self.login = login
         self.cache = None if urls.is_local(folder) else cache
         self.shard = functools.lru_cache(_OPEN_SHARDS)(self._shard)
         self.offsets = functools.lru_cache(_OPEN_SHARDS)(self._offsets)
         self.origins = functools.lru_cache(8)(self._origins)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return VersionFiles, (self.folder, self.manifest, self.check_hashes, self.cache)
+        return VersionFiles, (self.folder, self.manifest, self.check_hashes, self.cache, self.login)
 
     def read(self, stored: StoredObject) -> bytes:
         """Returns the checked bytes of a whole object, through the cache if its size is known."""
-        download = functools.partial(read_object, self.folder, stored)
+        download = functools.partial(read_object, self.folder, stored, self.login)
         if not (self.cache and stored.size):
             return download()
         return self.cache.fill(

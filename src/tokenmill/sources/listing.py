@@ -94,12 +94,16 @@ class Listing(NamedTuple):
             )
         has_login = self.source.profile or self.source.endpoint
         locations = [self.source.url_list or "", *(file.info.url for file in self.files)]
-        if has_login and not any(urls.scheme(url) == "s3" for url in locations):
+        is_on_s3 = any(urls.scheme(url) == "s3" for url in locations)
+        for switch in ("anonymous", "requester_pays"):
+            if getattr(self.source, switch) and not is_on_s3:
+                yield f"{source} is not on S3, so `{switch}` has no effect. Remove it."
+        if has_login and not is_on_s3:
             yield f"{source} is not on S3, so `profile` and `endpoint` have no effect. Remove them."
 
 
 def login_of(source: Source) -> S3Login:
-    return S3Login(source.profile, source.endpoint)
+    return S3Login(source.profile, source.endpoint, source.anonymous, source.requester_pays)
 
 
 def list_source(source: Source, store: str, is_evaluation: bool = False) -> Listing:
@@ -170,7 +174,7 @@ def _list_at_paths(source: Source, store: str) -> Listing:
         while unique_name in files:  # URLs may differ only in their query or their host.
             copies += 1
             unique_name = f"{copies}/{name}"
-        identity, sha256 = key(info.url, info.stamp, login), hashes.get(info.url)
+        identity, sha256 = key(info.url, info.stamp, login.fingerprint()), hashes.get(info.url)
         files[unique_name] = SourceFile(unique_name, info, identity, sha256, source.split or split)
     return Listing(
         source,

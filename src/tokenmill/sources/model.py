@@ -49,6 +49,10 @@ class SourceLocation(Section):
     """The AWS profile, set up on the worker, with which to read this source."""
     endpoint: Annotated[str, Field(pattern=r"^https?://[^\s@?]+$")] | None = None
     """The S3 server that holds this source, if it is not the store's."""
+    anonymous: bool = False
+    """Read a public S3 bucket without credentials."""
+    requester_pays: bool = False
+    """Agree to pay for reading a requester-pays S3 bucket."""
 
 
 @with_keys_of(STEPS)
@@ -79,13 +83,20 @@ class Source(DocumentSettings, SourceLocation):
             raise ValueError("documents is for plain text. Remove it, or text_field and format")
         if self.text_field and self.format in ("text", "code"):
             raise ValueError(f"the format {self.format} has no fields. Remove text_field or format")
+        if self.anonymous and (self.profile or self.requester_pays):
+            raise ValueError(
+                "anonymous uses no AWS account. Remove it, or profile and requester_pays"
+            )
         if self.min_length and self.max_length and self.min_length > self.max_length:
             raise ValueError("min_length is greater than max_length")
         return self
 
     def whereabouts(self) -> dict[str, Any]:
         """Returns the settings that stay out of the manifest, since they may hold signed URLs."""
-        return self.model_dump(mode="json", include={"path", "url_list", "profile", "endpoint"})
+        names = {"path", "url_list", "profile", "endpoint"}
+        # Stores hold a hash of the result, so these enter it only when they are set.
+        names |= {name for name in ("anonymous", "requester_pays") if getattr(self, name)}
+        return self.model_dump(mode="json", include=names)
 
     def settings(self) -> dict[str, Any]:
         """Returns the settings as the manifest holds them."""

@@ -20,9 +20,10 @@ from tokenmill.storage.objects import (
     walk,
     write,
 )
-from tokenmill.storage.records import FileInfo, S3Login
+from tokenmill.storage.records import DEFAULT_LOGIN, FileInfo, S3Login
 
 __all__ = [
+    "DEFAULT_LOGIN",
     "Draft",
     "FileInfo",
     "S3Login",

@@ -18,7 +18,13 @@ _REMEDIES = {
     "InvalidAccessKeyId": f"the server does not know the access key. {_CHECK_KEYS}",
     "SignatureDoesNotMatch": f"the secret key is wrong. {_CHECK_KEYS}",
     "ExpiredToken": "the credentials have expired. Renew them.",
-    "NoCredentialsError": f"there are no AWS credentials. {_CHECK_KEYS}",
+    "NoCredentialsError": (
+        f"there are no AWS credentials. {_CHECK_KEYS} To read a public bucket, set `anonymous`."
+    ),
+    "AccessDenied": (
+        "access denied. Check the credentials, and that they may read and write here. To read "
+        "another's bucket, you may have to set `anonymous` or `requester_pays`."
+    ),
     "ProfileNotFound": "the AWS profile is not set up on this machine. Add it to ~/.aws/config.",
     401: "the server wants credentials. Check the keys or the token in the environment.",
     403: "access denied. Check the credentials, and that they may read and write here.",

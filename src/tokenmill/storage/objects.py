@@ -11,7 +11,7 @@ from tokenmill.errors import InputError, MissingError, StorageError, UsageError
 from tokenmill.storage import urls
 from tokenmill.storage.fsspec_backend import FsspecBackend
 from tokenmill.storage.local import LocalBackend
-from tokenmill.storage.records import FileInfo, S3Login
+from tokenmill.storage.records import DEFAULT_LOGIN, FileInfo, S3Login
 from tokenmill.storage.retry import with_retries
 from tokenmill.storage.s3 import S3Backend
 from tokenmill.threads import prefetch_map
@@ -19,12 +19,11 @@ from tokenmill.threads import prefetch_map
 if TYPE_CHECKING:
     from tokenmill.storage.web import WebBackend
 
-_ENVIRONMENT = S3Login()
 _WORTH_A_LISTING = 32  # For more objects than this, one listing is cheaper than asking for each.
 
 
 def _readable(
-    url: str, login: S3Login = _ENVIRONMENT
+    url: str, login: S3Login = DEFAULT_LOGIN
 ) -> "LocalBackend | S3Backend | WebBackend | FsspecBackend":
     if urls.is_local(url):
         return LocalBackend()
@@ -54,13 +53,13 @@ def io_concurrency(url: str) -> int:
     return 1 if urls.is_local(url) else 16
 
 
-def stat(url: str, login: S3Login = _ENVIRONMENT) -> FileInfo | None:
+def stat(url: str, login: S3Login = DEFAULT_LOGIN) -> FileInfo | None:
     """Describes a file. Returns None for a folder, or if nothing is there."""
     return with_retries("read", url, lambda: _readable(url, login).stat(url))
 
 
 def walk(
-    folder: str, login: S3Login = _ENVIRONMENT, enter: Callable[[str], bool] = lambda _: True
+    folder: str, login: S3Login = DEFAULT_LOGIN, enter: Callable[[str], bool] = lambda _: True
 ) -> dict[str, FileInfo]:
     """Lists all files below a folder, by relative name. It may skip folders that fail `enter`."""
     return with_retries("list", folder, lambda: dict(_readable(folder, login).walk(folder, enter)))
@@ -83,18 +82,20 @@ def sizes(locations: Iterable[str]) -> dict[str, int | None]:
     return found
 
 
-def read(url: str, start: int = 0, stop: int | None = None) -> bytes:
-    return with_retries("read", url, lambda: _readable(url).read(url, start, stop))
+def read(
+    url: str, start: int = 0, stop: int | None = None, login: S3Login = DEFAULT_LOGIN
+) -> bytes:
+    return with_retries("read", url, lambda: _readable(url, login).read(url, start, stop))
 
 
-def read_if_present(url: str) -> bytes | None:
+def read_if_present(url: str, login: S3Login = DEFAULT_LOGIN) -> bytes | None:
     try:
-        return read(url)
+        return read(url, login=login)
     except MissingError:
         return None
 
 
-def read_small(url: str, limit: int, what: str, login: S3Login = _ENVIRONMENT) -> bytes:
+def read_small(url: str, limit: int, what: str, login: S3Login = DEFAULT_LOGIN) -> bytes:
     """Reads a file that a user named, and refuses one that is too large to be a `what`."""
     file_info = stat(url, login)
     if file_info is None:
@@ -107,7 +108,7 @@ def read_small(url: str, limit: int, what: str, login: S3Login = _ENVIRONMENT) -
     return bytes(data)
 
 
-def stream(file_info: FileInfo, login: S3Login = _ENVIRONMENT) -> Iterator[bytes]:
+def stream(file_info: FileInfo, login: S3Login = DEFAULT_LOGIN) -> Iterator[bytes]:
     """Yields a file's bytes, resuming after faults. The caller checks its size or its hash."""
     backend = _readable(file_info.url, login)
     chunks: Iterator[bytes] | None = None
@@ -214,7 +215,7 @@ def open_uploads(folder: str) -> list[tuple[str, str]]:
 
 def abort_upload(url: str, upload: str) -> None:
     with_retries(
-        "abort the upload of", url, lambda: S3Backend(_ENVIRONMENT).abort_upload(url, upload)
+        "abort the upload of", url, lambda: S3Backend(DEFAULT_LOGIN).abort_upload(url, upload)
     )
 
 

@@ -13,7 +13,17 @@ class FileInfo(Struct, frozen=True):
 
 
 class S3Login(Struct, frozen=True):
-    """The AWS profile and the S3 server to use in place of those of the environment."""
+    """How to reach S3, where that differs from what the environment says."""
 
     profile: str | None = None
     endpoint: str | None = None
+    anonymous: bool = False
+    requester_pays: bool = False
+
+    def fingerprint(self) -> object:
+        """Returns what is hashed into keys, which has the two switches only if they are on."""
+        switches = {name: True for name in ("anonymous", "requester_pays") if getattr(self, name)}
+        return {"profile": self.profile, "endpoint": self.endpoint, **switches}
+
+
+DEFAULT_LOGIN = S3Login()

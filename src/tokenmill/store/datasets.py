@@ -6,7 +6,7 @@ from tokenmill import storage
 from tokenmill.errors import DatasetError, MissingError
 from tokenmill.format.hashing import sha256
 from tokenmill.format.manifest import Manifest, StoredObject, decode_manifest
-from tokenmill.storage import urls
+from tokenmill.storage import DEFAULT_LOGIN, S3Login, urls
 from tokenmill.store import layout
 
 REPAIR = "Run `tokenmill verify` on the dataset, and `tokenmill build --repair` to mend it."
@@ -14,14 +14,14 @@ REPAIR = "Run `tokenmill verify` on the dataset, and `tokenmill build --repair` 
 _REMOTE_ATTEMPTS = 3  # A download can be damaged on its way.
 
 
-def locate(dataset: urls.Location) -> tuple[str, str]:
+def locate(dataset: urls.Location, login: S3Login = DEFAULT_LOGIN) -> tuple[str, str]:
     """Returns a dataset's folder and the URL of a manifest, given either of them."""
     url = urls.absolute(dataset).rstrip("/")
     parent, name = urls.split(url)
     in_versions = urls.split(parent)[1] == layout.VERSION_MANIFEST.folder()
     if in_versions and re.fullmatch(r"[0-9a-f]+\.json", name):
         return urls.split(parent)[0], url
-    if name == layout.CURRENT_MANIFEST or (name.endswith(".json") and storage.stat(url)):
+    if name == layout.CURRENT_MANIFEST or (name.endswith(".json") and storage.stat(url, login)):
         return parent, url
     return url, current_manifest_url(url)
 
@@ -55,13 +55,13 @@ def list_files(
     return found
 
 
-def read_manifest(url: str) -> Manifest:
-    return read_manifest_file(url)[0]
+def read_manifest(url: str, login: S3Login = DEFAULT_LOGIN) -> Manifest:
+    return read_manifest_file(url, login)[0]
 
 
-def read_manifest_file(url: str) -> tuple[Manifest, bytes]:
+def read_manifest_file(url: str, login: S3Login = DEFAULT_LOGIN) -> tuple[Manifest, bytes]:
     """Returns a manifest and its bytes, which may hold fields that only a later release knows."""
-    data = storage.read_if_present(url)
+    data = storage.read_if_present(url, login)
     if data is None:
         raise MissingError(
             f"There is no manifest at {url}. "
@@ -73,11 +73,11 @@ def read_manifest_file(url: str) -> tuple[Manifest, bytes]:
     return manifest, data
 
 
-def read_object(folder: str, stored: StoredObject) -> bytes:
+def read_object(folder: str, stored: StoredObject, login: S3Login = DEFAULT_LOGIN) -> bytes:
     """Reads one of a version's objects, and raises DatasetError if it is missing or damaged."""
     url = urls.join(folder, stored.path)
     for _ in range(1 if urls.is_local(url) else _REMOTE_ATTEMPTS):
-        data = storage.read_if_present(url)
+        data = storage.read_if_present(url, login)
         if data is None:
             raise DatasetError(f"{url} is missing. {REPAIR}")
         if (found := sha256(data)) == stored.sha256:
