@@ -20,6 +20,7 @@ class Aws(Proxy):
         super().__init__(port)
         self.object_lock = self.public = self.requester_pays = False
         self.expired_tokens = set()
+        self.page_size = None  # AWS may end a page before it is full.
         self.error = None  # A status, a code and a message, with which to answer everything.
 
     def respond(self, request):
@@ -28,6 +29,8 @@ class Aws(Proxy):
             status, code, message = refusal
             xml = f"<Error><Code>{code}</Code><Message>{escape(message)}</Message></Error>"
             return reply(request, status, xml.encode())
+        if self.page_size and "list-type" in request.path and "max-keys" not in request.path:
+            request.path += f"&max-keys={self.page_size}"
         if request.command in ("GET", "HEAD"):
             sign_as_the_owner(request)
         connection, request.rfile = request.rfile, io.BytesIO(body)

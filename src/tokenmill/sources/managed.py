@@ -59,7 +59,8 @@ class _Folder:
 
     def __init__(self, found: FoundFiles, login: S3Login) -> None:
         self.root, self.login, self.chosen = found.root, login, found.files
-        self.everything, self.is_whole = found.everything, found.pattern is None
+        self.everything, self.is_whole = dict(found.everything), found.pattern is None
+        self._unlisted, self._narrowed = found.unlisted, set(found.unlisted.narrowed)
         self._by_folder: dict[str, dict[str, FileInfo]] = defaultdict(dict)
         for name, info in found.everything.items():
             folder, _, last = self.url_of(name).rpartition("/")
@@ -70,6 +71,8 @@ class _Folder:
 
     def files_in(self, url: str) -> dict[str, FileInfo]:
         """Lists a folder. One outside the root takes a request, and may be out of our reach."""
+        if self._unlisted.may_hide(url):
+            return storage.list_s3_folder(url, self.login).files
         if url.startswith(self.url_of("")) or "::" in url:
             return self._by_folder.get(url, {})
         try:
@@ -79,6 +82,18 @@ class _Folder:
             raise
         except (StorageError, UsageError):
             return {}
+
+    def has_files_below(self, name: str) -> bool:
+        if self._unlisted.skipped or self._unlisted.narrowed:
+            return storage.has_s3_prefix(self.url_of(f"{name}/"), self.login)
+        return any(other.startswith(f"{name}/") for other in self.everything)
+
+    def complete(self, name: str) -> None:
+        """Adds to `everything` the files of one folder that a narrow listing has left out."""
+        if (url := self.url_of(name).removesuffix("/")) in self._narrowed:
+            self._narrowed.remove(url)
+            files = storage.list_s3_folder(url, self.login).files
+            self.everything |= {posixpath.join(name, last): info for last, info in files.items()}
 
     def read(self, info: FileInfo) -> bytes:
         access.require("SOURCES", info.url)
@@ -100,7 +115,7 @@ def _refuse_hub_cache(folder: _Folder) -> None:
     for name in folder.chosen:
         cache, blobs, last = f"/{name}".rpartition("/blobs/")
         if blobs and re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", last):
-            if any(f"/{other}".startswith(f"{cache}/snapshots/") for other in folder.everything):
+            if folder.has_files_below(f"{cache}/snapshots"[1:]):
                 raise InputError(
                     f"{folder.root}{cache} is a cache of the Hugging Face Hub, which holds each "
                     "file twice. Use `hub` on the source, or give one folder in its snapshots/."
@@ -193,6 +208,7 @@ def _read_saved_dataset(
     folder: _Folder, parent: str, names: list[str], managed: ManagedFiles
 ) -> None:
     """Follows the state.json and the dataset_dict.json that `save_to_disk` writes."""
+    folder.complete(parent)
     state = folder.everything.get(posixpath.join(parent, "state.json"))
     has_info = posixpath.join(parent, "dataset_info.json") in folder.everything
     if not (state and has_info):
@@ -210,6 +226,7 @@ def _read_saved_dataset(
         raise InputError(f"{state.url} lists {listed(missing)}, which it lacks. Save it again.")
     split: str | None = "train"
     above, last = posixpath.split(parent)
+    folder.complete(above)
     if parent and (info := folder.everything.get(posixpath.join(above, "dataset_dict.json"))):
         with _parsing(info.url):
             split = last if last in list(json.loads(folder.read(info))["splits"]) else None

@@ -1,5 +1,6 @@
 """Finds the files that a path, folder, glob or list of URLs stands for."""
 
+import functools
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from tokenmill import storage
 from tokenmill.detect import filenames
 from tokenmill.display import quoted
 from tokenmill.errors import InputError
+from tokenmill.sources.s3_glob import WILDCARD, Unlisted, first_wildcard_is_no_name, walk_glob
 from tokenmill.storage import FileInfo, S3Login, access, urls
 from tokenmill.store import layout
 
@@ -27,11 +29,15 @@ class FoundFiles(NamedTuple):
     everything: dict[str, FileInfo]  # This also has the litter, and what a glob did not match.
     pattern: str | None = None  # This glob or file name picked them from the root.
     is_one_file: bool = False
+    unlisted: Unlisted = Unlisted()  # On S3, `everything` lacks what these folders hold.
 
 
 def find_files(path: str, login: S3Login, store: str) -> FoundFiles:
     """Finds the files at a path. A name that exists is taken as it is, never as a glob."""
     access.require("SOURCES", path)
+    if first_wildcard_is_no_name(path, login):
+        cut = WILDCARD.split(path)[0].rfind("/")
+        return _find_by_glob(path[:cut], path[cut + 1 :], login, store)
     if info := storage.stat(path, login):
         folder, name = urls.split(path)
         return FoundFiles(folder, {name: info}, {name: info}, name, is_one_file=True)
@@ -42,6 +48,10 @@ def find_files(path: str, login: S3Login, store: str) -> FoundFiles:
     if pattern is None:
         data = {name: info for name, info in files.items() if not filenames.is_litter(name)}
         return FoundFiles(path, data, files)
+    return _find_by_glob(root, pattern, login, store)
+
+
+def _find_by_glob(root: str, pattern: str, login: S3Login, store: str) -> FoundFiles:
     access.require("SOURCES", root)
     parts = pattern.split("/")
     fixed = parts[: parts.index("**")] if "**" in parts else parts
@@ -52,10 +62,17 @@ def find_files(path: str, login: S3Login, store: str) -> FoundFiles:
             return False
         return all(map(matches, fixed, name.split("/")))
 
-    files = _walk(root, login, store, enter)
+    if urls.scheme(root) == "s3":
+        matches(pattern, "")  # An invalid glob is refused even if nothing starts as it does.
+        files, unlisted = walk_glob(
+            root, fixed, login, lambda name: enter(name) and not _in_store(root, name, store)
+        )
+        files = {name: info for name, info in files.items() if not _in_store(root, name, store)}
+    else:
+        files, unlisted = _walk(root, login, store, enter), Unlisted()
     chosen = [name for name in files if matches(pattern, name)]
     data = {name: files[name] for name in chosen if hidden_too or not filenames.is_litter(name)}
-    return FoundFiles(root, data, files, pattern)
+    return FoundFiles(root, data, files, pattern, unlisted=unlisted)
 
 
 def matches(pattern: str, name: str, folders: bool = True) -> bool:
@@ -71,7 +88,7 @@ def matches(pattern: str, name: str, folders: bool = True) -> bool:
 def _split_glob(path: str, login: S3Login) -> tuple[str, str | None]:
     """Returns the folder before the first wildcard, and the pattern after it if there is one."""
     first, chained, rest = path.partition("::") if urls.scheme(path) else (path, "", "")
-    for wildcard in re.finditer(r"[*?\[]", first):
+    for wildcard in WILDCARD.finditer(first):
         end = first.find("/", wildcard.end())
         if end < 0 or not _is_folder(first[:end], login):
             cut = first.rfind("/", 0, wildcard.start())
@@ -90,16 +107,22 @@ def _walk(
     folder: str, login: S3Login, store: str, enter: Callable[[str], bool]
 ) -> dict[str, FileInfo]:
     """Lists the files below a folder, except those of the store, should that lie inside."""
-    store_folders = tuple(urls.join(store, name, "") for name in layout.STORE_FOLDERS)
-
-    def outside_store(name: str) -> bool:
-        return not urls.join(folder, name, "").startswith(store_folders)
 
     def is_wanted(name: str) -> bool:
-        return (enter(name) or name.rpartition("/")[2] in _TABLE_LOGS) and outside_store(name)
+        is_log = name.rpartition("/")[2] in _TABLE_LOGS
+        return (enter(name) or is_log) and not _in_store(folder, name, store)
 
     files = storage.walk(folder, login, is_wanted)
-    return {name: entry for name, entry in files.items() if outside_store(name)}
+    return {name: entry for name, entry in files.items() if not _in_store(folder, name, store)}
+
+
+def _in_store(folder: str, name: str, store: str) -> bool:
+    return urls.join(folder, name, "").startswith(_store_folders(store))
+
+
+@functools.lru_cache(8)
+def _store_folders(store: str) -> tuple[str, ...]:
+    return tuple(urls.join(store, name, "") for name in layout.STORE_FOLDERS)
 
 
 def read_url_list(url: str, login: S3Login) -> dict[str, str | None]:

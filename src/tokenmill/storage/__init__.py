@@ -6,7 +6,9 @@ from tokenmill.storage.objects import (
     compare_and_swap,
     create_bucket,
     draft,
+    has_s3_prefix,
     io_concurrency,
+    list_s3_folder,
     open_uploads,
     read,
     read_if_present,
@@ -20,18 +22,21 @@ from tokenmill.storage.objects import (
     walk,
     write,
 )
-from tokenmill.storage.records import DEFAULT_LOGIN, FileInfo, S3Login
+from tokenmill.storage.records import DEFAULT_LOGIN, FileInfo, FolderListing, S3Login
 
 __all__ = [
     "DEFAULT_LOGIN",
     "Draft",
     "FileInfo",
+    "FolderListing",
     "S3Login",
     "abort_upload",
     "compare_and_swap",
     "create_bucket",
     "draft",
+    "has_s3_prefix",
     "io_concurrency",
+    "list_s3_folder",
     "open_uploads",
     "read",
     "read_if_present",

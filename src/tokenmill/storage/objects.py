@@ -11,7 +11,7 @@ from tokenmill.errors import InputError, MissingError, StorageError, UsageError
 from tokenmill.storage import urls
 from tokenmill.storage.fsspec_backend import FsspecBackend
 from tokenmill.storage.local import LocalBackend
-from tokenmill.storage.records import DEFAULT_LOGIN, FileInfo, S3Login
+from tokenmill.storage.records import DEFAULT_LOGIN, FileInfo, FolderListing, S3Login
 from tokenmill.storage.retry import with_retries
 from tokenmill.storage.s3 import S3Backend
 from tokenmill.threads import prefetch_map
@@ -63,6 +63,16 @@ def walk(
 ) -> dict[str, FileInfo]:
     """Lists all files below a folder, by relative name. It may skip folders that fail `enter`."""
     return with_retries("list", folder, lambda: dict(_readable(folder, login).walk(folder, enter)))
+
+
+def list_s3_folder(folder: str, login: S3Login, start: str = "") -> FolderListing:
+    """Lists what lies directly in a folder on S3, and has a name that begins with `start`."""
+    return with_retries("list", folder, lambda: S3Backend(login).list_folder(folder, start))
+
+
+def has_s3_prefix(url: str, login: S3Login) -> bool:
+    """Says whether the URL of any object on S3 begins with `url`."""
+    return with_retries("list", url, lambda: S3Backend(login).has_prefix(url))
 
 
 def sizes(locations: Iterable[str]) -> dict[str, int | None]:

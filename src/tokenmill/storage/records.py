@@ -1,5 +1,7 @@
 """The small records that the storage layer takes and gives."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 
@@ -27,3 +29,10 @@ class S3Login(Struct, frozen=True):
 
 
 DEFAULT_LOGIN = S3Login()
+
+
+class FolderListing(NamedTuple):
+    """The files and the folders that lie directly in one folder, by name."""
+
+    files: dict[str, FileInfo]
+    folders: list[str]

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from tokenmill import progress
 from tokenmill.storage.faults import has_stale_credentials, http_status
-from tokenmill.storage.records import FileInfo, S3Login
+from tokenmill.storage.records import FileInfo, FolderListing, S3Login
 from tokenmill.storage.retry import with_retries
 from tokenmill.threads import prefetch_map
 
@@ -83,6 +83,14 @@ def _bucket_and_prefix(folder: str) -> tuple[str, str]:
     return bucket, f"{key}/" if key else ""
 
 
+def _files_on(page: Any, bucket: str, prefix: str) -> Iterator[tuple[str, FileInfo]]:
+    """Yields the files on a listing's page, by their names after `prefix`."""
+    for entry in page.get("Contents", ()):
+        if not entry["Key"].endswith("/"):  # Such a key only marks a folder.
+            url, modified = f"s3://{bucket}/{entry['Key']}", entry["LastModified"].timestamp()
+            yield entry["Key"][len(prefix) :], FileInfo(url, entry["Size"], entry["ETag"], modified)
+
+
 def _with_checksum(data: bytes) -> dict[str, object]:
     """Returns an upload's body with the checksum that Object Lock requires.
 
@@ -132,14 +140,32 @@ class S3Backend:
         self.read(url, 0, 1)
         return self._call("head_object", url)
 
+    def _pages(self, bucket: str, **query: Any) -> Iterator[Any]:
+        """Yields the pages of a listing. Each is requested only when it is needed."""
+        while True:
+            page = self._request("list_objects_v2", Bucket=bucket, **query)
+            yield page
+            if not page.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
     def walk(self, folder: str, enter: Callable[[str], bool]) -> Iterator[tuple[str, FileInfo]]:
         bucket, prefix = _bucket_and_prefix(folder)
-        found = self._with_client(lambda client: client.find(bucket, prefix=prefix, detail=True))
-        for path, info in found.items():
-            if not path.endswith("/"):
-                modified = info["LastModified"].timestamp()
-                file = FileInfo(f"s3://{path}", info["size"], info["ETag"], modified)
-                yield path.removeprefix(f"{bucket}/{prefix}"), file
+        for page in self._pages(bucket, Prefix=prefix):
+            yield from _files_on(page, bucket, prefix)
+
+    def list_folder(self, folder: str, start: str) -> FolderListing:
+        bucket, prefix = _bucket_and_prefix(folder)
+        listing = FolderListing({}, [])
+        for page in self._pages(bucket, Prefix=prefix + start, Delimiter="/"):
+            listing.files.update(_files_on(page, bucket, prefix))
+            below = (entry["Prefix"] for entry in page.get("CommonPrefixes", ()))
+            listing.folders.extend(name[len(prefix) : -1] for name in below)
+        return listing
+
+    def has_prefix(self, url: str) -> bool:
+        bucket, key = _bucket_and_key(url)
+        return any(page.get("Contents") for page in self._pages(bucket, Prefix=key, MaxKeys=1))
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
         try:
