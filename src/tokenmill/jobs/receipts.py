@@ -9,6 +9,7 @@ from tokenmill import storage
 from tokenmill.format.hashing import sha256
 from tokenmill.jobs.job import Job
 from tokenmill.store.store import Store
+from tokenmill.threads import prefetch_map
 
 R = TypeVar("R")
 
@@ -38,6 +39,31 @@ def load_cached(store: Store, receipt: str, result_type: type[R]) -> R | None:
         return msgspec.json.decode(found.result, type=result_type)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
+
+
+class ReceiptFolders:
+    """Reads whole folders of receipts, and each receipt only once while it stays unchanged.
+
+    Sources that lie side by side share a folder, and each of them asks for all of it.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._results: dict[storage.FileInfo, Any] = {}
+
+    def load(self, folder: str, result_type: type[R]) -> dict[str, R]:
+        """Returns the result in each intact receipt of a folder, by its path, oldest first."""
+        files = storage.walk(self._store.url_of(folder))
+        names = sorted(files, key=lambda name: files[name].modified)
+
+        def read(name: str) -> R | None:
+            return load_cached(self._store, f"{folder}/{name}", result_type)
+
+        unread = [name for name in names if self._results.get(files[name]) is None]
+        results = prefetch_map(read, unread, self._store.io_concurrency)
+        self._results.update(zip(map(files.__getitem__, unread), results, strict=True))
+        found = {f"{folder}/{name}": self._results[files[name]] for name in names}
+        return {path: result for path, result in found.items() if result is not None}
 
 
 def forget(job: Job[Any], store: Store) -> None:

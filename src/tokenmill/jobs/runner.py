@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from tokenmill.jobs.job import Job
-from tokenmill.jobs.receipts import load_cached, run_and_cache
+from tokenmill.jobs.receipts import ReceiptFolders, load_cached, run_and_cache
 from tokenmill.store.layout import STAGES
 from tokenmill.store.store import Blob, Store, blobs_in
 from tokenmill.threads import prefetch_map
@@ -40,6 +40,7 @@ class Runner:
         self.store, self.workers = store, workers
         self.statistics = {stage: StageStatistics() for stage in STAGES}
         self.roots: set[str] = set()  # gc must keep these receipts and blobs for this version.
+        self.receipt_folders = ReceiptFolders(store)
         self._damaged: set[str] = set()
 
     def map(

@@ -13,7 +13,6 @@ from tokenmill import progress, storage
 from tokenmill.display import redact
 from tokenmill.errors import InputError
 from tokenmill.jobs.job import Job, describe_files
-from tokenmill.jobs.receipts import load_cached
 from tokenmill.jobs.runner import Runner
 from tokenmill.recipe import Recipe
 from tokenmill.sources.corpus import Corpus, RawFile, SourceCursor
@@ -118,16 +117,10 @@ def _reuse_stored_copies(
     runner: Runner, listing: Listing, files: list[SourceFile]
 ) -> dict[str, Blob]:
     """Returns, by identity, the copies that a pinned hash or an unchanged stamp vouches for."""
-    store, folder = runner.store, layout.FETCH_RECEIPT.folder(location=listing.location_key)
-    listed = storage.walk(store.url_of(folder))
-    receipts = [f"{folder}/{name}" for name in sorted(listed, key=lambda n: listed[n].modified)]
-    load = partial(load_cached, store, result_type=FetchResult)
+    folder = layout.FETCH_RECEIPT.folder(location=listing.location_key)
     latest: dict[str, tuple[Blob, str]] = {}
-    for receipt, result in zip(
-        receipts, prefetch_map(load, receipts, store.io_concurrency), strict=True
-    ):
-        if result:
-            latest |= {identity: (blob, receipt) for identity, blob in result.blobs.items()}
+    for receipt, result in runner.receipt_folders.load(folder, FetchResult).items():
+        latest |= {identity: (blob, receipt) for identity, blob in result.blobs.items()}
     vouched = {}
     for file in files:
         blob, receipt = latest.get(file.identity, (None, ""))

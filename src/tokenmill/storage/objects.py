@@ -1,13 +1,15 @@
 """The operations on stored objects. Each one is retried, and fails with a clear error."""
 
+import bisect
 import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
-from tokenmill.errors import InputError, MissingError, StorageError, UsageError
+from tokenmill.errors import InputError, MissingError, StorageError, TransientError, UsageError
 from tokenmill.storage import urls
 from tokenmill.storage.fsspec_backend import FsspecBackend
 from tokenmill.storage.local import LocalBackend
@@ -19,7 +21,7 @@ from tokenmill.threads import prefetch_map
 if TYPE_CHECKING:
     from tokenmill.storage.web import WebBackend
 
-_WORTH_A_LISTING = 32  # For more objects than this, one listing is cheaper than asking for each.
+_WORTH_A_PAGE = 3  # A page of a listing must tell of this many objects to be worth its request.
 
 
 def _readable(
@@ -82,14 +84,36 @@ def sizes(locations: Iterable[str]) -> dict[str, int | None]:
         by_folder[urls.split(url)[0]].add(url)
     found: dict[str, int | None] = {}
     for folder, wanted in by_folder.items():
-        entries: Iterable[FileInfo | None]
-        if urls.scheme(folder) == "s3" and len(wanted) > _WORTH_A_LISTING:
-            entries = walk(folder).values()
-        else:
-            entries = prefetch_map(stat, wanted, io_concurrency(folder))
-        known = {file_info.url: file_info.size for file_info in entries if file_info}
+        known = _listed_sizes(wanted) if urls.scheme(folder) == "s3" else {}
+        entries = prefetch_map(stat, wanted - known.keys(), io_concurrency(folder))
+        known |= {file_info.url: file_info.size for file_info in entries if file_info}
         found |= {url: known.get(url) for url in wanted}
     return found
+
+
+def _listed_sizes(wanted: set[str]) -> dict[str, int | None]:
+    """Returns the sizes of as many objects in one S3 folder as a listing gives cheaply.
+
+    Each page starts at the next object that is wanted. In a folder that mostly holds others, the
+    first page tells of too few, and is the last.
+    """
+    known: dict[str, int | None] = {}
+    ordered, done = sorted(wanted), 0
+    while len(ordered) - done >= _WORTH_A_PAGE:
+        request = partial(S3Backend(DEFAULT_LOGIN).page_from, ordered[done])
+        try:
+            page = with_retries("list", urls.split(ordered[done])[0], request)
+        except TransientError:
+            raise
+        except StorageError:  # Whoever may not list a folder may still ask for each object.
+            break
+        sizes_on_page = {file.url: file.size for file in page if file.url in wanted}
+        new = sizes_on_page.keys() - known.keys()
+        known |= sizes_on_page
+        if len(new) < _WORTH_A_PAGE:
+            break
+        done = bisect.bisect_right(ordered, max(new))
+    return known
 
 
 def read(

@@ -163,6 +163,13 @@ class S3Backend:
             listing.folders.extend(name[len(prefix) : -1] for name in below)
         return listing
 
+    def page_from(self, url: str) -> list[FileInfo]:
+        """Returns one page of the files in an object's folder, from just before the object on."""
+        bucket, key = _bucket_and_key(url)
+        prefix = key[: key.rfind("/") + 1]
+        page = next(self._pages(bucket, Prefix=prefix, Delimiter="/", StartAfter=key[:-1]))
+        return [file for _, file in _files_on(page, bucket, prefix)]
+
     def has_prefix(self, url: str) -> bool:
         bucket, key = _bucket_and_key(url)
         return any(page.get("Contents") for page in self._pages(bucket, Prefix=key, MaxKeys=1))
