@@ -7,10 +7,12 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from support.building import build
+from support.building import build, contents
 from support.corpora import jsonl, texts, write
+from support.crowded import build_crowded
 from tokenmill import storage
 from tokenmill.report import figures
+from tokenmill.report.page import render
 from tokenmill.store.datasets import read_manifest
 
 HOSTILE = "</pre><script>alert(1)</script> {{ 7*7 }} [bold]\x1b[2J\x9b\u202e\x07"
@@ -112,3 +114,70 @@ def test_inspect_leads_from_a_token_or_a_step_to_the_records(cli, shared):
     assert all(row["origins"] for row in shown)
     assert "--seq-len" in cli("inspect", shared.folder, "--sample", 1, code=2).err
     assert f"{train.token_count:,}" in cli("inspect", shared.folder).out
+
+
+def report_text(built):
+    return Page(storage.read(built.result.report).decode()).text
+
+
+def token_count(built):
+    return sum(map(len, built.documents()))
+
+
+def test_the_first_sentences_give_the_size_and_the_change_and_stay_the_same(cli, store, data):
+    first = build(store, write(data, {"a.jsonl": jsonl(texts(30))}))
+    assert f"has {token_count(first):,} tokens in 30 documents" in report_text(first)
+    assert "No earlier version" in report_text(first)
+    assert "It has no warnings. No record was lost." in report_text(first)
+
+    second = build(store, write(data, {"b.jsonl": jsonl(texts(9, 1))}))
+    gain = token_count(second) - token_count(first)
+    assert (
+        f"Compared with version {first.version[:12]}, it has {gain:,} tokens more "
+        f"({gain / token_count(first):.1%}) and the same tokenizer."
+    ) in report_text(second)
+
+    published = storage.read(second.result.report)
+    third = build(store, data, retrain=True)
+    assert "another tokenizer" in report_text(third)
+    cli("gc", store, "--keep", 2, "--grace-days", 0, "--delete")
+    assert not storage.stat(first.result.report)
+    cli("rollback", second.folder, second.version[:12])
+    assert render(second.folder, read_manifest(second.result.manifest)).encode() == published
+
+
+def test_a_report_is_drawn_from_a_web_server(cli, shared, site, tmp_path):
+    site.files = {f"/d/{name}": data for name, data in contents(shared.folder).items()}
+    cli("report", f"{site.url}/d", "--output", "report.html")
+    assert (tmp_path / "report.html").read_bytes() == storage.read(shared.result.report)
+
+
+def test_a_source_that_loses_most_of_its_records_is_pointed_out(store, data):
+    write(data, {"a.jsonl": jsonl([*texts(2), "", "", ""])})
+    text = report_text(build(store, {"name": "web", "path": str(data)}))
+    assert 'dropped 3 of 5 records (60.0%), most often as "empty". Source "web" lost more' in text
+
+
+def test_each_reason_has_its_key_and_each_example_says_why(store, data):
+    built = build_crowded(store, data, 2)
+    text = report_text(built)
+    for key in ("max_bad_records", "dedup", "text_field", "where", "min_length", "max_length"):
+        assert f"Controlled by {key}." in text
+    assert "too short: 2 records" in text
+    assert "It has 4 bytes, and min_length is 10." in text
+    assert "It has more bytes than max_length, which is 10,000." in text
+    assert 'It fails the test language == "en".' in text
+    assert f"{(ARABIC * 3).encode()[:240].decode(errors='ignore')} […]" in text
+    assert "tiny […]" not in text
+    shards = built.shards()
+    own = sum(shard["token_count"] for shard in shards if shard["source"] == built.source["name"])
+    assert f"{own:,} tokens, {own / token_count(built):.1%}" in text
+
+
+def test_overlap_that_is_only_counted_is_not_called_a_drop(store, data, tmp_path):
+    write(tmp_path / "evals", {"q.jsonl": jsonl(["which river turns the wheel"])})
+    write(data, {"a.jsonl": jsonl([*texts(5), "So, which river turns the wheel?"])})
+    evaluation = {"sources": [str(tmp_path / "evals")], "words": 5, "action": "count"}
+    text = report_text(build(store, data, decontaminate=evaluation))
+    assert "contaminated: 1 record, counted and kept" in text
+    assert 'It shares 5 words in a row with "q.jsonl"' in text

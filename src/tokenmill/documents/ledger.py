@@ -8,6 +8,7 @@ from msgspec import Struct
 BAD = "bad"  # This is the reason for a record that cannot be read or encoded.
 JOINED = "joined"  # Such a row lives on inside a document, so it is no example of a loss.
 EXAMPLES_PER_REASON = 3
+EXCERPT_BYTES = 240
 
 
 class DropRecord(Struct, frozen=True, gc=False, omit_defaults=True):

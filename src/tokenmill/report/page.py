@@ -1,15 +1,12 @@
 """Renders the report, which is one HTML page that needs no other file and runs no script."""
 
 from collections.abc import Iterator
-from importlib.resources import files
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.checks.shards import CHECKS
-from tokenmill.display import printable, record_location
 from tokenmill.format import details
 from tokenmill.format.details import DropExample
 from tokenmill.format.manifest import Manifest, detail_object
@@ -17,7 +14,10 @@ from tokenmill.loader.dataset import tokenizer_file
 from tokenmill.loader.files import VersionFiles
 from tokenmill.loader.stream import Origin, TokenStream
 from tokenmill.report import figures, summary
-from tokenmill.report.tokens import DecodedToken, decode_tokens
+from tokenmill.report.drops import drops_by_reason
+from tokenmill.report.markup import page_template
+from tokenmill.report.overview import overview
+from tokenmill.report.tokens import DecodedToken, decode_tokens, token_labels
 from tokenmill.report.warnings import warnings_of
 from tokenmill.store.datasets import read_object
 from tokenmill.tokenizer.model import Tokenizer
@@ -38,51 +38,41 @@ class DocumentExcerpt(NamedTuple):
     length: int
     start: list[DecodedToken]
     end: list[DecodedToken]  # This is empty if `start` is the whole document.
+    left_out: int  # This counts the tokens between the two.
 
 
 def render(folder: str, manifest: Manifest) -> str:
     """Returns the report of one version of the dataset in `folder`."""
     tokenizer = Tokenizer(tokenizer_file(folder, manifest), manifest.roles)
     totals = figures.train_totals(folder, manifest)
-    examples = read_object(folder, detail_object(manifest.examples_path))
+    stored = read_object(folder, detail_object(manifest.examples_path))
+    examples = details.decode(stored, list[DropExample], manifest.examples_path)
     length_bars = max(_LEAST_LENGTH_BARS, np.flatnonzero(totals.length_counts)[-1] + 1)
-    return _template().render(
+    warnings = warnings_of(manifest)
+    return page_template().render(
         manifest=manifest,
-        warnings=warnings_of(manifest),
+        overview=overview(folder, manifest, warnings),
+        warnings=warnings,
         splits=summary.split_table(manifest),
         sources=summary.source_table(manifest),
         tokenizer_line=summary.tokenizer_line(manifest),
         shares=figures.split_parts(manifest),
-        examples=details.decode(examples, list[DropExample], manifest.examples_path),
+        drops=drops_by_reason(manifest, examples),
         lengths=totals.length_counts[:length_bars].tolist(),
         fitting=figures.share_within_contexts(totals.length_counts),
         curve=figures.frequency_curve(totals.token_counts),
         compression=figures.compression(manifest),
         checks=CHECKS,
         samples=list(_excerpts(VersionFiles(folder, manifest, True, None), tokenizer)),
-        record_location=record_location,
         **_token_lists(tokenizer, totals.token_counts),
     )
-
-
-def _template() -> jinja2.Template:
-    """Returns the page's template, which escapes HTML and spells out control characters."""
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    environment.filters["number"] = "{:,}".format
-    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
 
 
 def _token_lists(tokenizer: Tokenizer, counts: NDArray[np.int64]) -> dict[str, Any]:
     """Returns the template's lists of the commonest, the unused and the special tokens."""
 
     def describe(ids: list[int]) -> list[tuple[int, str, int]]:
-        return [(token, repr(tokenizer.decode([token]))[1:-1], int(counts[token])) for token in ids]
+        return list(zip(ids, token_labels(tokenizer, ids), counts[ids].tolist(), strict=True))
 
     spec = spec_of(tokenizer.file)
     is_ordinary = ~spec.unassigned_ids
@@ -118,4 +108,5 @@ def _excerpts(version_files: VersionFiles, tokenizer: Tokenizer) -> Iterator[Doc
                 stop - start,
                 list(decode_tokens(tokenizer, first)),
                 list(decode_tokens(tokenizer, last)),
+                stop - start - len(first) - len(last),
             )

@@ -8,7 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import progress
-from tokenmill.documents.ledger import EXAMPLES_PER_REASON, DropRecord, Ledger
+from tokenmill.documents.ledger import EXAMPLES_PER_REASON, EXCERPT_BYTES, DropRecord, Ledger
 from tokenmill.documents.texts import Texts
 from tokenmill.sources.corpus import CorpusBlock
 from tokenmill.store.store import Blob, Store
@@ -16,7 +16,6 @@ from tokenmill.threads import prefetch_map
 
 TRAIN = 0
 DROPPED = 255
-_EXCERPT_BYTES = 240
 
 
 class BlockVerdicts(Struct, frozen=True):
@@ -78,7 +77,7 @@ class OpenBlock:
         """Keeps an excerpt from the byte `start` on, unless the ledger has enough of its kind."""
         if not self.ledger.wants_example(reason, evaluation_file):
             return
-        excerpt = self.texts[row].as_buffer()[start : start + _EXCERPT_BYTES].to_pybytes()
+        excerpt = self.texts[row].as_buffer()[start : start + EXCERPT_BYTES].to_pybytes()
         example = DropRecord(
             reason,
             self.selected.first_file + int(self.table.files[row]),
