@@ -2,14 +2,17 @@
 
 import json
 import re
+from datetime import datetime
 from html.parser import HTMLParser
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from support.building import build, contents
 from support.corpora import jsonl, texts, write
-from support.crowded import build_crowded
+from support.crowded import ARABIC, build_crowded
 from tokenmill import storage
 from tokenmill.report import figures
 from tokenmill.report.page import render
@@ -165,8 +168,8 @@ def test_each_reason_has_its_key_and_each_example_says_why(store, data):
         assert f"Controlled by {key}." in text
     assert "too short: 2 records" in text
     assert "It has 4 bytes, and min_length is 10." in text
-    assert "It has more bytes than max_length, which is 10,000." in text
-    assert 'It fails the test language == "en".' in text
+    assert f"It has {200 * len(ARABIC.encode()):,} bytes, and max_length is 10,000." in text
+    assert 'Its language is "de", which fails == "en".' in text
     assert f"{(ARABIC * 3).encode()[:240].decode(errors='ignore')} […]" in text
     assert "tiny […]" not in text
     shards = built.shards()
@@ -181,3 +184,56 @@ def test_overlap_that_is_only_counted_is_not_called_a_drop(store, data, tmp_path
     text = report_text(build(store, data, decontaminate=evaluation))
     assert "contaminated: 1 record, counted and kept" in text
     assert 'It shares 5 words in a row with "q.jsonl"' in text
+
+
+def test_a_duplicate_names_the_copy_that_was_kept(store, data, monkeypatch):
+    monkeypatch.setattr("tokenmill.selectors.dedup.PARTITION_DOCUMENTS", 4)
+    some = texts(9)
+    write(data, {"a/1.jsonl": jsonl(some[:4]), "a/2.jsonl": jsonl(some[4:8])})
+    write(
+        data, {"b.jsonl": jsonl([some[6], some[1], some[7], some[0]]), "c.jsonl": jsonl(some[3:4])}
+    )
+    sources = [
+        {"name": "a", "path": str(data / "a")},
+        {"name": "b", "path": str(data / "b.jsonl")},
+        {"name": "c", "path": str(data / "c.jsonl"), "split": "test"},
+    ]
+    text = report_text(build(store, sources, dedup=True))
+    assert re.findall(r"(.*)\nIt is a copy of (.*?, record \d+)", text) == [
+        ("a, 1.jsonl, record 4", "c, c.jsonl, record 1"),
+        ("b, b.jsonl, record 1", "a, 2.jsonl, record 3"),
+        ("b, b.jsonl, record 2", "a, 1.jsonl, record 2"),
+        ("b, b.jsonl, record 3", "a, 2.jsonl, record 4"),
+    ]
+
+
+def test_a_date_that_fails_a_test_is_shown_as_a_date(store, data):
+    days = [datetime(2023, 5, 6, 7), None, datetime(2025, 1, 1)]
+    data.mkdir(exist_ok=True)
+    pq.write_table(pa.table({"text": texts(3), "day": days}), data / "a.parquet")
+    where = [{"field": "day", "op": ">", "value": "2024-01-01"}]
+    text = report_text(build(store, {"path": str(data), "where": where}))
+    assert 'Its day is 2023-05-06T07:00:00Z, which fails > "2024-01-01".' in text
+    assert "Its day is null, which fails" in text
+
+
+def test_the_notes_outlive_gc_are_not_needed_and_return_with_the_report(cli, store, data):
+    built = build_crowded(store, data, 2)
+    before = contents(built.folder, "/reports")
+    cli("gc", store, "--keep", 1, "--grace-days", 0, "--delete")
+    assert contents(built.folder, "/reports") == before
+
+    storage.write(f"{built.folder}/reports/{built.version}.notes.json", b"[{")
+    text = Page(render(built.folder, read_manifest(built.result.manifest))).text
+    assert "It has 4 bytes, and min_length is 10." in text
+    assert "It has more bytes than max_length, which is 10,000." in text
+    assert 'It fails the test language == "en".' in text
+
+    storage.remove(built.result.report)
+    assert build_crowded(store, data, 2).version == built.version
+    assert contents(built.folder, "/reports") == before
+
+    write(data, {"new.jsonl": jsonl(texts(200, 5))})
+    newer = build(store, data / "new.jsonl", allow_shrink=True, retrain=True)
+    cli("gc", store, "--keep", 1, "--grace-days", 0, "--delete")
+    assert list(contents(built.folder, "/reports")) == [f"{newer.version}.html"]

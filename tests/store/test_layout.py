@@ -19,10 +19,10 @@ def matching(path):
 
 
 def test_every_file_of_a_store_matches_exactly_one_template(store, data):
-    write(data, {"a.jsonl": jsonl(texts(30)) + b"bad\n"})
+    write(data, {"a.jsonl": jsonl([*texts(30), *texts(1)]) + b"bad\n"})
     build(store, data, max_bad_records=1)
     tokenizer = {"train": {"vocab_size": 400}, "model_max_length": 128}
-    built = build(store, data, max_bad_records=1, tokenizer=tokenizer)
+    built = build(store, data, max_bad_records=1, dedup=True, tokenizer=tokenizer)
     with leases.lease(store, "test"), leases.lease(store, None):
         paths = [path.removeprefix("datasets/test/") for path in storage.walk(store)]
     assert built.manifest["rejects_path"] in paths

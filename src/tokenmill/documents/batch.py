@@ -34,8 +34,11 @@ class FileOrigin(NamedTuple):
     member: str | None
     unit: str  # This says what its record numbers count. It is empty if the file is one record.
 
-    def drop(self, record: int, reason: str, cause: str = "") -> DropRecord:
-        return DropRecord(reason, self.file, self.member, record, self.unit or "line", cause)
+    def drop(self, record: int, reason: str, cause: str = "", failed_test: str = "") -> DropRecord:
+        unit = self.unit or "line"
+        return DropRecord(
+            reason, self.file, self.member, record, unit, cause, failed_test=failed_test
+        )
 
 
 class DocumentBatch(Struct, frozen=True, dict=True):
@@ -69,14 +72,25 @@ class DocumentBatch(Struct, frozen=True, dict=True):
         return structs.replace(self, **changes)
 
     def drop(
-        self, reasons: Mapping[int, str], causes: Mapping[int, str] | None = None
+        self,
+        reasons: Mapping[int, str],
+        causes: Mapping[int, str] | None = None,
+        failed_tests: Mapping[int, str] | None = None,
     ) -> "DocumentBatch":
-        """Drops documents, given the reason for each of their rows and the cause for bad ones."""
+        """Drops documents, given the reason for each of their rows and the cause for bad ones.
+
+        `failed_tests` may have a sentence on why a row was dropped, which the report shows.
+        """
         if not reasons:
             return self
-        causes = causes or {}
+        causes, failed_tests = causes or {}, failed_tests or {}
         drops = [
-            (self.positions[row], self.origin.drop(self.records[row], reason, causes.get(row, "")))
+            (
+                self.positions[row],
+                self.origin.drop(
+                    self.records[row], reason, causes.get(row, ""), failed_tests.get(row, "")
+                ),
+            )
             for row, reason in reasons.items()
         ]
         kept = np.ones(len(self), bool)

@@ -11,6 +11,15 @@ EXAMPLES_PER_REASON = 3
 EXCERPT_BYTES = 240
 
 
+class KeptCopy(Struct, frozen=True):
+    """Where the document lies that a duplicate copies. Its source and file are numbers."""
+
+    source: int
+    file: int
+    member: str | None
+    record: int
+
+
 class DropRecord(Struct, frozen=True, gc=False, omit_defaults=True):
     """A record that was dropped, whichever reader, step, selector or tokenizer dropped it."""
 
@@ -23,6 +32,10 @@ class DropRecord(Struct, frozen=True, gc=False, omit_defaults=True):
     detail: str = ""  # An error adds this. Unlike the cause, it is not part of a version.
     excerpt: str = ""
     evaluation_file: int | None = None  # This is the evaluation file that it overlaps.
+    # The report shows these three, which are not part of a version either.
+    length: int | None = None  # This counts the bytes from the excerpt's start to the text's end.
+    failed_test: str = ""
+    copy_of: KeptCopy | None = None
 
 
 class Ledger(Struct, frozen=True):

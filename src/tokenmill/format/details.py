@@ -83,6 +83,14 @@ class DropExample(Struct, frozen=True):
     evaluation_file: str | None = None
 
 
+class DropNote(Struct, frozen=True, omit_defaults=True):
+    """What the report says of a `DropExample` beyond that. It is not part of a version."""
+
+    length: int | None = None  # This counts the bytes from the excerpt's start to the text's end.
+    failed_test: str = ""
+    copy_of: str = ""  # This names the source, file and record of the copy that was kept.
+
+
 def decode(data: bytes, kind: type[T], where: str) -> T:
     """Parses JSON as the type `kind`, or raises a DatasetError that names the file at `where`."""
     try:

@@ -192,6 +192,7 @@ def _dataset_area(folder: str, versions: Iterable[str]) -> _SearchArea:
     for version in versions:
         needed.add(layout.VERSION_MANIFEST.path(version=version))
         needed.add(layout.REPORT.path(version=version))
+        needed.add(layout.REPORT_NOTES.path(version=version))
         manifest = read_manifest(version_url(folder, version))
         needed.update(stored.path for stored in manifest.objects())
     return _SearchArea(folder, "", layout.COLLECTABLE_IN_DATASET, needed)

@@ -47,7 +47,8 @@ def assemble(
         _tokenizer_path(tokenizer, "tokenizer_config.json"): config,
     }
     ledgers = accounts.final_ledgers(build.store, selection, shards)
-    examples = msgspec.json.encode(accounts.published_examples(selection, ledgers))
+    with_notes = accounts.published_examples(selection, ledgers)
+    examples = msgspec.json.encode([example for example, _ in with_notes])
     rejects = _rejects_file(build.store, selection, shards)
     manifest = Manifest(
         name=build.recipe.name,
@@ -73,7 +74,7 @@ def assemble(
             f"The accounts do not add up: {problem}. Nothing was published. "
             "Delete the store's work/ folder and build again."
         )
-    return NewVersion(with_version(manifest), files)
+    return NewVersion(with_version(manifest), files, [note for _, note in with_notes])
 
 
 def _add_detail(files: dict[str, bytes], kind: str, data: bytes) -> str:

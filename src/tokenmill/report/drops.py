@@ -2,12 +2,18 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from tokenmill import storage
 from tokenmill.display import counted, quoted
 from tokenmill.documents.ledger import BAD, EXCERPT_BYTES
-from tokenmill.format.details import DropExample
+from tokenmill.errors import DatasetError
+from tokenmill.format import details
+from tokenmill.format.details import DropExample, DropNote
 from tokenmill.format.manifest import Manifest
+from tokenmill.storage import urls
+from tokenmill.store import layout
 
 # Each reason has its meaning and the recipe key that controls it.
 _REASONS = {
@@ -22,6 +28,7 @@ _REASONS = {
     "duplicate": ("The document is an exact copy of another.", "dedup"),
     "no_tokens": ("The tokenizer gives the text no tokens.", "tokenizer"),
 }
+_LIMITS = {"too_short": "min_length", "too_long": "max_length"}
 # An excerpt ends before a character that does not fit, so only a shorter one is surely whole.
 _SURELY_WHOLE_BYTES = EXCERPT_BYTES - 4
 
@@ -46,38 +53,59 @@ class ReasonDrops(NamedTuple):
     examples: list[ExplainedExample]
 
 
-def drops_by_reason(manifest: Manifest, examples: list[DropExample]) -> list[ReasonDrops]:
+def drops_by_reason(
+    folder: str, manifest: Manifest, examples: list[DropExample]
+) -> list[ReasonDrops]:
     """Groups the drops and their examples by reason, with the commonest reason first."""
     dropped: Counter[str] = Counter()
     for source in manifest.sources:
         dropped.update(source.dropped)
     kept = Counter(contaminated=sum(s.counted.get("contaminated", 0) for s in manifest.sources))
+    notes = _read_notes(folder, manifest, len(examples))
     groups = []
     for reason, records in (dropped + kept).most_common():
         meaning, key = _REASONS.get(reason, ("", ""))
-        explained = [_explain(manifest, found) for found in examples if found.reason == reason]
+        explained = [
+            _explain(manifest, example, note)
+            for example, note in zip(examples, notes, strict=True)
+            if example.reason == reason
+        ]
         groups.append(ReasonDrops(reason, records, reason not in dropped, meaning, key, explained))
     return groups
 
 
-def _explain(manifest: Manifest, example: DropExample) -> ExplainedExample:
+def _read_notes(folder: str, manifest: Manifest, count: int) -> list[DropNote]:
+    """Returns empty notes if the file is missing or damaged, since a version does not need it."""
+    url = urls.join(folder, layout.REPORT_NOTES.path(version=manifest.version))
+    with suppress(DatasetError):
+        notes = details.decode(storage.read_if_present(url) or b"[]", list[DropNote], url)
+        if len(notes) == count:
+            return notes
+    return [DropNote()] * count
+
+
+def _explain(manifest: Manifest, example: DropExample, note: DropNote) -> ExplainedExample:
     if example.reason == BAD:  # Its text is the cause.
         return ExplainedExample(example, example.text, "", False)
-    is_cut = len(example.text.encode()) > _SURELY_WHOLE_BYTES
-    return ExplainedExample(example, _why(manifest.recipe, example, is_cut), example.text, is_cut)
+    shown, length = len(example.text.encode()), note.length
+    if length is None and shown <= _SURELY_WHOLE_BYTES:
+        length = shown
+    why = note.failed_test or _why(manifest.recipe, example, length)
+    if note.copy_of:
+        why = f"It is a copy of {note.copy_of}."
+    return ExplainedExample(example, why, example.text, length != shown)
 
 
-def _why(recipe: dict[str, Any], example: DropExample, is_cut: bool) -> str:
+def _why(recipe: dict[str, Any], example: DropExample, length: int | None) -> str:
+    """Says what follows from the recipe and the text's length, if that is known."""
     sources = recipe.get("sources", [])
     source: dict[str, Any] = next((s for s in sources if s.get("name") == example.source), {})
-    if example.reason in ("too_short", "too_long"):
-        key = _REASONS[example.reason][1]
-        length = counted(len(example.text.encode()), "byte")
-        if is_cut:
-            length = "fewer bytes" if example.reason == "too_short" else "more bytes"
-            return f"It has {length} than {key}, which is {source[key]:,}."
-        return f"It has {length}, and {key} is {source[key]:,}."
-    if example.reason == "filtered":
+    if (key := _LIMITS.get(example.reason, "")) in source:
+        if length is None:
+            comparison = "fewer" if example.reason == "too_short" else "more"
+            return f"It has {comparison} bytes than {key}, which is {source[key]:,}."
+        return f"It has {counted(length, 'byte')}, and {key} is {source[key]:,}."
+    if example.reason == "filtered" and "where" in source:
         tests = [_condition(condition) for condition in source["where"]]
         return f"It fails {'the test' if len(tests) == 1 else 'one of'} {'; '.join(tests)}."
     if example.evaluation_file:

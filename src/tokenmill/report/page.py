@@ -57,7 +57,7 @@ def render(folder: str, manifest: Manifest) -> str:
         sources=summary.source_table(manifest),
         tokenizer_line=summary.tokenizer_line(manifest),
         shares=figures.split_parts(manifest),
-        drops=drops_by_reason(manifest, examples),
+        drops=drops_by_reason(folder, manifest, examples),
         lengths=totals.length_counts[:length_bars].tolist(),
         fitting=figures.share_within_contexts(totals.length_counts),
         curve=figures.frequency_curve(totals.token_counts),

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill import progress
+from tokenmill.documents.ledger import EXAMPLES_PER_REASON, KeptCopy
 from tokenmill.jobs.runner import MapJobs
 from tokenmill.selectors.selector import Selection, Selector, VerdictJob
 from tokenmill.selectors.verdicts import (
@@ -48,6 +49,7 @@ class Copies(NamedTuple):
 
     redundant: NDArray[np.int64]  # These are all copies but the one that is kept.
     leaked: NDArray[np.int64]  # These are held out, and have a copy in train.
+    kept: NDArray[np.int64]  # For each redundant document, this is the copy that is kept.
 
 
 class DedupJob(VerdictJob, frozen=True):
@@ -70,14 +72,45 @@ class DedupJob(VerdictJob, frozen=True):
     ) -> VerdictChanges:
         is_redundant = np.memmap(os.path.join(folder, "redundant"), bool, "w+", shape=starts[-1])
         affected: set[int] = set()
+        examples = np.empty((0, 2), np.int64)
         for copies in found:
+            pairs = np.column_stack([copies.redundant, copies.kept])
+            examples = self._first_of_each_source(np.concatenate([examples, pairs]), starts)
             is_redundant[copies.redundant] = True
             affected.update(np.unique(_blocks_of(copies.redundant, starts)).tolist())
 
+        kept = self._locate(store, examples[:, 1], starts)
+
         def drop(block: OpenBlock) -> None:
-            block.drop(is_redundant[starts[block.number] : starts[block.number + 1]], "duplicate")
+            start, stop = starts[block.number : block.number + 2].tolist()
+            block.drop(is_redundant[start:stop], "duplicate", examples=False)
+            for document, original in examples.tolist():
+                if start <= document < stop:
+                    block.add_example(document - start, "duplicate", copy_of=kept[original])
 
         return judge_blocks(store, self.blocks, drop, sorted(affected))
+
+    def _first_of_each_source(
+        self, pairs: NDArray[np.int64], starts: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """Of rows that start with a document's number, returns each source's first few in order."""
+        pairs = pairs[np.argsort(pairs[:, 0])]
+        sources = np.array([block.source for block in self.blocks])[_blocks_of(pairs[:, 0], starts)]
+        is_early = np.zeros(len(pairs), bool)
+        for source in np.unique(sources):
+            is_early[np.flatnonzero(sources == source)[:EXAMPLES_PER_REASON]] = True
+        return pairs[is_early]
+
+    def _locate(
+        self, store: Store, documents: NDArray[np.int64], starts: NDArray[np.int64]
+    ) -> dict[int, KeptCopy]:
+        """Returns the origins of a few documents, by their numbers."""
+        found, numbers = {}, _blocks_of(documents, starts)
+        for block in open_blocks(store, self.blocks, VerdictChanges(), np.unique(numbers).tolist()):
+            for document in documents[numbers == block.number].tolist():
+                origin = block.origin(document - int(starts[block.number]))
+                found[document] = KeptCopy(block.selected.source, *origin)
+        return found
 
     def _count_copies(self, found: Iterable[Copies], starts: NDArray[np.int64]) -> VerdictChanges:
         changes, sources = VerdictChanges(), np.array([block.source for block in self.blocks])
@@ -152,4 +185,5 @@ def _find_copies(entries: NDArray[np.void]) -> Copies:
     texts = np.cumsum(is_first)
     in_train = ranks >= _IN_TRAIN
     leaked = ~in_train & np.isin(texts, texts[in_train])
-    return Copies(ranks[~is_first] % _IN_TRAIN, ranks[leaked])
+    kept = ranks[is_first][texts[~is_first] - 1]
+    return Copies(ranks[~is_first] % _IN_TRAIN, ranks[leaked], kept % _IN_TRAIN)

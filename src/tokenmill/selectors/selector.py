@@ -58,6 +58,7 @@ class VerdictJob(Job[VerdictChanges], frozen=True):
     """The base of the jobs that take the blocks of a selection and change their verdicts."""
 
     stage = "select"
+    revision = 2
 
     blocks: list[SelectedBlock]
 

@@ -8,7 +8,13 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import progress
-from tokenmill.documents.ledger import EXAMPLES_PER_REASON, EXCERPT_BYTES, DropRecord, Ledger
+from tokenmill.documents.ledger import (
+    EXAMPLES_PER_REASON,
+    EXCERPT_BYTES,
+    DropRecord,
+    KeptCopy,
+    Ledger,
+)
 from tokenmill.documents.texts import Texts
 from tokenmill.sources.corpus import CorpusBlock
 from tokenmill.store.store import Blob, Store
@@ -71,8 +77,21 @@ class OpenBlock:
             for row in rows[:EXAMPLES_PER_REASON].tolist():
                 self.add_example(row, reason)
 
+    def origin(self, row: int) -> tuple[int, str | None, int]:
+        """Returns a document's file, by its number in the source, its member and its record."""
+        return (
+            self.selected.first_file + int(self.table.files[row]),
+            self.selected.block.read_members(self._store, self.table)[row],
+            int(self.table.records[row]),
+        )
+
     def add_example(
-        self, row: int, reason: str, start: int = 0, evaluation_file: int | None = None
+        self,
+        row: int,
+        reason: str,
+        start: int = 0,
+        evaluation_file: int | None = None,
+        copy_of: KeptCopy | None = None,
     ) -> None:
         """Keeps an excerpt from the byte `start` on, unless the ledger has enough of its kind."""
         if not self.ledger.wants_example(reason, evaluation_file):
@@ -80,11 +99,11 @@ class OpenBlock:
         excerpt = self.texts[row].as_buffer()[start : start + EXCERPT_BYTES].to_pybytes()
         example = DropRecord(
             reason,
-            self.selected.first_file + int(self.table.files[row]),
-            self.selected.block.read_members(self._store, self.table)[row],
-            int(self.table.records[row]),
+            *self.origin(row),
             excerpt=excerpt.decode(errors="ignore"),
             evaluation_file=evaluation_file,
+            length=int(self.table.lengths[row]) - start,
+            copy_of=copy_of,
         )
         self.ledger.examples.append(example)
 

@@ -25,7 +25,7 @@ _REJECTS_IN_A_BLOB = 50_000
 
 class ExtractJob(Job[ExtractResult], frozen=True):
     stage = "extract"
-    revision = 2
+    revision = 3
     unkeyed = ("most_bad_records",)
 
     files: list[RawFile]

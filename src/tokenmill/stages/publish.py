@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import msgspec
+
 from tokenmill import storage
 from tokenmill.errors import RestartBuild
+from tokenmill.format.details import DropNote
 from tokenmill.format.manifest import Manifest, encode_manifest
 from tokenmill.jobs.job import Job
 from tokenmill.report.page import render
@@ -19,6 +22,7 @@ class NewVersion(NamedTuple):
 
     manifest: Manifest
     files: dict[str, bytes]
+    notes: list[DropNote]  # There is one for each example of a drop. They go with the report.
 
     @property
     def manifest_path(self) -> str:
@@ -39,7 +43,7 @@ class WriteVersionJob(Job[None], frozen=True):
         return (in_dataset(manifest.name, shard.chunks_path) for shard in manifest.shards())
 
     def run(self, store: Store) -> None:
-        (manifest, files), manifest_path = self.version, self.version.manifest_path
+        (manifest, files, notes), manifest_path = self.version, self.version.manifest_path
         folder = store.dataset_folder(manifest.name)
         for path in files.keys() - {manifest_path}:
             storage.write(urls.join(folder, path), files[path])
@@ -47,6 +51,9 @@ class WriteVersionJob(Job[None], frozen=True):
         for url, size in storage.sizes(expected).items():
             if size is None or expected[url] not in (None, size):
                 raise RestartBuild(f"{url} went missing during the build.")
+        if any(note != DropNote() for note in notes):
+            notes_path = layout.REPORT_NOTES.path(version=manifest.version)
+            storage.write(urls.join(folder, notes_path), msgspec.json.encode(notes))
         storage.write(report_url(folder, manifest.version), render(folder, manifest).encode())
         if manifest_path in files:  # It comes last, since it says that the version is whole.
             storage.write(urls.join(folder, manifest_path), files[manifest_path])
@@ -62,5 +69,5 @@ def plan_writing(store: Store, version: NewVersion) -> WriteVersionJob | None:
         if storage.read_if_present(urls.join(folder, path)) != data
     }
     if lacking or not storage.stat(report_url(folder, manifest.version)):
-        return WriteVersionJob(NewVersion(manifest, lacking))
+        return WriteVersionJob(version._replace(files=lacking))
     return None

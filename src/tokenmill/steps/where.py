@@ -1,16 +1,18 @@
 """Keeps the records whose fields pass a source's `where` tests."""
 
 import functools
+import json
 import operator
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
 from tokenmill.display import quoted
 from tokenmill.documents.batch import CsvCell, DocumentBatch, Timestamp
-from tokenmill.documents.ledger import BAD
+from tokenmill.documents.ledger import BAD, EXAMPLES_PER_REASON
 from tokenmill.settings import Section, Text, TextOrEmpty
 from tokenmill.steps.step import Step
 
@@ -72,6 +74,11 @@ class Condition(Section):
             )
         return _OPERATORS[self.op](found, self.value)
 
+    def describe_failure(self, found: Any) -> str:
+        """Says in a sentence that a record's value fails this test."""
+        wanted = json.dumps(self.value, ensure_ascii=False)
+        return f"Its {self.field} is {_shown(found)}, which fails {self.op} {wanted}."
+
 
 class WhereStep(Step):
     where: list[Condition] = Field(default=[])
@@ -83,14 +90,23 @@ class WhereStep(Step):
     def apply(self, batch: DocumentBatch) -> DocumentBatch:
         for condition in self.where:
             reasons, causes = {}, {}
+            failed_tests: dict[int, str] = {}
             for row, value in enumerate(batch.fields[condition.field]):
                 try:
                     if not condition.accepts(value):
                         reasons[row] = "filtered"
+                        if len(failed_tests) < EXAMPLES_PER_REASON:
+                            failed_tests[row] = condition.describe_failure(value)
                 except _NotComparable as error:
                     reasons[row], causes[row] = BAD, str(error)
-            batch = batch.drop(reasons, causes)
+            batch = batch.drop(reasons, causes, failed_tests)
         return batch
+
+
+def _shown(found: Any) -> str:
+    if isinstance(found, Timestamp):
+        return str(np.datetime_as_string(np.datetime64(found // 10**9, "s"), timezone="UTC"))
+    return quoted(found) if isinstance(found, str) else json.dumps(found, default=str)
 
 
 def _type_of(value: object) -> type:

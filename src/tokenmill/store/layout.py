@@ -65,6 +65,7 @@ CURRENT_MANIFEST = "manifest.json"
 LOG_ENTRY = PathTemplate("log/{number}.json")
 VERSION_MANIFEST = PathTemplate("versions/{version}.json")
 REPORT = PathTemplate("reports/{version}.html")
+REPORT_NOTES = PathTemplate("reports/{version}.notes.json")
 SHARD_TOKENS = PathTemplate("shards/{sha256}.bin")
 SHARD_INDEX = PathTemplate("shards/{sha256}.idx")
 DETAIL = PathTemplate("details/{sha256}.{detail}")
@@ -77,6 +78,7 @@ COLLECTABLE_IN_STORE = (RAW_FILE, BLOB, RECEIPT, FETCH_RECEIPT, VERSION_ROOTS)
 COLLECTABLE_IN_DATASET = (
     VERSION_MANIFEST,
     REPORT,
+    REPORT_NOTES,
     SHARD_TOKENS,
     SHARD_INDEX,
     DETAIL,
