@@ -20,7 +20,7 @@ from tokenmill.tasks.artifacts import announce_build, announce_tokenizer
 from tokenmill.tasks.encode import encode
 from tokenmill.tasks.extract import check_extracted, extract
 from tokenmill.tasks.fetch import fetch, list_sources
-from tokenmill.tasks.parameters import open_build, require_absolute
+from tokenmill.tasks.parameters import filling_nulls, open_build, require_absolute
 from tokenmill.tasks.publish import publish
 from tokenmill.tasks.select import select
 from tokenmill.tasks.shard import shard
@@ -76,6 +76,7 @@ def stages_up_to_train(build: Build, held: Lease, repair: Repair) -> Tokenizer:
 # Parameters are checked inside, so that a wrong one fails with the command line's message.
 @flow(name="build-dataset", validate_parameters=False, persist_result=False)
 @failing_clearly
+@filling_nulls
 def build_dataset(
     recipe: str | Recipe,
     store: str | None = None,
@@ -89,7 +90,7 @@ def build_dataset(
     """Turns a recipe's sources into a validated token dataset, and publishes it.
 
     Args:
-        recipe: The URL of a recipe file, or the recipe itself.
+        recipe: The URL of a recipe file, or the recipe itself, as keys or as YAML or JSON text.
         store: A folder or an s3:// URL. Default: the recipe's, else the worker's TOKENMILL_STORE.
         executor: auto, threads, processes, or a Dask scheduler's address.
         workers: How many tasks run at once. Default: one for each core.
@@ -108,6 +109,7 @@ def build_dataset(
 
 @flow(name="train-tokenizer", validate_parameters=False, persist_result=False)
 @failing_clearly
+@filling_nulls
 def train_tokenizer(
     recipe: str | Recipe,
     output: str,
@@ -120,7 +122,7 @@ def train_tokenizer(
     """Trains or loads a recipe's tokenizer, and saves it. Nothing is published.
 
     Args:
-        recipe: The URL of a recipe file, or the recipe itself.
+        recipe: The URL of a recipe file, or the recipe itself, as keys or as YAML or JSON text.
         output: The folder or s3:// URL in which to save the tokenizer.
         store: A folder or an s3:// URL. Default: the recipe's, else the worker's TOKENMILL_STORE.
         executor: auto, threads, processes, or a Dask scheduler's address.

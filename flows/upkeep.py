@@ -6,7 +6,8 @@ from tokenmill.checks.verify import Verification
 from tokenmill.history import gc
 from tokenmill.storage import access, urls
 from tokenmill.store.datasets import locate, read_manifest
-from tokenmill.tasks.parameters import name_run, require_absolute
+from tokenmill.tasks.naming import name_run
+from tokenmill.tasks.parameters import require_absolute
 from tokenmill.tasks.states import failing_clearly
 from tokenmill.tasks.upkeep import collect, verify_version
 

@@ -1,23 +1,31 @@
 """Turns a flow run's parameters into a `Build`, or refuses them before any work is done."""
 
+import functools
+import inspect
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from prefect import get_client, runtime
+from prefect.context import FlowRunContext
 
 from tokenmill.errors import UsageError
 from tokenmill.pipeline.build import Build, BuildOptions
 from tokenmill.progress import ProgressDisplay
 from tokenmill.recipe import Recipe, load_recipe
+from tokenmill.recipe.loading import parse, validated
 from tokenmill.storage import urls
 from tokenmill.store.store import open_store
+from tokenmill.tasks.naming import name_run
 from tokenmill.tasks.pools import choose_executor
 from tokenmill.tasks.progress import ProgressMeter
 from tokenmill.tasks.runner import PrefectRunner
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class LocalCaller(NamedTuple):
@@ -30,10 +38,30 @@ class LocalCaller(NamedTuple):
 local_caller: ContextVar[LocalCaller | None] = ContextVar("local_caller", default=None)
 
 
-def name_run(subject: str) -> None:
-    with get_client(sync_client=True) as client:
-        name = f"{subject} {datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
-        client.update_flow_run(runtime.flow_run.id, name=name)
+def filling_nulls(function: Callable[P, R]) -> Callable[P, R]:
+    """Gives a deployed run its deployment's value for each null parameter, or else the default.
+
+    The UI's forms send null for a field left empty, and Prefect lets that replace the value.
+    """
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        call = signature.bind(*args, **kwargs)
+        # `runtime.deployment` would also give the deployment of a user's flow that calls this one.
+        context = FlowRunContext.get()
+        if context and context.flow_run and (deployment := context.flow_run.deployment_id):
+            with get_client(sync_client=True) as client:
+                own = client.read_deployment(deployment).parameters
+            for name in [name for name, value in call.arguments.items() if value is None]:
+                default = signature.parameters[name].default
+                if own.get(name) is not None:
+                    call.arguments[name] = own[name]
+                elif default is not inspect.Parameter.empty:
+                    call.arguments[name] = default
+        return function(*call.args, **call.kwargs)
+
+    return wrapper
 
 
 def require_absolute(what: str, location: object) -> str:
@@ -47,15 +75,25 @@ def require_absolute(what: str, location: object) -> str:
     return location
 
 
-def _recipe_from_parameter(given: Any) -> Recipe:
+def _is_recipe_text(given: str) -> bool:
+    """Tells a pasted recipe from a location, even if a one-line field has joined its lines."""
+    return "\n" in given.strip() or bool(re.match(r"\s*(\{|\w+:\s)", given))
+
+
+def _recipe_from_parameter(given: Any) -> tuple[Recipe, Any]:
+    """Returns the checked recipe, and its store before a relative path was made absolute."""
     if isinstance(given, Mapping) and runtime.deployment.id:
         _require_ordered_special_tokens(given.get("tokenizer"))
-    if isinstance(given, Mapping | Recipe):
-        return load_recipe(given)
-    if isinstance(given, str) and ("\n" in given or given.startswith("{")):
-        raise UsageError("The recipe came as text. Give its URL, or its keys as a JSON object.")
-    location = os.fspath(given) if isinstance(given, os.PathLike) else given
-    return load_recipe(require_absolute("a recipe", location))
+    if isinstance(given, str) and _is_recipe_text(given):
+        given = parse(given.encode(errors="surrogatepass"), "The recipe")
+        return validated(Recipe, given, "The recipe"), given.get("store")
+    if isinstance(given, Mapping):
+        return load_recipe(given), given.get("store")
+    if not isinstance(given, Recipe):
+        location = os.fspath(given) if isinstance(given, os.PathLike) else given
+        given = require_absolute("a recipe", location)
+    recipe = load_recipe(given)
+    return recipe, recipe.store
 
 
 def _require_ordered_special_tokens(tokenizer: object) -> None:
@@ -79,13 +117,14 @@ def open_build(
 ) -> Iterator[Build]:
     """Checks the parameters, and gives a build whose jobs run as Prefect tasks."""
     caller = local_caller.get()
-    checked = caller.recipe if caller else _recipe_from_parameter(recipe)
+    checked, as_written = (
+        (caller.recipe, caller.recipe.store) if caller else _recipe_from_parameter(recipe)
+    )
     name_run(checked.name)
     for name, value in vars(options).items():
         if not isinstance(value, bool):
             raise UsageError(f"{name} must be true or false. It is {value!r}.")
     if runtime.deployment.id:
-        as_written = recipe.get("store") if isinstance(recipe, Mapping) else checked.store
         require_absolute("a store", store or as_written or os.environ.get("TOKENMILL_STORE"))
     pool, meter = (
         choose_executor(executor, workers),

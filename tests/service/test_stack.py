@@ -197,7 +197,7 @@ def test_wrong_runs_fail_before_any_work(api, tmp_path):
     lifted = {"env": {"TOKENMILL_ALLOW_SOURCES": private}}
     wanted = {
         submit(api, "train-tokenizer/adhoc", recipe=recipe_of(source)): "The run needs an output",
-        submit(api, "build-dataset/adhoc", recipe="name: a\nsources: [a]"): "The recipe came as",
+        submit(api, "build-dataset/adhoc", recipe="name: a\nsources: [a"): "The recipe, line 2",
         submit(
             api, "build-dataset/adhoc", recipe=recipe_of(source, shardsize=1)
         ): 'The recipe: unknown key "shardsize". Did you mean',
@@ -263,6 +263,7 @@ def test_a_recipe_typed_into_the_ui(stack, api, page):
 
     adhoc = api.read_deployment_by_name("build-dataset/adhoc")
     page.goto(f"{address}/deployments/deployment/{adhoc.id}/run")
+    page.locator(".flow-run-name-input input").fill("typed-stories")
     page.get_by_role("button", name="Recipe", exact=True).click()
     page.get_by_role("button", name="Add item").first.click()
     fields = page.locator(".schema-form-property")
@@ -273,7 +274,7 @@ def test_a_recipe_typed_into_the_ui(stack, api, page):
     page.clock.run_for(5000)  # the form takes in a value on a timer, after it is typed
     page.get_by_role("button", name="Submit").click()
 
-    named = FlowRunFilter(name={"like_": "stories 2"})
+    named = FlowRunFilter(name={"like_": "typed-stories"})
     (run,) = wait_for(lambda: api.read_flow_runs(flow_run_filter=named), "the run")
     assert ended(api, run.id).name == "Completed"
     dataset = tokenmill.open_dataset(f"{DATASETS}/stories")

@@ -1,0 +1,80 @@
+"""Runs of a deployment, made as the UI makes them and run in this process as a worker runs them."""
+
+import json
+import uuid
+
+import pytest
+from prefect import settings
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.flow_engine import run_flow
+from prefect.utilities.names import generate_slug
+
+from support.building import recipe_of
+from support.corpora import jsonl, texts, write
+from tokenmill.flows.build import build_dataset
+from tokenmill.tasks.naming import is_generated_name
+
+
+@pytest.fixture
+def api(prefect_url):
+    with (
+        settings.temporary_settings({settings.PREFECT_API_URL: prefect_url}),
+        SyncPrefectClient(prefect_url) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def deployed(api):
+    """Runs a deployment that has the parameters `own`, and returns the finished run."""
+
+    def run(own, name=None, **parameters):
+        flow = api.create_flow(build_dataset)
+        deployment = api.create_deployment(flow, uuid.uuid4().hex, parameters=own)
+        made = api.create_flow_run_from_deployment(deployment, parameters=parameters, name=name)
+        run_flow(build_dataset, flow_run=made, parameters=made.parameters, return_type="state")
+        return api.read_flow_run(made.id)
+
+    return run
+
+
+@pytest.fixture
+def corpus(data):
+    return write(data, {"a.jsonl": jsonl(texts(50))})
+
+
+def test_null_means_the_deployments_value_and_a_typed_name_stays(deployed, corpus, tmp_path):
+    own = {"recipe": recipe_of(corpus, store=str(tmp_path / "a")), "store": str(tmp_path / "b")}
+    run = deployed(own, name="second-try", store=None, workers=None, retrain=None)
+    assert (run.state.name, run.name) == ("Completed", "second-try")
+    assert (tmp_path / "b/datasets/test/manifest.json").exists()
+    assert not (tmp_path / "a").exists()
+
+
+def test_the_names_that_prefect_makes_up_are_told_from_typed_ones():
+    assert all(is_generated_name(generate_slug(2)) for _ in range(50))
+    assert not any(map(is_generated_name, ["new-tokenizer", "otter", "Brave otter", "v2-python"]))
+
+
+def test_a_recipe_may_be_pasted_as_text(deployed, corpus, store):
+    """Text keeps the order of a mapping's keys, so these roles need not be given as a list."""
+    roles = {"train": {"vocab_size": 300}, "special_tokens": {"eos": "<eos>", "pad": "<pad>"}}
+    text = json.dumps(recipe_of(corpus, tokenizer=roles, store=store))
+    run = deployed({"recipe": ""}, recipe=text)
+    assert (run.state.name, run.name[:6]) == ("Completed", "test 2")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("name: a\nsources: [/a]\nshardsize: 1MB", 'unknown key "shardsize". Did you mean'),
+        (' {"name": "a", "sources": ["/a"], "dedupe": true}', 'unknown key "dedupe". Did you mean'),
+        ("name: a\nsources: [/a", "The recipe, line 2: not valid YAML"),
+        ("name: a sources: [/a]", "The recipe, line 1: not valid YAML"),
+        ("name: a\nsources: [/a]\nstore: here", "here: in a deployed run, a store must be"),
+        ("recipe.yaml", "recipe.yaml: in a deployed run, a recipe must be"),
+    ],
+)
+def test_a_mistake_in_pasted_text_is_named(deployed, text, message):
+    state = deployed({}, recipe=text).state
+    assert (state.name, message in state.message) == ("Failed", True), state.message
