@@ -68,6 +68,8 @@ def test_a_restart_frees_the_nightly_build_and_keeps_what_was_set(serving, site,
         gc = api.read_deployment_by_name("collect-garbage/weekly-test")
         wanted = gc.parameters | {"keep": 50}
         api.update_deployment(gc.id, DeploymentUpdate(paused=False, parameters=wanted))
+        verify = api.read_deployment_by_name("verify-dataset/weekly-test")
+        api.update_deployment(verify.id, DeploymentUpdate(parameters={"dataset": "/typed"}))
         yearly = IntervalSchedule(interval=timedelta(days=365))
         api.create_deployment_schedules(gc.id, [(yearly, False)])
         api.update_work_pool("tokenmill", WorkPoolUpdate(concurrency_limit=3))
@@ -79,6 +81,7 @@ def test_a_restart_frees_the_nightly_build_and_keeps_what_was_set(serving, site,
         assert api.read_flow_run(cut_short).state.name == "Crashed"
         gc, nightly = api.read_deployment(gc.id), api.read_deployment(nightly.id)
         assert (gc.paused, gc.parameters, len(gc.schedules)) == (False, wanted, 2)
+        assert api.read_deployment(verify.id).parameters == {"dataset": "/typed"}
         assert [item.schedule.cron for item in nightly.schedules] == ["5 4 29 2 *"]
         assert api.read_work_pool("tokenmill").concurrency_limit == 3
         write(tmp_path, {"r.json": json.dumps(recipe_of(f"{site.url}/a.txt", store="second"))})

@@ -8,12 +8,15 @@ import tempfile
 from collections.abc import Iterator
 from importlib.resources import as_file, files
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlencode
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.format.hashing import sha256
 from tokenmill.recipe.loading import parse
 from tokenmill.service.embedded import prefect_api
 from tokenmill.store import layout
@@ -49,11 +52,18 @@ def _full_name(deployment: dict[str, Any]) -> str:
     return f"{deployment['entrypoint'].rpartition('.')[2].replace('_', '-')}/{deployment['name']}"
 
 
-def _with_server_settings(client: SyncPrefectClient, deployment: dict[str, Any]) -> dict[str, Any]:
-    """Returns a deployment with the pause, schedules and parameters that it has on the server."""
+def _read_deployment(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
     try:
-        found = client.read_deployment_by_name(_full_name(deployment))
+        return client.read_deployment_by_name(name)
     except ObjectNotFound:
+        return None
+
+
+def _with_server_settings(
+    deployment: dict[str, Any], found: DeploymentResponse | None
+) -> dict[str, Any]:
+    """Returns a deployment with the pause, schedules and parameters that it has on the server."""
+    if found is None:
         return deployment
     schedules = [
         item.model_dump(mode="json", include={"slug", "active", "parameters"}, exclude_none=True)
@@ -64,21 +74,50 @@ def _with_server_settings(client: SyncPrefectClient, deployment: dict[str, Any])
     return deployment | {"paused": found.paused, "schedules": schedules, "parameters": parameters}
 
 
-def _copy_for_target(
-    client: SyncPrefectClient, shipped: dict[str, Any], target: DeployTarget, cron: str | None
+def _copy_for_dataset(
+    client: SyncPrefectClient, shipped: dict[str, Any], name: str, locations: dict[str, str | None]
 ) -> dict[str, Any]:
-    """Returns a scheduled deployment of prefect.yaml, named and pointed at one recipe."""
-    copy = _with_server_settings(client, shipped | {"name": f"{shipped['name']}-{target.name}"})
-    dataset = f"{target.store}/{layout.DATASET.path(dataset=target.name)}"
-    locations = {"recipe": target.recipe, "dataset": dataset, "where": dataset}
-    parameters = {name: locations.get(name, value) for name, value in copy["parameters"].items()}
-    if "recipe" in parameters:
-        parameters["store"] = target.store if target.overrides else None
-        if cron:
-            (nightly,) = shipped["schedules"]
-            others = [item for item in copy["schedules"] if item.get("slug") != nightly["slug"]]
-            copy["schedules"] = [nightly | {"cron": cron}, *others]
-    return copy | {"parameters": parameters}
+    """Returns a scheduled deployment of prefect.yaml, named for a dataset and given its locations.
+
+    The deployment's version records the locations that it was given. If one is given again, the
+    value on the server stays, since an operator may have changed it there.
+    """
+    copy = shipped | {"name": f"{shipped['name']}-{name}"}
+    found = _read_deployment(client, _full_name(copy))
+    copy = _with_server_settings(copy, found)
+    parameters = dict(copy["parameters"])
+    earlier = dict(parse_qsl(found.version or "")) if found else {}
+    for key, location in locations.items():
+        current = parameters.get(key)
+        was_edited = bool(current) and _digest(current) != earlier.get(key)
+        is_new = location is not None and _digest(location) != earlier.get(key)
+        if is_new or not was_edited:
+            parameters[key] = location
+    version = urlencode({key: _digest(location) for key, location in locations.items()})
+    return copy | {"parameters": parameters, "version": version}
+
+
+def _digest(location: object) -> str:
+    return sha256(json.dumps(location).encode())[:8]
+
+
+def _scheduled_deployments(
+    client: SyncPrefectClient, shipped: list[dict[str, Any]], target: DeployTarget, cron: str | None
+) -> Iterator[dict[str, Any]]:
+    """Yields a recipe's nightly build, and the upkeep of the dataset that the build publishes."""
+    (build,) = [item for item in shipped if "recipe" in item["parameters"]]
+    locations = {"recipe": target.recipe, "store": target.store if target.overrides else None}
+    nightly = _copy_for_dataset(client, build, target.name, locations)
+    if cron:
+        (schedule,) = build["schedules"]
+        others = [item for item in nightly["schedules"] if item.get("slug") != schedule["slug"]]
+        nightly["schedules"] = [schedule | {"cron": cron}, *others]
+    yield nightly
+    store = str(nightly["parameters"]["store"] or target.store).rstrip("/")
+    dataset = f"{store}/{layout.DATASET.path(dataset=target.name)}"
+    for upkeep in shipped:
+        for key in upkeep["parameters"].keys() & {"dataset", "where"}:
+            yield _copy_for_dataset(client, upkeep, target.name, {key: dataset})
 
 
 def _deployments(
@@ -87,17 +126,24 @@ def _deployments(
     targets: list[DeployTarget],
     cron: str | None,
 ) -> Iterator[dict[str, Any]]:
-    for deployment in shipped:
-        if "schedules" in deployment:
-            yield from (_copy_for_target(client, deployment, target, cron) for target in targets)
+    scheduled = [item for item in shipped if "schedules" in item]
+    copies = [
+        copy
+        for target in targets
+        for copy in _scheduled_deployments(client, scheduled, target, cron)
+    ]
+    for item in shipped:
+        if "schedules" in item:
+            yield from (copy for copy in copies if copy["entrypoint"] == item["entrypoint"])
         else:
-            yield _with_server_settings(client, deployment)
+            yield _with_server_settings(item, _read_deployment(client, _full_name(item)))
 
 
 def deploy(targets: list[DeployTarget], cron: str | None) -> list[str]:
     """Registers the work pool and the deployments, and returns the deployments' full names.
 
-    Whatever an operator has changed on the server stays, except the schedule if `cron` is given.
+    Whatever an operator has changed on the server stays, except the schedule if `cron` is given,
+    and a location that differs from the one that was deployed last time.
     """
     if not get_current_settings().api.url:
         raise UsageError(
