@@ -20,6 +20,7 @@ from tokenmill.tasks.artifacts import announce_build, announce_tokenizer
 from tokenmill.tasks.encode import encode
 from tokenmill.tasks.extract import check_extracted, extract
 from tokenmill.tasks.fetch import fetch, list_sources
+from tokenmill.tasks.outcome import completed
 from tokenmill.tasks.parameters import filling_nulls, open_build, require_absolute
 from tokenmill.tasks.publish import publish
 from tokenmill.tasks.select import select
@@ -103,8 +104,8 @@ def build_dataset(
     with open_build(recipe, store, executor, workers, options) as build:
         outcome = run_with_restarts(build, all_stages)
     result = build_result(build, outcome)
-    announce_build(result, outcome.manifest)
-    return result
+    announce_build(result, outcome)
+    return completed(result)
 
 
 @flow(name="train-tokenizer", validate_parameters=False, persist_result=False)

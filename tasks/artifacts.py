@@ -1,7 +1,9 @@
 """What a run leaves in Prefect: artifacts, warnings in its log, and the event of a new version."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from urllib.parse import quote
 
 from prefect import get_run_logger
@@ -10,12 +12,15 @@ from prefect.events import emit_event
 
 from tokenmill.checks.shards import CHECKS
 from tokenmill.checks.verify import Verification
-from tokenmill.display import counted
-from tokenmill.format.manifest import Manifest
+from tokenmill.display import counted, listed, printable, redact
+from tokenmill.errors import TokenmillError
+from tokenmill.history.diff import diff
+from tokenmill.pipeline.commit import Outcome
 from tokenmill.pipeline.result import BuildResult, TokenizerResult
 from tokenmill.report import summary
 from tokenmill.storage import urls
 from tokenmill.store.datasets import version_url
+from tokenmill.tasks.artifact_order import create_in_order
 
 PUBLISHED = "tokenmill.dataset.published"
 
@@ -35,10 +40,54 @@ def _key(name: str, what: str) -> str:
 
 
 def _create_markdown(name: str, what: str, parts: Iterable[str]) -> None:
-    create_markdown_artifact("\n\n".join(parts), _key(name, what), what.capitalize())
+    text, key = "\n\n".join(parts), _key(name, what)
+    create = partial(create_markdown_artifact, text, key, what.capitalize())
+    create_in_order(create, first=what == "summary")
 
 
-def announce_build(result: BuildResult, manifest: Manifest) -> None:
+def _changes(outcome: Outcome) -> list[str]:
+    """Returns the part of the summary that says what changed since the last version."""
+    if outcome.status != "published":
+        return ["The current version is the same as before this run."]
+    if outcome.replaced is None:
+        return ["There is no earlier version to compare this one with."]
+    found = diff(outcome.replaced, outcome.manifest)
+    rows = [
+        [
+            name,
+            *(f"{len(files):,}" for files in (source.added, source.changed, source.removed)),
+            f"{source.tokens.new - source.tokens.old:+,}",
+        ]
+        for name, source in found.sources.items()
+    ]
+    header = ["source", "files added", "files changed", "files removed", "tokens"]
+    parts = [
+        f"Since version {found.version.old[:12]}: {counted(found.new_shards, 'new shard')}, "
+        f"and {found.shared_shards:,} kept.",
+        _markdown_table(summary.Table(header, rows)),
+    ]
+    if found.tokenizer:
+        parts.append("**The tokenizer changed**, so ids may differ from the last version's.")
+    if found.settings:
+        parts.append(f"These settings changed: {_escaped(listed(found.settings))}.")
+    return parts
+
+
+@contextmanager
+def summarizing_failure(name: str) -> Iterator[None]:
+    """Leaves a summary with the cause if the block fails. `name` is the dataset's, if known."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, TokenmillError) else repr(error)
+        parts = [f"### {_escaped(name or 'The run')}: failed", _escaped(printable(redact(cause)))]
+        with suppress(Exception):  # A server that refuses the artifact must not hide the cause.
+            _create_markdown(name, "summary", parts)
+        raise
+
+
+def announce_build(result: BuildResult, outcome: Outcome) -> None:
+    manifest = outcome.manifest
     name, log = manifest.name, get_run_logger()
     pinned = version_url(urls.split(result.manifest)[0], result.version)
     if result.status == "published":
@@ -57,6 +106,7 @@ def announce_build(result: BuildResult, manifest: Manifest) -> None:
     parts = [
         f"### {_escaped(name)}: {result.status}, version {result.version[:12]}",
         *(f"**Warning:** {_escaped(warning)}" for warning in result.warnings),
+        *_changes(outcome),
         _markdown_table(summary.split_table(manifest)),
         _markdown_table(summary.source_table(manifest)),
         f"Tokenizer {manifest.tokenizer_sha256[:12]}: {summary.tokenizer_line(manifest)}",
@@ -72,7 +122,9 @@ def announce_build(result: BuildResult, manifest: Manifest) -> None:
     )
     for what, url in (("manifest", pinned), ("report", result.report)):
         link = quote(f"file://{url}" if urls.is_local(url) else url, safe="/:")
-        create_link_artifact(link, _escaped(url), _key(name, what), what.capitalize())
+        create_in_order(
+            partial(create_link_artifact, link, _escaped(url), _key(name, what), what.capitalize())
+        )
 
 
 def announce_verification(name: str, found: Verification) -> None:

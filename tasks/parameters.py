@@ -19,6 +19,7 @@ from tokenmill.recipe import Recipe, load_recipe
 from tokenmill.recipe.loading import parse, validated
 from tokenmill.storage import urls
 from tokenmill.store.store import open_store
+from tokenmill.tasks.artifacts import summarizing_failure
 from tokenmill.tasks.naming import name_run
 from tokenmill.tasks.pools import choose_executor
 from tokenmill.tasks.progress import ProgressMeter
@@ -117,18 +118,20 @@ def open_build(
 ) -> Iterator[Build]:
     """Checks the parameters, and gives a build whose jobs run as Prefect tasks."""
     caller = local_caller.get()
-    checked, as_written = (
-        (caller.recipe, caller.recipe.store) if caller else _recipe_from_parameter(recipe)
-    )
-    name_run(checked.name)
-    for name, value in vars(options).items():
-        if not isinstance(value, bool):
-            raise UsageError(f"{name} must be true or false. It is {value!r}.")
-    if runtime.deployment.id:
-        require_absolute("a store", store or as_written or os.environ.get("TOKENMILL_STORE"))
-    pool, meter = (
-        choose_executor(executor, workers),
-        ProgressMeter(caller.display if caller else None),
-    )
-    with closing(PrefectRunner(open_store(store, checked.store), pool, meter)) as runner:
-        yield Build(checked, runner, options, f"run {runtime.flow_run.id}")
+    with summarizing_failure(""):
+        checked, as_written = (
+            (caller.recipe, caller.recipe.store) if caller else _recipe_from_parameter(recipe)
+        )
+    with summarizing_failure(checked.name):
+        name_run(checked.name)
+        for name, value in vars(options).items():
+            if not isinstance(value, bool):
+                raise UsageError(f"{name} must be true or false. It is {value!r}.")
+        if runtime.deployment.id:
+            require_absolute("a store", store or as_written or os.environ.get("TOKENMILL_STORE"))
+        pool, meter = (
+            choose_executor(executor, workers),
+            ProgressMeter(caller.display if caller else None),
+        )
+        with closing(PrefectRunner(open_store(store, checked.store), pool, meter)) as runner:
+            yield Build(checked, runner, options, f"run {runtime.flow_run.id}")

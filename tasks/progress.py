@@ -12,6 +12,7 @@ from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
 from tokenmill.display import byte_size, counted
 from tokenmill.progress import ProgressDisplay
+from tokenmill.tasks.artifact_order import create_in_order
 
 _SECONDS_BETWEEN_ARTIFACTS = 3.0
 
@@ -57,6 +58,6 @@ class ProgressMeter:
         if self._stage in self._artifacts:
             update_progress_artifact(self._artifacts[self._stage], percent, self._stage)
         else:
-            self._artifacts[self._stage] = create_progress_artifact(
-                percent, description=self._stage
+            self._artifacts[self._stage] = create_in_order(
+                lambda: create_progress_artifact(percent, description=self._stage)
             )

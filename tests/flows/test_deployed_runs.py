@@ -1,14 +1,18 @@
 """Runs of a deployment, made as the UI makes them and run in this process as a worker runs them."""
 
+import html
 import json
 import uuid
 
 import pytest
 from prefect import settings
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.client.schemas.sorting import ArtifactSort
 from prefect.flow_engine import run_flow
 from prefect.utilities.names import generate_slug
 
+import tokenmill
 from support.building import recipe_of
 from support.corpora import jsonl, texts, write
 from tokenmill.flows.build import build_dataset
@@ -43,6 +47,12 @@ def corpus(data):
     return write(data, {"a.jsonl": jsonl(texts(50))})
 
 
+def artifacts_of(api, run):
+    """Returns a run's artifacts in the order in which the UI shows them."""
+    wanted = ArtifactFilter(flow_run_id={"any_": [run.id]})
+    return api.read_artifacts(artifact_filter=wanted, sort=ArtifactSort.ID_DESC)
+
+
 def test_null_means_the_deployments_value_and_a_typed_name_stays(deployed, corpus, tmp_path):
     own = {"recipe": recipe_of(corpus, store=str(tmp_path / "a")), "store": str(tmp_path / "b")}
     run = deployed(own, name="second-try", store=None, workers=None, retrain=None)
@@ -75,6 +85,33 @@ def test_a_recipe_may_be_pasted_as_text(deployed, corpus, store):
         ("recipe.yaml", "recipe.yaml: in a deployed run, a recipe must be"),
     ],
 )
-def test_a_mistake_in_pasted_text_is_named(deployed, text, message):
-    state = deployed({}, recipe=text).state
+def test_a_mistake_in_pasted_text_is_named(api, deployed, text, message):
+    run = deployed({}, recipe=text)
+    state, (summary,) = run.state, artifacts_of(api, run)
+    assert message in html.unescape(summary.data)
     assert (state.name, message in state.message) == ("Failed", True), state.message
+
+
+def test_each_run_says_how_it_ended_and_what_changed(api, deployed, corpus, store):
+    def run():
+        ended = deployed({"recipe": recipe_of(corpus, max_bad_records=1), "store": store})
+        first = artifacts_of(api, ended)[0]
+        assert first.key == "test-summary"
+        return ended, first.data, tokenmill.open_dataset(f"{store}/datasets/test")
+
+    ended, summary, old = run()
+    assert ended.tags == [ended.state.message] == [f"published {old.version[:12]}"]
+    assert "no earlier version" in summary
+    assert run()[0].tags == [f"unchanged {old.version[:12]}"]
+
+    write(corpus, {"b.jsonl": jsonl(texts(20, 1)), "c.jsonl": '{"text": "a"}\n{"text": 1}\n'})
+    ended, summary, new = run()
+    assert ended.tags == [ended.state.message] == [f"published {new.version[:12]}, 1 warning"]
+    grown = sum(s.token_count for s in new.values()) - sum(s.token_count for s in old.values())
+    assert f"Since version {old.version[:12]}" in summary
+    assert f"| source-1 | 2 | 0 | 0 | +{grown:,} |" in summary
+
+    write(corpus, {"<img>.jsonl": '{"text": "a"}\n{"text": 1}\n'})
+    ended, summary, _ = run()
+    assert (ended.state.name, ended.tags, "<img>" in summary) == ("Failed", [], False)
+    assert ended.state.message in html.unescape(summary)

@@ -24,6 +24,7 @@ class DatasetState(NamedTuple):
 class Outcome(NamedTuple):
     status: Status
     manifest: Manifest  # This is the version that is now current.
+    replaced: Manifest | None = None  # This was current until the build published.
 
 
 def read_state(build: Build) -> DatasetState:
@@ -73,4 +74,4 @@ def commit(
     if not log.commit(build.folder, entry):
         require_same_head(build, before)
         raise RestartBuild(f"The next entry in the log of {build.folder} could not be created.")
-    return Outcome("published", new)
+    return Outcome("published", new, before.manifest)
