@@ -16,6 +16,7 @@ x-worker-environment: &worker-environment
   AWS_DEFAULT_REGION: us-east-1
   AWS_EC2_METADATA_DISABLED: "true"
   AWS_ENDPOINT_URL: http://s3:8333
+  HF_TOKEN: ${HF_TOKEN:-}
   PREFECT_API_AUTH_STRING: ${PREFECT_AUTH_STRING:?set it in .env}
   PREFECT_API_URL: http://server:4200/api
   TOKENMILL_STORE: s3://tokenmill/store

@@ -99,6 +99,12 @@ def test_the_file_is_pinned_closed_and_needs_its_secrets():
         assert secret in compose_config(SECRETS | {secret: ""}).stderr
 
 
+def test_the_workers_get_the_token_for_the_hub():
+    services = json.loads(compose_config(SECRETS | {"HF_TOKEN": "dummy"}).stdout)["services"]
+    given = {name for name, service in services.items() if service["environment"].get("HF_TOKEN")}
+    assert given == {"setup", "worker", "dask-worker"}
+
+
 def test_the_api_and_s3_want_their_secrets(stack):
     settings = stack.environment("worker")
     for url in (
