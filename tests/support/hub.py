@@ -42,6 +42,7 @@ class Hub(Files):
             self.files[f"/cdn/{digest}"] = data
         for alias in (revision, sha):
             self.commits[kind, name, alias] = sha, card, entries
+        self.commits.setdefault((kind, name, "main"), (sha, card, entries))  # It always has one.
         return sha
 
     def api_calls(self):
