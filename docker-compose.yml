@@ -19,6 +19,7 @@ x-worker-environment: &worker-environment
   HF_TOKEN: ${HF_TOKEN:-}
   PREFECT_API_AUTH_STRING: ${PREFECT_AUTH_STRING:?set it in .env}
   PREFECT_API_URL: http://server:4200/api
+  TOKENMILL_REPORTS_URL: ${TOKENMILL_REPORTS_URL:-http://127.0.0.1:5200}
   TOKENMILL_STORE: s3://tokenmill/store
   # Whoever can start a run can make a worker read, write and connect to these, and nothing else.
   TOKENMILL_ALLOW_SOURCES: ${TOKENMILL_ALLOW_SOURCES:-s3://tokenmill/corpora,s3://tokenmill/recipes,s3://tokenmill/store/datasets}
@@ -105,6 +106,20 @@ services:
     depends_on:
       s3: {condition: service_healthy}
       server: {condition: service_healthy}
+
+  # Opens a run's report and manifest in a browser. It asks for the UI's login.
+  reports:
+    <<: *tokenmill
+    command: [python, -m, tokenmill.service.reports, 0.0.0.0, "5200"]
+    environment:
+      <<: *worker-environment
+      HF_TOKEN: ""
+    ports: ["127.0.0.1:5200:5200"]
+    depends_on:
+      server: {condition: service_healthy}
+    healthcheck:
+      <<: *often
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5200/health')"]
 
   # docker compose up --detach --scale worker=3
   worker:

@@ -1,13 +1,15 @@
 """What a run leaves in Prefect: artifacts, warnings in its log, and the event of a new version."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from urllib.parse import quote
 
-from prefect import get_run_logger
-from prefect.artifacts import create_link_artifact, create_markdown_artifact
+from prefect import get_client, get_run_logger, runtime
+from prefect.artifacts import create_markdown_artifact
+from prefect.client.schemas.actions import ArtifactCreate
 from prefect.events import emit_event
 
 from tokenmill.checks.shards import CHECKS
@@ -43,6 +45,33 @@ def _create_markdown(name: str, what: str, parts: Iterable[str]) -> None:
     text, key = "\n\n".join(parts), _key(name, what)
     create = partial(create_markdown_artifact, text, key, what.capitalize())
     create_in_order(create, first=what == "summary")
+
+
+def _link(what: str, url: str) -> str:
+    """Returns where a browser finds the run's report or manifest, which is stored at `url`."""
+    if server := os.environ.get("TOKENMILL_REPORTS_URL"):
+        return f"{server.rstrip('/')}/runs/{runtime.flow_run.id}/{what}"
+    return quote(f"file://{url}" if urls.is_local(url) else url, safe="/:")
+
+
+def _code_block(text: str) -> str:
+    """Returns Markdown that shows the text as it is, ready to be copied."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{printable(text)}\n{fence}"
+
+
+def _create_link(name: str, what: str, url: str) -> None:
+    """Links to the report or the manifest. The server of reports finds it by the metadata."""
+    artifact = ArtifactCreate(
+        key=_key(name, what),
+        type="markdown",
+        description=what.capitalize(),
+        data=f"[{_escaped(url)}]({_link(what, url)})",
+        metadata_={what: url},
+        flow_run_id=runtime.flow_run.id,
+    )
+    with get_client(sync_client=True) as client:
+        create_in_order(lambda: client.create_artifact(artifact).id)
 
 
 def _changes(outcome: Outcome) -> list[str]:
@@ -105,6 +134,9 @@ def announce_build(result: BuildResult, outcome: Outcome) -> None:
     ]
     parts = [
         f"### {_escaped(name)}: {result.status}, version {result.version[:12]}",
+        f"[Open the report]({_link('report', result.report)}), or "
+        f"[the manifest]({_link('manifest', pinned)}), which is at:",
+        _code_block(pinned),
         *(f"**Warning:** {_escaped(warning)}" for warning in result.warnings),
         *_changes(outcome),
         _markdown_table(summary.split_table(manifest)),
@@ -120,11 +152,9 @@ def announce_build(result: BuildResult, outcome: Outcome) -> None:
         "validation",
         [f"{shards}, each read back when it was written.", _markdown_table(checks)],
     )
-    for what, url in (("manifest", pinned), ("report", result.report)):
-        link = quote(f"file://{url}" if urls.is_local(url) else url, safe="/:")
-        create_in_order(
-            partial(create_link_artifact, link, _escaped(url), _key(name, what), what.capitalize())
-        )
+    _create_link(name, "manifest", pinned)
+    _create_link(name, "report", result.report)
+    log.info("Open the report: %s", _link("report", result.report))
 
 
 def announce_verification(name: str, found: Verification) -> None:

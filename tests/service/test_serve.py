@@ -13,6 +13,7 @@ import psutil
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolUpdate
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.schedules import IntervalSchedule
 
 import tokenmill
@@ -49,13 +50,32 @@ def serving(tmp_path):
     return serve
 
 
-def test_serve_gives_the_ui_and_builds_on_a_schedule(serving, data, store, tmp_path):
+def test_serve_builds_on_a_schedule_and_a_click_opens_the_report(
+    serving, data, store, tmp_path, page
+):
     write(tmp_path, {"data/a.jsonl": jsonl(texts(50)), "r.json": json.dumps(recipe_of("data"))})
     with serving("--store", "store", "--cron", "* * * * *") as (api, process):
         wait_for(lambda: os.path.exists(f"{store}/datasets/test/manifest.json"), "the build", 300)
         assert processes.answers(str(api.api_url).replace("/api/", "/dashboard"))
-        sockets = [c for child in process.children() for c in child.net_connections()]
+        sockets = [c for child in (process, *process.children()) for c in child.net_connections()]
         assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
+
+        api.pause_deployment(api.read_deployment_by_name("build-dataset/nightly-test").id)
+        done = FlowRunFilter(state={"type": {"any_": ["COMPLETED"]}})
+        run = wait_for(lambda: api.read_flow_runs(flow_run_filter=done), "the run to end")[0]
+        ui = str(api.api_url).replace("/api/", "/v2")
+        page.goto(f"{ui}/runs/flow-run/{run.id}")
+        with page.expect_popup() as opened:
+            page.get_by_role("link", name=f"/runs/{run.id}/report").click()
+        assert "test" in opened.value.locator("h1").inner_text()
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_test_id("flow-run-artifacts-grid").get_by_role("link").first.click()
+        page.get_by_text(f"{store}/datasets/test/versions/").first.wait_for()
+        page.get_by_role("link", name="Open the report").click()
+        page.locator("svg[role=img]").first.wait_for()
+        assert page.url.endswith(f"/runs/{run.id}/report")
+        page.goto(f"{ui}/runs")
+        page.get_by_text(run.state.message).first.wait_for()
     assert tokenmill.open_dataset(f"{store}/datasets/test")["train"].document_count == 50
 
 

@@ -289,7 +289,15 @@ def test_a_recipe_typed_into_the_ui(stack, api, page):
     page.get_by_text("Task Runs", exact=True).locator("visible=true").first.click()
     page.get_by_text("fetch: 0.jsonl").first.wait_for()
     page.get_by_text("Artifacts", exact=True).locator("visible=true").first.click()
-    page.get_by_text("stories-summary").first.wait_for()
+    page.get_by_text("stories-summary").first.click()
+    link = page.get_by_role("link", name="Open the report").get_attribute("href")
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        urllib.request.urlopen(link)
+    user, _, password = SECRETS["PREFECT_AUTH_STRING"].partition(":")
+    login = {"username": user, "password": password}
+    report = page.context.browser.new_page(http_credentials=login)
+    report.goto(link)
+    assert "stories" in report.locator("h1").inner_text()
 
 
 def test_the_file_of_deployments_works_as_it_stands(stack, api):

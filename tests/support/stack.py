@@ -44,7 +44,7 @@ class Stack:
         self.services = json.loads(compose_config().stdout)["services"]
         self.ports = {
             port: str(processes.free_port())
-            for port in ("4200", "5432", "8080", "8333", "8786", "8787", "8790")
+            for port in ("4200", "5200", "5432", "8080", "8333", "8786", "8787", "8790")
         }
         self.folder.chmod(0o755)
         (self.folder / "data").mkdir()
@@ -142,6 +142,7 @@ class Stack:
         for _ in range(2):
             done = self.run(self.command("setup"))
             assert done.returncode == 0, done.stdout
+        self.start("reports")
         self.start("worker")
 
     def start_dask_worker(self):

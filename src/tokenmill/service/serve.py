@@ -1,4 +1,4 @@
-"""Runs the Prefect server, its UI and a worker on one machine, until it is stopped."""
+"""Runs the Prefect server, its UI, a worker and the reports on one machine, until it is stopped."""
 
 import os
 import signal
@@ -18,10 +18,12 @@ from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.service import NO_TELEMETRY
 from tokenmill.service.database import check_database
 from tokenmill.service.deploy import POOL, DeployTarget, deploy, prefect_command
+from tokenmill.service.reports import serving_reports
 from tokenmill.service.server_log import ServerLog
 
 _HOST = "127.0.0.1"
 _STOP_SECONDS = 20
+_REPORTS_PORT_OFFSET = 1000  # A port that follows from the UI's keeps links alive after a restart.
 _ACTIVE_STATES = ["PENDING", "RUNNING", "CANCELLING"]
 # Kept in memory, a run's lease would be lost in a restart, and its deployment blocked for good.
 _LEASE_STORAGE = "prefect.server.concurrency.lease_storage.filesystem"
@@ -111,7 +113,9 @@ def serve(
         _prefect_process(
             "server", "start", "--host", _HOST, "--port", str(port), log=log
         ) as server,
+        serving_reports(port + _REPORTS_PORT_OFFSET) as reports,
     ):
+        os.environ.setdefault("TOKENMILL_REPORTS_URL", reports)
         while not _port_in_use(port):
             if server.poll() is not None:
                 raise TokenmillError("The Prefect server did not start. Its log is above.")

@@ -1,0 +1,129 @@
+"""Gives a run's report and manifest over HTTP, since a browser cannot open them in a store.
+
+A request names a run, never a file. The file is the one that the run's artifact records, and is
+given only if it is a report or a manifest in an allowed store. Under Compose this runs as
+`python -m tokenmill.service.reports HOST PORT`.
+"""
+
+import base64
+import secrets
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from uuid import UUID
+
+import httpx
+import uvicorn
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.settings import get_current_settings
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from tokenmill import storage
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.storage import access, urls
+from tokenmill.store import layout
+
+_LOOPBACK = ("127.0.0.1", "localhost")
+_KINDS = {
+    "report": (layout.REPORT, "text/html"),
+    "manifest": (layout.VERSION_MANIFEST, "application/json"),
+}
+# Whoever can write to a store chooses these bytes, so they may run no script and fetch nothing.
+_HEADERS = {
+    "Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def create_app() -> Starlette:
+    """Returns the application, which uses the current Prefect server and asks for its password."""
+    api = get_current_settings().api
+    password = api.auth_string.get_secret_value() if api.auth_string else None
+
+    def give(request: Request) -> Response:
+        _require_access(request, password)
+        run, kind = request.path_params["run"], request.path_params["kind"]
+        try:
+            with SyncPrefectClient(str(api.url), auth_string=password) as client:
+                url = _recorded_location(client, run, kind)
+        except httpx.HTTPError:
+            raise HTTPException(502, "The Prefect server did not answer. See its log.") from None
+        return Response(_read(url, kind), media_type=_KINDS[kind][1], headers=_HEADERS)
+
+    health = Route("/health", lambda request: PlainTextResponse("ok"))
+    return Starlette(routes=[health, Route("/runs/{run:uuid}/{kind}", give)])
+
+
+def _require_access(request: Request, password: str | None) -> None:
+    if password:
+        wanted = b"Basic " + base64.b64encode(password.encode())
+        if not secrets.compare_digest(request.headers.get("authorization", "").encode(), wanted):
+            challenge = {"WWW-Authenticate": 'Basic realm="tokenmill", charset="UTF-8"'}
+            raise HTTPException(401, "Log in with the Prefect UI's user and password.", challenge)
+    elif request.url.hostname not in _LOOPBACK:  # A web page can point its own name at loopback.
+        raise HTTPException(403, "Without a password, reports are given only at 127.0.0.1.")
+
+
+def _recorded_location(client: SyncPrefectClient, run: UUID, kind: str) -> str:
+    wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [run]}})
+    artifacts = client.read_artifacts(artifact_filter=wanted) if kind in _KINDS else []
+    for artifact in sorted(artifacts, key=lambda found: str(found.created), reverse=True):
+        if url := (artifact.metadata_ or {}).get(kind):
+            return url
+    raise HTTPException(404, f"Run {run} has no such file. Use the links on the run's page.")
+
+
+def _read(url: str, kind: str) -> bytes:
+    parts = url.split("/")
+    if not (
+        url.startswith(("/", "s3://"))
+        and layout.DATASET.parse("/".join(parts[-4:-2]))
+        and _KINDS[kind][0].parse("/".join(parts[-2:]))
+    ):
+        raise HTTPException(403, f"The run names a file that is not a dataset's {kind}.")
+    try:
+        access.require("STORES", urls.absolute(url))
+        data = storage.read_if_present(url)
+    except TokenmillError as error:
+        raise HTTPException(403 if isinstance(error, UsageError) else 502, str(error)) from None
+    if data is None:
+        raise HTTPException(404, f"There is no {kind} at {url}. gc may have removed its version.")
+    return data
+
+
+@contextmanager
+def serving_reports(port: int) -> Iterator[str]:
+    """Serves on loopback during the block, and gives the address. A busy port is replaced."""
+    try:
+        listener = socket.create_server((_LOOPBACK[0], port))
+    except (OSError, OverflowError):
+        listener = socket.create_server((_LOOPBACK[0], 0))
+    config = uvicorn.Config(create_app(), log_config=None, timeout_graceful_shutdown=1)
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    with listener:
+        address = f"http://{_LOOPBACK[0]}:{listener.getsockname()[1]}"
+        thread.start()
+        try:
+            yield address
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def main(host: str, port: str) -> None:
+    if host not in _LOOPBACK and not get_current_settings().api.auth_string:
+        sys.exit(f"Reports need a password to be served on {host}. Set PREFECT_API_AUTH_STRING.")
+    uvicorn.run(create_app(), host=host, port=int(port), log_level="warning")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,71 @@
+"""What the server of reports gives, and what it refuses."""
+
+import shutil
+import uuid
+
+import httpx
+import pytest
+from prefect import settings
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate
+
+from tokenmill.service import reports
+
+
+@pytest.fixture
+def get(prefect_url):
+    """Asks for the report of a run whose artifact records this location."""
+
+    def request(location, kind="report", password=None, **options):
+        run = uuid.uuid4()
+        with (
+            settings.temporary_settings({settings.PREFECT_API_URL: prefect_url}),
+            SyncPrefectClient(prefect_url) as api,
+        ):
+            api.create_artifact(ArtifactCreate(flow_run_id=run, metadata_={kind: location}))
+        values = {settings.PREFECT_API_URL: prefect_url, settings.PREFECT_API_AUTH_STRING: password}
+        with settings.temporary_settings(values), reports.serving_reports(0) as address:
+            return httpx.get(f"{address}/runs/{run}/{kind}", trust_env=False, **options)
+
+    return request
+
+
+def test_it_gives_a_report_that_can_run_no_script_and_a_manifest(get, shared):
+    answer = get(shared.result.report)
+    with open(shared.result.report, "rb") as file:
+        assert answer.content == file.read()
+    assert answer.headers["content-security-policy"].startswith("sandbox; default-src 'none'")
+    manifest = f"{shared.folder}/versions/{shared.version}.json"
+    assert get(manifest, "manifest").json() == shared.manifest
+
+
+def test_it_gives_no_other_file(get, shared, site, tmp_path):
+    shard = f"{shared.folder}/{shared.shards()[0]['path']}"
+    loose = shutil.copytree(f"{shared.folder}/reports", tmp_path / "reports")
+    name = f"{shared.version}.html"
+    for location in (shard, f"{loose}/{name}", f"{site.url}/datasets/a/reports/{name}"):
+        assert get(location).status_code == 403
+    assert get(shard, "shard").status_code == 404
+    assert "gc may have removed" in get(f"{tmp_path}/datasets/a/reports/{name}").text
+
+
+def test_it_reads_only_allowed_stores(get, shared, monkeypatch, tmp_path):
+    (tmp_path / "datasets").symlink_to(f"{shared.folder}/..")
+    monkeypatch.setenv("TOKENMILL_ALLOW_STORES", str(tmp_path))
+    linked = f"{tmp_path}/datasets/test/reports/{shared.version}.html"
+    assert [get(url).status_code for url in (shared.result.report, linked)] == [403, 403]
+    monkeypatch.setenv("TOKENMILL_ALLOW_STORES", shared.folder)
+    assert get(shared.result.report).status_code == 200
+
+
+def test_it_wants_the_password_or_else_a_local_name(get, shared):
+    logins = [None, ("admin", "wrong"), ("admin", "dummy")]
+    answers = [get(shared.result.report, password="admin:dummy", auth=login) for login in logins]
+    assert [answer.status_code for answer in answers] == [401, 401, 200]
+    assert get(shared.result.report, headers={"Host": "other.test"}).status_code == 403
+
+
+def test_it_does_not_listen_beyond_loopback_without_a_password(monkeypatch):
+    monkeypatch.setattr(reports.uvicorn, "run", lambda *_, **__: pytest.fail("It listened."))
+    with pytest.raises(SystemExit, match="Set PREFECT_API_AUTH_STRING"):
+        reports.main("0.0.0.0", "0")
