@@ -6,6 +6,7 @@ from tokenmill.checks.verify import Verification
 from tokenmill.history import gc
 from tokenmill.storage import access, urls
 from tokenmill.store.datasets import locate, read_manifest
+from tokenmill.tasks.artifacts import summarizing_failure
 from tokenmill.tasks.naming import name_run
 from tokenmill.tasks.parameters import require_absolute
 from tokenmill.tasks.states import failing_clearly
@@ -21,11 +22,12 @@ def verify_dataset(dataset: str, quick: bool = False) -> Verification:
         dataset: The dataset's folder, or one of its manifests.
         quick: Check only that each object exists and has its size.
     """
-    access.require("STORES", urls.absolute(require_absolute("a dataset", dataset)))
-    folder, url = locate(dataset)
-    manifest = read_manifest(url)
-    name_run(f"verify {manifest.name}")
-    return verify_version(folder, manifest, quick, return_state=True).result()
+    with summarizing_failure(""):
+        access.require("STORES", urls.absolute(require_absolute("a dataset", dataset)))
+        folder, url = locate(dataset)
+        manifest = read_manifest(url)
+        name_run(f"verify {manifest.name}")
+        return verify_version(folder, manifest, quick, return_state=True).result()
 
 
 @flow(name="collect-garbage", persist_result=False)
@@ -41,7 +43,8 @@ def collect_garbage(
         grace_days: For how many days a replaced version stays.
         delete: Remove the files. Otherwise the run only says how many it would remove.
     """
-    place = urls.absolute(require_absolute("a store or a dataset", where))
-    access.require("STORES", place)
-    name_run(f"gc {urls.split(place)[1]}")
-    return collect(place, keep, grace_days, delete, return_state=True).result()
+    with summarizing_failure(""):
+        place = urls.absolute(require_absolute("a store or a dataset", where))
+        access.require("STORES", place)
+        name_run(f"gc {urls.split(place)[1]}")
+        return collect(place, keep, grace_days, delete, return_state=True).result()

@@ -1,23 +1,19 @@
 """Opens Prefect's task runner for an executor: threads, processes or a Dask cluster."""
 
-import multiprocessing
-import os
-import signal
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
+from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from tokenmill.display import quoted
 from tokenmill.errors import StorageError, UsageError
 from tokenmill.machine import available_cores, memory_limit
 from tokenmill.storage import access, urls
+from tokenmill.tasks.processes import process_pool
 
-# Tasks hold the GIL for about a sixth of their work, so threads fill about this many cores.
 _WORKER_MEMORY = 512 << 20
+# Tasks hold the GIL for about a sixth of their work, so threads fill about this many cores.
 _MOST_THREADS = 6
 _DASK_SECONDS = 60
 
@@ -66,31 +62,10 @@ def open_pool(executor: Executor) -> Iterator[WorkerPool]:
         with ThreadPoolTaskRunner[Any](max_workers=workers) as threads:
             yield WorkerPool(threads, workers)
     elif executor.kind == "processes":
-        yield from _process_pool(workers)
+        with process_pool(workers) as processes:
+            yield WorkerPool(processes, workers)
     else:
         yield from _dask_pool(executor.kind, executor.workers)
-
-
-def _process_pool(workers: int) -> Iterator[WorkerPool]:
-    """Starts processes that hold one end of a pipe, and exit when the flow's end closes."""
-    children_end, flow_end = multiprocessing.Pipe(duplex=False)
-    runner = ProcessPoolTaskRunner(workers, initializer=_exit_when_closed, initargs=(children_end,))
-    with children_end, flow_end, runner:
-        try:
-            yield WorkerPool(runner, workers)
-        except BaseException:
-            flow_end.close()
-            raise
-
-
-def _exit_when_closed(pipe: Connection) -> None:
-    def watch() -> None:
-        with suppress(EOFError, OSError):
-            pipe.recv_bytes()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The flow handles Ctrl-C.
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _dask_pool(address: str, workers: int | None) -> Iterator[WorkerPool]:
