@@ -169,7 +169,7 @@ def _paths_for(files: list[SourceFile], whole: Listing) -> list[str]:
         inside = [url[: len(url) - len(file.name) + s.start()] for s in re.finditer("/", file.name)]
         paths[next((f for f in inside if f not in mixed and not urls.is_web(url)), url)] = None
     prefix = re.sub(r"\d+$", "", posixpath.commonprefix(list(paths)))
-    is_plain = not (urls.is_web(prefix) or re.search(r"[*?\[]", prefix) or prefix.endswith("/"))
+    is_plain = not (urls.is_web(prefix) or urls.WILDCARD.search(prefix) or prefix.endswith("/"))
     if len(paths) > 2 and is_plain and not any(url.startswith(prefix) for url in others):
         return [f"{prefix}*"]
     return list(paths)

@@ -50,20 +50,36 @@ def serving(tmp_path):
     return serve
 
 
-def test_serve_builds_on_a_schedule_and_a_click_opens_the_report(
+def edit_schedule(page, url, cron):
+    page.goto(url)
+    page.get_by_role("complementary").get_by_role("button", name="Open menu").click()
+    page.get_by_role("menuitem", name="Edit").click()
+    form = page.get_by_role("dialog")
+    form.get_by_role("heading", name="Parameter Overrides").wait_for()
+    form.get_by_label("Value").fill(cron)
+    form.get_by_role("button", name="Save").click()
+    form.wait_for(state="hidden")
+
+
+def test_an_edited_schedule_builds_into_the_served_store_and_a_click_opens_the_report(
     serving, data, store, tmp_path, page
 ):
-    write(tmp_path, {"data/a.jsonl": jsonl(texts(50)), "r.json": json.dumps(recipe_of("data"))})
-    with serving("--store", "store", "--cron", "* * * * *") as (api, process):
+    recipe = recipe_of("data", store="elsewhere")
+    write(tmp_path, {"data/a.jsonl": jsonl(texts(50)), "r.json": json.dumps(recipe)})
+    with serving("--store", "store", "--cron", "5 4 29 2 *") as (api, process):
+        ui = str(api.api_url).replace("/api/", "/v2")
+        nightly = api.read_deployment_by_name("build-dataset/nightly-test").id
+        edit_schedule(page, f"{ui}/deployments/deployment/{nightly}", "* * * * *")
+        assert api.read_deployment(nightly).schedules[0].parameters["store"] is None
+        page.goto("about:blank")
         wait_for(lambda: os.path.exists(f"{store}/datasets/test/manifest.json"), "the build", 300)
         assert processes.answers(str(api.api_url).replace("/api/", "/dashboard"))
         sockets = [c for child in (process, *process.children()) for c in child.net_connections()]
         assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
 
-        api.pause_deployment(api.read_deployment_by_name("build-dataset/nightly-test").id)
+        api.pause_deployment(nightly)
         done = FlowRunFilter(state={"type": {"any_": ["COMPLETED"]}})
         run = wait_for(lambda: api.read_flow_runs(flow_run_filter=done), "the run to end")[0]
-        ui = str(api.api_url).replace("/api/", "/v2")
         page.goto(f"{ui}/runs/flow-run/{run.id}")
         with page.expect_popup() as opened:
             page.get_by_role("link", name=f"/runs/{run.id}/report").click()
@@ -77,6 +93,7 @@ def test_serve_builds_on_a_schedule_and_a_click_opens_the_report(
         page.goto(f"{ui}/runs")
         page.get_by_text(run.state.message).first.wait_for()
     assert tokenmill.open_dataset(f"{store}/datasets/test")["train"].document_count == 50
+    assert not (tmp_path / "elsewhere").exists()
 
 
 def test_a_restart_frees_the_nightly_build_and_keeps_what_was_set(serving, site, tmp_path):

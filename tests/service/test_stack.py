@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import psutil
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from prefect.states import Cancelling, Scheduled
 
 import tokenmill
@@ -178,7 +178,9 @@ def test_the_other_deployments(api, tmp_path):
     assert [ended(api, run).name for run in runs] == ["Completed"] * 3
     assert tokenmill.load_tokenizer(output).sha256 == built.manifest["tokenizer_sha256"]
     storage.remove(f"{built.folder}/{built.shards()[0]['path']}")
-    state = ended(api, submit(api, "verify-dataset/weekly-demo", dataset=built.folder))
+    state = ended(api, run := submit(api, "verify-dataset/weekly-demo", dataset=built.folder))
+    artifacts = api.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run]}))
+    assert "1 damaged object" in {found.key: found.data for found in artifacts}["summary"]
     assert (state.name, state.message[:7]) == ("Failed", "Version")
     assert f"{built.shards()[0]['path']} is missing" in state.message
 

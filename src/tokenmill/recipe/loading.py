@@ -59,7 +59,7 @@ def is_recipe_file(location: str) -> bool:
 
 def name_for(path: str) -> str:
     """Makes a dataset's name from the last part of a path before any wildcard."""
-    parts = re.split(r"[*?\[]", urls.absolute(path))[0].rstrip("/").split("/")
+    parts = urls.WILDCARD.split(urls.absolute(path))[0].rstrip("/").split("/")
     plain = re.sub(r"[^\w-]+", "-", parts[-1].partition(".")[0], flags=re.ASCII)
     return plain.strip("-")[:100] or "dataset"
 

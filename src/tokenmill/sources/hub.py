@@ -12,6 +12,7 @@ from tokenmill.display import listed, quoted
 from tokenmill.errors import InputError
 from tokenmill.sources.model import Hub
 from tokenmill.sources.paths import matches
+from tokenmill.storage import urls
 from tokenmill.storage.hub import Repository
 
 _SHARDED = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")
@@ -59,7 +60,7 @@ def _names_in(repository: Repository, folder: str, recursive: bool = True) -> li
 
 def _matching(repository: Repository, pattern: str, folders: bool) -> list[str]:
     """Returns the files that a glob matches. With `folders`, it may match a folder above them."""
-    plain_start = re.split(r"[*?\[]", pattern)[0]
+    plain_start = urls.WILDCARD.split(pattern)[0]
     if folders and plain_start == pattern and (names := _names_in(repository, pattern)):
         return names
     folder = posixpath.dirname(plain_start)

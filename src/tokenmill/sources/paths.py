@@ -13,7 +13,7 @@ from tokenmill import storage
 from tokenmill.detect import filenames
 from tokenmill.display import quoted
 from tokenmill.errors import InputError
-from tokenmill.sources.s3_glob import WILDCARD, Unlisted, first_wildcard_is_no_name, walk_glob
+from tokenmill.sources.s3_glob import Unlisted, first_wildcard_is_no_name, walk_glob
 from tokenmill.storage import FileInfo, S3Login, access, urls
 from tokenmill.store import layout
 
@@ -36,7 +36,7 @@ def find_files(path: str, login: S3Login, store: str) -> FoundFiles:
     """Finds the files at a path. A name that exists is taken as it is, never as a glob."""
     access.require("SOURCES", path)
     if first_wildcard_is_no_name(path, login):
-        cut = WILDCARD.split(path)[0].rfind("/")
+        cut = urls.WILDCARD.split(path)[0].rfind("/")
         return _find_by_glob(path[:cut], path[cut + 1 :], login, store)
     if info := storage.stat(path, login):
         folder, name = urls.split(path)
@@ -88,7 +88,7 @@ def matches(pattern: str, name: str, folders: bool = True) -> bool:
 def _split_glob(path: str, login: S3Login) -> tuple[str, str | None]:
     """Returns the folder before the first wildcard, and the pattern after it if there is one."""
     first, chained, rest = path.partition("::") if urls.scheme(path) else (path, "", "")
-    for wildcard in WILDCARD.finditer(first):
+    for wildcard in urls.WILDCARD.finditer(first):
         end = first.find("/", wildcard.end())
         if end < 0 or not _is_folder(first[:end], login):
             cut = first.rfind("/", 0, wildcard.start())

@@ -1,7 +1,6 @@
 """Lists S3 level by level, no deeper and no wider than a glob needs."""
 
 import posixpath
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,8 +8,6 @@ from tokenmill import storage
 from tokenmill.errors import StorageError, TransientError
 from tokenmill.storage import FileInfo, FolderListing, S3Login, urls
 from tokenmill.threads import prefetch_map
-
-WILDCARD = re.compile(r"[*?\[]")
 
 
 class Unlisted(NamedTuple):
@@ -27,7 +24,7 @@ class Unlisted(NamedTuple):
 
 def first_wildcard_is_no_name(path: str, login: S3Login) -> bool:
     """Says whether one request proves that a path on S3 is a glob from its first wildcard on."""
-    wildcard = WILDCARD.search(path)
+    wildcard = urls.WILDCARD.search(path)
     if urls.scheme(path) != "s3" or not wildcard:
         return False
     try:
@@ -55,7 +52,7 @@ def walk_glob(
         return f"{root}/{folder}".removesuffix("/")
 
     for part in parts:
-        start = WILDCARD.split(part)[0]
+        start = urls.WILDCARD.split(part)[0]
         if start:
             narrowed.update(map(url_of, level))
 

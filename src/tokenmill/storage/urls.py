@@ -4,6 +4,7 @@ import os
 import re
 from urllib.parse import urljoin
 
+WILDCARD = re.compile(r"[*?\[]")
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]+)(?:://|::(?=.*://))")
 
 Location = str | os.PathLike[str]
