@@ -57,14 +57,14 @@ def train_tokenizers(corpus: str, pattern: str) -> dict[str, Any]:
     from tokenizers import Regex, Tokenizer, decoders, models, trainers
     from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
-    from tokenmill.tokenizer.bytelevel import GPT4_PATTERN
+    from tokenmill.tokenizer import patterns
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False, use_regex=pattern == "gpt2")
     if pattern == "gpt4":
         tokenizer.pre_tokenizer = Sequence(
-            [Split(Regex(GPT4_PATTERN), "isolated"), tokenizer.pre_tokenizer]
+            [Split(Regex(patterns.GPT4), "isolated"), tokenizer.pre_tokenizer]
         )
     options = {"special_tokens": [SPECIAL], "initial_alphabet": list(LETTERS.values())}
     trainer = trainers.BpeTrainer(

@@ -6,6 +6,7 @@ import json
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 import tokenizers
 
@@ -14,8 +15,7 @@ from support.building import build
 from support.corpora import jsonl, texts, write
 from tokenmill import InputError, StorageError, UsageError
 from tokenmill.documents.texts import texts_of
-from tokenmill.tokenizer import engines
-from tokenmill.tokenizer.bytelevel import GPT4_PATTERN
+from tokenmill.tokenizer import engines, patterns
 
 AWKWARD = [
     "  two  spaces\n\n\tand a tab ",
@@ -254,7 +254,7 @@ def test_the_fallback_has_a_lower_limit(store, data, monkeypatch):
 
 @pytest.mark.parametrize("normalizer", ["none", "nfc", "nfkc"])
 @pytest.mark.parametrize(
-    "pattern", ["gpt2", "gpt4", GPT4_PATTERN.replace("{1,3}", "")], ids=["gpt2", "gpt4", "qwen"]
+    "pattern", ["gpt2", "gpt4", patterns.GPT4.replace("{1,3}", "")], ids=["gpt2", "gpt4", "qwen"]
 )
 def test_the_fast_engine_gives_the_ids_of_tokenizers(pattern, normalizer):
     tokenizer = tokenmill.train_tokenizer(
@@ -270,12 +270,14 @@ def test_the_fast_engine_gives_the_ids_of_tokenizers(pattern, normalizer):
     )
 
 
-def test_the_fast_engine_is_renewed(small_tokenizer):
+def test_the_fast_engine_is_renewed_only_when_memory_has_grown(small_tokenizer, monkeypatch):
     file = tokenmill.load_tokenizer(small_tokenizer["load"]).file
+    monkeypatch.setattr(engines, "_LEAST_SECONDS_OF_USE", -1)
     first = engines.engine(file)
     assert engines.engine(file) is first
-    first.seconds_used = 60
+    grown = np.ones(400 << 20, np.uint8)
     assert engines.engine(file) is not first
+    del grown
 
 
 @pytest.mark.parametrize(
@@ -287,7 +289,7 @@ def test_the_fast_engine_is_renewed(small_tokenizer):
             "HuggingFaceTB/SmolLM2-135M",
             False,
             {"unk": 0, "bos": 0, "eos": 0},
-            "lacks some bytes",
+            None,
             {"lost_bytes"},
         ),
         (

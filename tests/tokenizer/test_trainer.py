@@ -14,11 +14,10 @@ from support.corpora import jsonl, texts, write
 from tokenmill.documents.texts import buffers, texts_of
 from tokenmill.kernels import read_only
 from tokenmill.recipe import TokenizerSettings
-from tokenmill.tokenizer import training
+from tokenmill.tokenizer import patterns, training
 from tokenmill.tokenizer.bpe.count import WordCounts, sum_counts
 from tokenmill.tokenizer.bpe.merge import learn_merges
 from tokenmill.tokenizer.bpe.split import character_classes, word_bounds
-from tokenmill.tokenizer.bytelevel import GPT4_PATTERN
 
 TRICKY = [*"ab sStTdlLrRevm'1٣½\n\r\t.!\xa0\u3000\x85\x1céſK東🙂\u0301", "'ll", "'RE", "  "]
 
@@ -39,7 +38,7 @@ def their_words(text, pattern):
                 add_prefix_space=False
             ).pre_tokenize_str(text)
         ]
-    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(GPT4_PATTERN), "isolated")
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(patterns.GPT4), "isolated")
     return [len(word.encode()) for word, _ in split.pre_tokenize_str(text)]
 
 

@@ -4,7 +4,7 @@ import array
 import codecs
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -56,6 +56,17 @@ def filter_texts(texts: Texts, wanted: NDArray[np.bool_]) -> Texts:
     if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
         return texts[rows[0] : rows[-1] + 1]
     return texts.filter(pa.Array.from_buffers(pa.bool_(), len(wanted), [None, _bitmap(wanted)]))
+
+
+def with_replaced(texts: Texts, documents: Mapping[int, bytes]) -> Texts:
+    """Puts other documents in the place of some rows."""
+    if not documents:
+        return texts
+    parts, start = [], 0
+    for row in sorted(documents):
+        parts += [texts[start:row], texts_of([documents[row]])]
+        start = row + 1
+    return pa.concat_arrays([*parts, texts[start:]])
 
 
 def with_nulls(texts: Texts, rows: Sequence[int]) -> Texts:

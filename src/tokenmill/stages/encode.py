@@ -25,6 +25,7 @@ from tokenmill.store.store import Blob, Store, in_dataset
 from tokenmill.threads import prefetch_map
 from tokenmill.tokenizer import engines
 from tokenmill.tokenizer.model import Tokenizer, dedicated_unk_id, reserved_id_cause, reserved_ids
+from tokenmill.tokenizer.preparing import lost_bytes
 from tokenmill.tokenizer.spec import spec_of
 
 
@@ -158,7 +159,7 @@ class ShardEncoder:
                     ids, lengths = ids[np.repeat(kept, lengths)], lengths[kept]
                 if self._unk is not None:
                     self.counted["unknown_tokens"] += int(np.count_nonzero(ids == self._unk))
-                self.counted["lost_bytes"] += engines.lost_bytes(spec_of(file), batch)
+                self.counted["lost_bytes"] += lost_bytes(spec_of(file), batch)
                 self.text_bytes += int(sizes[kept].sum())
                 yield self._frame(ids, lengths)
             self._documents_seen += len(batch)

@@ -1,4 +1,4 @@
-"""Holds the alphabet that byte-level BPE tokenizers share, and their patterns for words."""
+"""Holds the alphabet that byte-level BPE tokenizers share."""
 
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
@@ -8,11 +8,8 @@ LETTERS = {byte: chr(byte) for byte in _VISIBLE}
 LETTERS |= {byte: chr(0x100 + number) for number, byte in enumerate(_HIDDEN)}
 _BYTES = {letter: byte for byte, letter in LETTERS.items()}
 
-GPT4_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-QWEN_PATTERN = GPT4_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
+# No other byte occurs in UTF-8, so a vocabulary that lacks those, as Pythia's does, loses nothing.
+BYTES_OF_UTF8 = (*range(0xC0), *range(0xC2, 0xF5))
 
 
 def token_bytes(token: str) -> bytes | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.display import quoted
 from tokenmill.errors import InputError
-from tokenmill.tokenizer.bytelevel import QWEN_PATTERN
+from tokenmill.tokenizer import patterns
 from tokenmill.tokenizer.files import CONFIG, FILE
 from tokenmill.tokenizer.model_types import CLASSLESS_TYPES, DEFAULT_CLASSES, FORCED_CLASSES
 from tokenmill.tokenizer.side_files import SideFiles
@@ -23,7 +23,7 @@ _REMEDY = (
     "tokenizer with AutoTokenizer's save_pretrained, and load that folder with the same setting."
 )
 _CLASSLESS_NAMES = ("", "PreTrained", "TokenizersBackend", "PythonBackend", "Bloom")
-_QWEN3_5_PATTERN = QWEN_PATTERN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(
+_QWEN3_5_PATTERN = patterns.QWEN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(
     r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
 )
 _NFC = {"type": "NFC"}
@@ -107,7 +107,7 @@ def _known_class(name: str, side: SideFiles, spec: TokenizerSpec | None) -> Toke
             named = _named(bos=end, eos=end, unk=end, pad="<|padding|>")
             return TokenizerClass(full_name, _BPE, [_NFC], [byte_level], named)
         case "Qwen2" | "Qwen3_5":
-            pattern = {"Regex": QWEN_PATTERN if name == "Qwen2" else _QWEN3_5_PATTERN}
+            pattern = {"Regex": patterns.QWEN if name == "Qwen2" else _QWEN3_5_PATTERN}
             split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
             splitters = [split, byte_level | {"use_regex": False}]
             named = _named(eos=end, unk=end, pad=end)

@@ -7,27 +7,28 @@ whether ordinary text could encode to a special token, so that the ids must be s
 
 import functools
 import itertools
+import re
 import threading
 import time
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
-from tokenmill.documents.texts import Texts, batches, buffers, texts_of
-from tokenmill.tokenizer.bytelevel import GPT4_PATTERN, LETTERS, QWEN_PATTERN
+from tokenmill.documents.texts import Texts, batches, buffers, texts_of, with_replaced
 from tokenmill.tokenizer.disputed import cut_between_words, disputed_rows
+from tokenmill.tokenizer.fast_path import NoFastPath, fast_path
+from tokenmill.tokenizer.preparing import lacking_byte_counts, normalization_changes, normalized
 from tokenmill.tokenizer.spec import TokenizerSpec, spec_of
 
-# gigatoken's word cache has no bound. It grows by at most 130 MB for each second of work.
-_RENEW_AFTER_SECONDS = 2.0
-PROVEN_PATTERNS = (GPT4_PATTERN, QWEN_PATTERN)
+_MOST_GROWTH = 256 << 20
+_LEAST_SECONDS_OF_USE = 2.0  # In less time than this, the cache cannot have grown by that much.
 _PROBE = "It's 12345, WE'LL see:\r\n\n\t  naïve 東京 🙂 (x_y)  \n    z   "
 _this_thread = threading.local()
+_deciding = threading.Lock()
 
 
 class EncodedBatch(NamedTuple):
@@ -38,6 +39,18 @@ class EncodedBatch(NamedTuple):
 
     def by_document(self) -> list[NDArray[np.uint32]]:
         return [self.ids[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
+
+    def with_inserted(self, documents: Mapping[int, NDArray[np.uint32]]) -> "EncodedBatch":
+        """Gives some of its empty documents their ids."""
+        if not documents:
+            return self
+        rows, lengths = sorted(documents), np.diff(self.offsets, prepend=0)
+        first, *between = np.split(self.ids, self.offsets[rows])
+        parts = [first]
+        for row, following in zip(rows, between, strict=True):
+            parts += [documents[row], following]
+            lengths[row + 1] = len(documents[row])
+        return EncodedBatch(np.concatenate(parts), np.cumsum(lengths))
 
 
 class UncuttableDocument(Exception):
@@ -65,7 +78,8 @@ class ReferenceEngine:
 class GigatokenEngine:
     """Encodes with gigatoken, which reads Arrow's buffers in place.
 
-    The text around a character that the two engines split differently goes to the reference.
+    The reference gets the text around a character that the two engines treat differently, and any
+    document in which normalizing makes or breaks an added token.
     """
 
     batch_bytes = 4 << 20
@@ -74,44 +88,80 @@ class GigatokenEngine:
     def __init__(self, spec: TokenizerSpec) -> None:
         import gigatoken
 
-        self._spec = spec
-        file, self.may_yield_special = _for_gigatoken(spec)
+        self._spec, self._reference = spec, ReferenceEngine(spec)
+        file, self.may_yield_special, self._digit_cuts = fast_path(spec)
         self._encoder = gigatoken.Tokenizer.from_json(file)
-        self.seconds_used = 0.0
+        self._seconds_used, self._memory_at_start = 0.0, _resident_bytes()
+
+    def is_worn_out(self) -> bool:
+        """Says whether a new engine should replace it, since its cache of words has no bound.
+
+        gigatoken does not tell the cache's size, so the growth of the process stands for it.
+        """
+        is_old_enough = self._seconds_used > _LEAST_SECONDS_OF_USE
+        return is_old_enough and _resident_bytes() - self._memory_at_start > _MOST_GROWTH
 
     def encode(self, texts: Texts, parallel: bool) -> EncodedBatch:
-        if self._spec.normalizers:
-            texts = normalized(self._spec, texts)
-        if not len(rows := disputed_rows(texts)):
+        if not self._spec.byte_level:  # Its words end at spaces, on which the engines agree.
             return self.encode_unchecked(texts, parallel)
-        added = [token["content"].encode() for token in self._spec.plain_added]
-        documents = [[text] for text in texts.to_pylist()]
-        for row in rows:
-            documents[row] = list(cut_between_words(documents[row][0], added))
-        ids = self._encode_pieces(list(itertools.chain.from_iterable(documents)), parallel)
-        offsets = np.cumsum([0, *map(len, ids)], dtype=np.int64)
-        return EncodedBatch(np.concatenate(ids), offsets[np.cumsum([0, *map(len, documents)])])
+        changes = normalization_changes(self._spec, texts) if self._spec.normalizers else {}
+        redone = {}
+        for row, normal in changes.items():
+            if self._moves_added_token(text := texts[row].as_py(), normal):
+                redone[row] = self._by_reference([text])[0]
+        texts = with_replaced(texts, changes)
+        for row in self._disputed_rows(texts):
+            if row not in redone:
+                redone[row] = self._encode_in_pieces(texts[row].as_py(), parallel)
+        others = with_replaced(texts, dict.fromkeys(redone, b""))
+        return self.encode_unchecked(others, parallel).with_inserted(redone)
 
-    def _encode_pieces(self, pieces: Sequence[bytes], parallel: bool) -> list[NDArray[np.uint32]]:
-        """Returns each piece's ids, from the reference if it has a disputed character."""
-        reference, texts = ReferenceEngine(self._spec), texts_of(pieces)
-        rows = disputed_rows(texts).tolist()
-        if max(len(pieces[row]) for row in rows) > reference.document_limit:
+    def _moves_added_token(self, text: bytes, normal: bytes) -> bool:
+        """Says whether the added tokens that are not normalized lie elsewhere in `normal`."""
+        if (tokens := _raw_added_tokens(self._spec)) is None:
+            return False
+        before, after = tokens.split(text), tokens.split(normal)
+        if len(before) == len(after) == 1:
+            return False
+        return normalized(self._spec, texts_of(before)).to_pylist() != after
+
+    def _disputed_rows(self, texts: Texts) -> list[int]:
+        lacking = np.flatnonzero(lacking_byte_counts(self._spec, texts))
+        return sorted({*disputed_rows(texts).tolist(), *lacking.tolist()})
+
+    def _encode_in_pieces(self, document: bytes, parallel: bool) -> NDArray[np.uint32]:
+        added = [token["content"].encode() for token in self._spec.plain_added]
+        pieces = list(cut_between_words(document, added))
+        rows = self._disputed_rows(texts := texts_of(pieces))
+        redone = dict(zip(rows, self._by_reference([pieces[row] for row in rows]), strict=True))
+        others = with_replaced(texts, dict.fromkeys(rows, b""))
+        return self.encode_unchecked(others, parallel).with_inserted(redone).ids
+
+    def _by_reference(self, pieces: Sequence[bytes]) -> list[NDArray[np.uint32]]:
+        if max(map(len, pieces)) > self._reference.document_limit:
             raise UncuttableDocument
-        ids = self.encode_unchecked(texts, parallel).by_document()
-        parts = batches(texts_of([pieces[row] for row in rows]), reference.batch_bytes)
-        right = (
-            found for part in parts for found in reference.encode(part, parallel).by_document()
-        )
-        for row, found in zip(rows, right, strict=True):
-            ids[row] = found
-        return ids
+        parts = batches(texts_of(pieces), self._reference.batch_bytes)
+        return [ids for part in parts for ids in self._reference.encode(part, False).by_document()]
 
     def encode_unchecked(self, texts: Texts, parallel: bool) -> EncodedBatch:
         """Returns gigatoken's own ids for normalized text, whatever characters that has."""
+        data, offsets = buffers(texts)
+        if not self._digit_cuts:
+            return self._encode_between(data, offsets, parallel)
+        from tokenmill.kernels import read_only  # This loads Numba, which few tokenizers need.
+        from tokenmill.tokenizer.bpe.split import character_classes
+        from tokenmill.tokenizer.scanning import cut_at_digits
+
+        classes = character_classes()
+        cuts, firsts = cut_at_digits(read_only(data), offsets, classes, *self._digit_cuts)
+        pieces = self._encode_between(data, cuts, parallel)
+        return EncodedBatch(pieces.ids, pieces.offsets[firsts])
+
+    def _encode_between(
+        self, data: NDArray[np.uint8], offsets: NDArray[np.int64], parallel: bool
+    ) -> EncodedBatch:
         import awkward as ak
 
-        data, offsets = buffers(texts)
         strings = ak.contents.ListOffsetArray(
             ak.index.Index64(offsets),
             ak.contents.NumpyArray(data, parameters={"__array__": "byte"}),
@@ -119,16 +169,31 @@ class GigatokenEngine:
         )
         started = time.monotonic()
         layout = self._encoder.encode_batch(ak.Array(strings), parallel=parallel).layout
-        self.seconds_used += time.monotonic() - started
+        self._seconds_used += time.monotonic() - started
         return EncodedBatch(np.asarray(layout.content.data), np.asarray(layout.offsets, np.int64))
+
+
+def _resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+@functools.lru_cache(maxsize=4)
+def _raw_added_tokens(spec: TokenizerSpec) -> re.Pattern[bytes] | None:
+    """Returns a pattern for the added tokens that `tokenizers` finds before it normalizes."""
+    tokens = [token["content"].encode() for token in spec.plain_added if not token["normalized"]]
+    longest_first = map(re.escape, sorted(tokens, key=len, reverse=True))
+    return re.compile(b"(%s)" % b"|".join(longest_first)) if tokens else None
 
 
 def engine(file: bytes) -> GigatokenEngine | ReferenceEngine:
     """Returns this thread's engine for a tokenizer.json. Call it for each batch, to renew it."""
     if fallback_reason(file):
         return ReferenceEngine(spec_of(file))
-    is_cached = getattr(_this_thread, "file", None) == file
-    if not is_cached or _this_thread.engine.seconds_used > _RENEW_AFTER_SECONDS:
+    return _gigatoken_engine(file)
+
+
+def _gigatoken_engine(file: bytes) -> GigatokenEngine:
+    if getattr(_this_thread, "file", None) != file or _this_thread.engine.is_worn_out():
         _this_thread.file = _this_thread.engine = None  # This frees the old one's memory first.
         _this_thread.engine, _this_thread.file = GigatokenEngine(spec_of(file)), file
     cached: GigatokenEngine = _this_thread.engine
@@ -140,100 +205,28 @@ def engine_versions() -> dict[str, str]:
     return {name: version(name) for name in ("gigatoken", "tokenizers")}
 
 
-@functools.lru_cache(maxsize=4)
 def fallback_reason(file: bytes) -> str | None:
     """Returns why gigatoken cannot encode for a tokenizer.json, or None if it can.
 
-    The reason completes a sentence that ends in "because". gigatoken accepts more tokenizers than
-    it gets right, so only the kinds that are known to agree are let through.
+    The reason completes a sentence that ends in "because".
     """
+    with _deciding:  # Threads that start together would each do the work.
+        return _fallback_reason(file)
+
+
+@functools.lru_cache(maxsize=4)
+def _fallback_reason(file: bytes) -> str | None:
     spec = spec_of(file)
-    if spec.model["type"] != "BPE":
-        return f"it is a {spec.model['type']} model"
-    if len(spec.lacking_bytes):
-        return "its vocabulary lacks some bytes"
-    if not (spec.lossless and _is_proven_split(spec.splitters)):
-        return "of its normalizer or pre-tokenizer"
-    if any(_may_overlap_special(token, spec) for token in spec.plain_added):
-        return "of its added tokens"
     added = [token["content"] for token in spec.plain_added]
-    probe = texts_of([" ".join([_PROBE, *spec.special, *added]).encode()])
+    lacking = bytes(spec.lacking_bytes.tolist())
+    words = [word.encode() for word in (*_PROBE, *spec.special, *added)]
+    probe = texts_of([b"".join(word for word in words if word.translate(None, lacking) == word)])
     try:
-        encoded = GigatokenEngine(spec).encode(probe, parallel=False)
+        encoded = _gigatoken_engine(file).encode(probe, parallel=False)
+    except NoFastPath as reason:
+        return str(reason)
     except (RuntimeError, ValueError):
         return "gigatoken does not support it"
     if not np.array_equal(encoded.ids, ReferenceEngine(spec).encode(probe, parallel=False).ids):
         return "gigatoken gives it other ids"
     return None
-
-
-def _is_proven_split(splitters: list[dict[str, Any]]) -> bool:
-    """Says whether a pre-tokenizer is that of GPT-2, GPT-4 or Qwen, on which the engines agree."""
-    match splitters:
-        case [{"type": "ByteLevel", "use_regex": True}]:
-            return True
-        case [
-            {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False},
-            {"type": "ByteLevel", "use_regex": False},
-        ]:
-            return regex in PROVEN_PATTERNS
-    return False
-
-
-def _may_overlap_special(token: dict[str, Any], spec: TokenizerSpec) -> bool:
-    """Says whether an added token could match differently once the special ones are taken out."""
-    text = token["content"]
-    tails = (special[at:] for special in spec.special for at in range(len(special)))
-    return token["single_word"] or any(t.startswith(text) or text.startswith(t) for t in tails)
-
-
-@functools.lru_cache(maxsize=4)
-def _for_gigatoken(spec: TokenizerSpec) -> tuple[str, bool]:
-    """Returns the tokenizer.json to give gigatoken, and whether it can yield a special id.
-
-    The special tokens are left out, so that their spellings are ordinary text. The normalizer is
-    left out because gigatoken's NFC differs from that of `tokenizers`.
-    """
-    changes = {"added_tokens": spec.plain_added, "normalizer": None, "post_processor": None}
-    return msgspec.json.encode(spec.json | changes).decode(), _can_spell_special(spec)
-
-
-def _can_spell_special(spec: TokenizerSpec) -> bool:
-    """Says whether the BPE model can reach a special token from ordinary text."""
-    if spec.model["ignore_merges"]:
-        return not spec.special.keys().isdisjoint(spec.model["vocab"])
-    spelled = itertools.chain(LETTERS.values(), map("".join, spec.model["merges"]))
-    return not spec.special.keys().isdisjoint(spelled)
-
-
-def normalized(spec: TokenizerSpec, texts: Texts) -> Texts:
-    """Applies NFC or NFKC with `tokenizers`. That is slow, so lines that are normal are skipped."""
-    form: Any = spec.normalizers[0]
-
-    def normalize_document(document: bytes) -> bytes:
-        if document.isascii():
-            return document
-        lines = document.decode().split("\n")
-        return "\n".join(
-            line if unicodedata.is_normalized(form, line) else spec.normalize(line)
-            for line in lines
-        ).encode()
-
-    return texts_of([normalize_document(document) for document in texts.to_pylist()])
-
-
-def lost_bytes(spec: TokenizerSpec, texts: Texts) -> int:
-    """Returns how many bytes of these texts the model leaves out, having no token for them."""
-    if not spec.drops_text:
-        return 0
-    if spec.byte_level and not spec.normalizers:
-        return int(np.bincount(buffers(texts)[0], minlength=256)[spec.lacking_bytes].sum())
-    lost = 0
-    splitter = spec.reference.pre_tokenizer
-    for document in texts.to_pylist():
-        text = spec.normalize(document.decode())
-        if splitter:
-            text = "".join(piece for piece, _ in splitter.pre_tokenize_str(text))
-        unknown = "".join(letter for letter in text if letter not in spec.vocabulary)
-        lost += len(unknown if spec.byte_level else unknown.encode())
-    return lost

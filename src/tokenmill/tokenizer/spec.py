@@ -12,10 +12,7 @@ import tokenizers
 
 from tokenmill.errors import InputError
 from tokenmill.format.roles import Role, SpecialTokens
-from tokenmill.tokenizer.bytelevel import LETTERS
-
-# No other byte occurs in UTF-8, so a vocabulary that lacks those, as Pythia's does, loses nothing.
-_BYTES_OF_UTF8 = (*range(0xC0), *range(0xC2, 0xF5))
+from tokenmill.tokenizer.bytelevel import BYTES_OF_UTF8, LETTERS
 
 
 def components(part: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -64,7 +61,7 @@ class TokenizerSpec:
         self.normalizers = [component["type"] for component in components(self.json["normalizer"])]
         self.splitters = components(self.json["pre_tokenizer"])
         self.byte_level = any(component["type"] == "ByteLevel" for component in self.splitters)
-        lacking = [byte for byte in _BYTES_OF_UTF8 if LETTERS[byte] not in self.vocabulary]
+        lacking = [byte for byte in BYTES_OF_UTF8 if LETTERS[byte] not in self.vocabulary]
         self.lacking_bytes = np.array(lacking if self.byte_level else [], np.int64)
 
     @property

@@ -15,10 +15,10 @@ from tokenmill import progress
 from tokenmill.documents.texts import Texts, batches, buffers, texts_of
 from tokenmill.recipe import TokenizerSettings, Training
 from tokenmill.recipe.tokenizer import NAMED_PATTERNS
-from tokenmill.tokenizer import long_words
-from tokenmill.tokenizer.bytelevel import GPT4_PATTERN, LETTERS, token_bytes
-from tokenmill.tokenizer.engines import normalized
+from tokenmill.tokenizer import long_words, patterns
+from tokenmill.tokenizer.bytelevel import LETTERS, token_bytes
 from tokenmill.tokenizer.model import Tokenizer
+from tokenmill.tokenizer.preparing import normalized
 from tokenmill.tokenizer.spec import spec_of
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def _assemble(training: Training, model: models.BPE) -> tokenizers.Tokenizer:
     if training.split_pattern == "gpt2":
         built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     else:
-        pattern = GPT4_PATTERN if training.split_pattern == "gpt4" else training.split_pattern
+        pattern = patterns.GPT4 if training.split_pattern == "gpt4" else training.split_pattern
         built.pre_tokenizer = pre_tokenizers.Sequence(
             [
                 pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),

@@ -11,13 +11,14 @@ from tokenmill.kernels import Bytes, Ints, code_point, inline_kernel, kernel, to
 OTHER, LETTER, NUMBER, SPACE = range(4)
 _BLANK, _QUOTE, _LF, _CR = b" '\n\r"
 _D, _E, _L, _M, _R, _S, _T, _V = b"delmrstv"
+_END_OF_LETTERS = 0x40000  # Unicode has no letter, number or space in its later planes.
 _LONG_S = 0x17F  # A regex that ignores case takes this old letter for an s.
 
 
 @functools.cache
 def character_classes() -> Bytes:
     """Returns the class of each code point, according to the regex engine of `tokenizers`."""
-    points = np.concatenate([np.arange(0xD800), np.arange(0xE000, 0x110000)]).astype("<u4")
+    points = np.concatenate([np.arange(0xD800), np.arange(0xE000, _END_OF_LETTERS)]).astype("<u4")
     everything = points.tobytes().decode("utf-32-le")
     classes = np.zeros(0x110000, np.uint8)
     for kind, others in ((LETTER, r"\P{L}+"), (NUMBER, r"\P{N}+"), (SPACE, r"\S+")):
