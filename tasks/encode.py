@@ -1,4 +1,4 @@
-"""The tasks of encode: one for each shard."""
+"""The tasks of encode: one for each shard. A shard is validated while others are encoded."""
 
 from prefect import task
 
@@ -6,19 +6,26 @@ from tokenmill.pipeline.build import Build
 from tokenmill.stages.encode import EncodedShard, EncodeJob, EncodeResult, plan_encoding
 from tokenmill.stages.shard import ShardPlan
 from tokenmill.stages.train import TokenizerRef
+from tokenmill.stages.validate import ValidateJob, plan_validation
 from tokenmill.store.store import Store
-from tokenmill.tasks.states import JOB_OPTIONS, run_job
+from tokenmill.tasks.states import JOB_OPTIONS, run_jobs
+from tokenmill.tasks.validate import validate_shard
 
 
 @task(**JOB_OPTIONS)
-def encode_shard(job: EncodeJob, store: Store) -> EncodeResult:
+def encode_shard(jobs: list[EncodeJob], store: Store) -> list[EncodeResult]:
     """Encodes the documents of one shard, and writes its tokens and its index."""
-    return run_job(job, store)
+    return run_jobs(jobs, store)
+
+
+def _validation_of(job: EncodeJob, result: EncodeResult) -> list[ValidateJob]:
+    return plan_validation([EncodedShard(job, result)])
 
 
 def encode(build: Build, plans: list[ShardPlan], tokenizer: TokenizerRef) -> list[EncodedShard]:
     with build.runner.timed("encode"):
         jobs = plan_encoding(build.recipe, plans, tokenizer, build.runner.workers)
+        build.runner.follow_with("encode", _validation_of, validate_shard)
         results = build.runner.map(jobs, encode_shard)
     if reason := results[0].fallback_reason:
         build.warn(

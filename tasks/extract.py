@@ -1,27 +1,28 @@
-"""The tasks of extract: one for each large file, or for each group of small ones."""
+"""The tasks of extract: one for each group of small files, and one or more for a large file."""
+
+from functools import partial
+from typing import Any
 
 from prefect import task
 
+from tokenmill.jobs.job import Job
 from tokenmill.pipeline.accounts import require_few_bad_records
 from tokenmill.pipeline.build import Build
-from tokenmill.sources.corpus import Corpus, ExtractResult, RawFile, SourceCursor
-from tokenmill.stages.extract import ExtractJob, collect_extracted, plan_extract, reading_warnings
+from tokenmill.sources.corpus import Corpus, RawFile, SourceCursor
+from tokenmill.stages.extract import extract_wave, reading_warnings
 from tokenmill.store.store import Store
-from tokenmill.tasks.states import JOB_OPTIONS, run_job
+from tokenmill.tasks.states import JOB_OPTIONS, run_jobs
 
 
 @task(**JOB_OPTIONS)
-def extract_files(job: ExtractJob, store: Store) -> ExtractResult:
-    """Reads some raw files into blocks of documents."""
-    return run_job(job, store)
+def extract_files(jobs: list[Job[Any]], store: Store) -> list[Any]:
+    """Reads raw files or their parts into blocks of documents, or finds a large file's parts."""
+    return run_jobs(jobs, store)
 
 
 def extract(build: Build, cursors: list[SourceCursor], fetched: list[list[RawFile]]) -> None:
-    """Reads the files that were fetched for each source, and moves its cursor past them."""
     with build.runner.timed("extract"):
-        wave = [plan_extract(build.recipe, *pair) for pair in zip(cursors, fetched, strict=True)]
-        results = build.runner.map([job for source in wave for job in source.jobs], extract_files)
-        collect_extracted(wave, results)
+        extract_wave(build.recipe, cursors, fetched, partial(build.runner.map, task=extract_files))
 
 
 def check_extracted(build: Build, corpus: Corpus) -> None:

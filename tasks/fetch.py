@@ -8,13 +8,13 @@ from tokenmill.pipeline.build import Build
 from tokenmill.sources.corpus import Corpus, RawFile, SourceCursor
 from tokenmill.stages.fetch import FetchJob, FetchResult, list_corpus, plan_fetch
 from tokenmill.store.store import Store
-from tokenmill.tasks.states import JOB_OPTIONS, run_job
+from tokenmill.tasks.states import JOB_OPTIONS, run_jobs
 
 
 @task(**JOB_OPTIONS)
-def fetch_files(job: FetchJob, store: Store) -> FetchResult:
+def fetch_files(jobs: list[FetchJob], store: Store) -> list[FetchResult]:
     """Copies some files of a source into the store."""
-    return run_job(job, store)
+    return run_jobs(jobs, store)
 
 
 def list_sources(build: Build) -> Corpus:

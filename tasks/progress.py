@@ -26,24 +26,20 @@ class ProgressMeter:
         self._lock = threading.Lock()
         self._artifacts: dict[str, Any] = {}  # This has each stage's artifact id.
         self._stage, self._artifact_time = "", 0.0
-        self._left: list[int] = []
         self._done = self._total = 0
 
     @contextmanager
-    def stage(self, stage: str, job_bytes: list[int]) -> Iterator[None]:
+    def stage(self, stage: str, total_bytes: int, jobs: int) -> Iterator[None]:
         self._stage, self._artifact_time = stage, time.monotonic()
-        self._left, self._done, self._total = list(job_bytes), 0, sum(job_bytes)
-        tasks = counted(len(job_bytes), "task")
-        get_run_logger().info("%s: %s, %s", stage, tasks, byte_size(self._total))
+        self._done, self._total = 0, total_bytes
+        get_run_logger().info("%s: %s, %s", stage, counted(jobs, "job"), byte_size(self._total))
         self._show(ended=False)
         yield
         self._show(ended=True)
 
-    def advance(self, job: int, size: int) -> None:
+    def advance(self, size: int) -> None:
         with self._lock:
-            size = min(size, self._left[job])
-            self._left[job] -= size
-            self._done += size
+            self._done = min(self._total, self._done + size)
             self._show(ended=False)
 
     def _show(self, ended: bool) -> None:
@@ -61,3 +57,15 @@ class ProgressMeter:
             self._artifacts[self._stage] = create_in_order(
                 lambda: create_progress_artifact(percent, description=self._stage)
             )
+
+
+class TaskProgress:
+    """Passes one task's progress on to the meter, up to the size that was planned for it."""
+
+    def __init__(self, meter: ProgressMeter, size: int) -> None:
+        self._meter, self._left = meter, size
+
+    def advance(self, size: int) -> None:
+        if size := min(size, self._left):
+            self._left -= size
+            self._meter.advance(size)

@@ -10,13 +10,13 @@ from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.listing import require_unchanged
 from tokenmill.stages.publish import NewVersion, WriteVersionJob, plan_writing
 from tokenmill.store.store import Store
-from tokenmill.tasks.states import JOB_OPTIONS, run_job
+from tokenmill.tasks.states import JOB_OPTIONS, run_jobs
 
 
 @task(**JOB_OPTIONS)
-def write_version(job: WriteVersionJob, store: Store) -> None:
+def write_version(jobs: list[WriteVersionJob], store: Store) -> list[None]:
     """Writes a version's tokenizer, details, report and manifest."""
-    return run_job(job, store)
+    return run_jobs(jobs, store)
 
 
 def publish(

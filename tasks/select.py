@@ -11,13 +11,13 @@ from tokenmill.selectors.selector import Selection
 from tokenmill.sources.corpus import Corpus
 from tokenmill.stages.select import select_documents
 from tokenmill.store.store import Store
-from tokenmill.tasks.states import JOB_OPTIONS, run_job
+from tokenmill.tasks.states import JOB_OPTIONS, run_jobs
 
 
 @task(**JOB_OPTIONS)
-def run_selector(job: Job[Any], store: Store) -> Any:
+def run_selector(jobs: list[Job[Any]], store: Store) -> list[Any]:
     """Runs one job of a selector, such as the holdout or dedup."""
-    return run_job(job, store)
+    return run_jobs(jobs, store)
 
 
 def select(build: Build, corpus: Corpus) -> Selection:

@@ -1,7 +1,7 @@
 """What all tasks and flows share: their options, and the states that errors turn into."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import get_run_logger
@@ -9,7 +9,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.states import Cancelled, Failed
 
-from tokenmill.display import printable
+from tokenmill.display import counted, printable
 from tokenmill.errors import TokenmillError, TransientError
 from tokenmill.jobs.job import Job
 from tokenmill.jobs.receipts import run_and_cache
@@ -38,21 +38,22 @@ def failing_clearly(function: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
-def run_job(job: Job[R], store: Store) -> R:
-    """Runs a job inside its task. Prefect takes a returned state for the task's own."""
+def run_jobs(jobs: Sequence[Job[R]], store: Store) -> list[R]:
+    """Runs a task's job, or its several small ones. Prefect takes a returned state for its own."""
     try:
-        return run_and_cache(job, store)
+        return [run_and_cache(job, store) for job in jobs]
     except RunStopped as error:
-        return cast(R, Cancelled(message=str(error)))
+        return cast(list[R], Cancelled(message=str(error)))
     except TransientError:
         raise  # Prefect retries the task.
     except TokenmillError as error:
-        return cast(R, Failed(message=str(error), data=error))
+        return cast(list[R], Failed(message=str(error), data=error))
 
 
 def _task_run_name(parameters: dict[str, Any]) -> str:
-    job = parameters["job"]
-    return printable(f"{job.stage}: {job.describe()}"[:200])
+    first, *others = parameters["jobs"]
+    name = printable(f"{first.stage}: {first.describe()}"[:200])
+    return f"{name} (and {counted(len(others), 'more job')})" if others else name
 
 
 def _failed_transiently(task: Any, task_run: Any, state: State[Any]) -> bool:

@@ -26,33 +26,33 @@ from tokenmill.stages.train import (
     tokenizer_key,
 )
 from tokenmill.store.store import Blob, Store
-from tokenmill.tasks.states import JOB_OPTIONS, run_job
+from tokenmill.tasks.states import JOB_OPTIONS, run_jobs
 
 R = TypeVar("R")
 
 
 @task(**JOB_OPTIONS)
-def load_tokenizer(job: LoadTokenizerJob, store: Store) -> TokenizerRef:
+def load_tokenizer(jobs: list[LoadTokenizerJob], store: Store) -> list[TokenizerRef]:
     """Loads a tokenizer from a file, a URL, the Hub or another dataset."""
-    return run_job(job, store)
+    return run_jobs(jobs, store)
 
 
 @task(**JOB_OPTIONS)
-def train_on_sample(job: TrainOnSampleJob, store: Store) -> TokenizerRef:
+def train_on_sample(jobs: list[TrainOnSampleJob], store: Store) -> list[TokenizerRef]:
     """Trains a tokenizer on a small sample, or with a split pattern of the user's own."""
-    return run_job(job, store)
+    return run_jobs(jobs, store)
 
 
 @task(**JOB_OPTIONS)
-def count_words(job: CountWordsJob, store: Store) -> Blob:
+def count_words(jobs: list[CountWordsJob], store: Store) -> list[Blob]:
     """Counts the words in one part of a large sample."""
-    return run_job(job, store)
+    return run_jobs(jobs, store)
 
 
 @task(**JOB_OPTIONS)
-def learn_merges(job: LearnMergesJob, store: Store) -> TokenizerRef:
+def learn_merges(jobs: list[LearnMergesJob], store: Store) -> list[TokenizerRef]:
     """Learns a tokenizer's merges from the counted words."""
-    return run_job(job, store)
+    return run_jobs(jobs, store)
 
 
 def train(build: Build, selection: Selection, current: Manifest | None) -> BuildTokenizer:

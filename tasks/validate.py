@@ -6,13 +6,13 @@ from tokenmill.pipeline.build import Build
 from tokenmill.stages.encode import EncodedShard
 from tokenmill.stages.validate import ValidateJob, ValidateResult, plan_validation
 from tokenmill.store.store import Blob, Store
-from tokenmill.tasks.states import JOB_OPTIONS, run_job
+from tokenmill.tasks.states import JOB_OPTIONS, run_jobs
 
 
 @task(**JOB_OPTIONS)
-def validate_shard(job: ValidateJob, store: Store) -> ValidateResult:
+def validate_shard(jobs: list[ValidateJob], store: Store) -> list[ValidateResult]:
     """Reads one shard back from the store, and checks every token of it."""
-    return run_job(job, store)
+    return run_jobs(jobs, store)
 
 
 def validate(build: Build, shards: list[EncodedShard]) -> dict[Blob, ValidateResult]:

@@ -22,10 +22,10 @@ from tokenmill.recipe import Recipe
 from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.listing import Listing
 from tokenmill.stages.encode import plan_encoding
-from tokenmill.stages.extract import collect_extracted, plan_extract
+from tokenmill.stages.extract import extract_wave
 from tokenmill.stages.fetch import SourceFetch, list_corpus, plan_fetch
 from tokenmill.stages.select import select_documents
-from tokenmill.stages.shard import plan_sharding
+from tokenmill.stages.shard import cut_into_shards
 from tokenmill.stages.train import find_published, tokenizer_key
 from tokenmill.store.store import Store
 
@@ -70,9 +70,7 @@ def plan(recipe: Recipe, store: Store, retrain: bool = False, refresh: bool = Fa
             fetches = [found for source in wave for found in _explain_fetch(build, current, source)]
             if fetches:
                 break
-            extractions = [plan_extract(recipe, s.cursor, s.raw_files([])) for s in wave]
-            results = build.runner.map([job for source in extractions for job in source.jobs])
-            collect_extracted(extractions, results)
+            extract_wave(recipe, cursors, [s.raw_files([]) for s in wave], build.runner.map)
         if current and tokenizer.action == "keep" and not fetches:
             counts = _count_encode_jobs(build, corpus, current)
 
@@ -88,8 +86,8 @@ def _count_encode_jobs(build: Build, corpus: Corpus, current: Manifest) -> tuple
     if (found := find_published(build.store, build.recipe.name, current)) is None:
         return None
     selection = select_documents(build.recipe, corpus, build.runner.map)
-    plans = itertools.chain.from_iterable(build.runner.map(plan_sharding(build.recipe, selection)))
-    jobs = plan_encoding(build.recipe, list(plans), found[0], build.runner.workers)
+    plans = cut_into_shards(build.recipe, selection, build.runner.map)
+    jobs = plan_encoding(build.recipe, plans, found[0], build.runner.workers)
     try:
         build.runner.map(jobs)
     except JobsPending as pending:

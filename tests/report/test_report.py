@@ -187,7 +187,7 @@ def test_overlap_that_is_only_counted_is_not_called_a_drop(store, data, tmp_path
 
 
 def test_a_duplicate_names_the_copy_that_was_kept(store, data, monkeypatch):
-    monkeypatch.setattr("tokenmill.selectors.dedup.PARTITION_DOCUMENTS", 4)
+    monkeypatch.setattr("tokenmill.selectors.groups.GROUP_DOCUMENTS", 4)
     some = texts(9)
     write(data, {"a/1.jsonl": jsonl(some[:4]), "a/2.jsonl": jsonl(some[4:8])})
     write(

@@ -41,7 +41,7 @@ def test_without_dedup_copies_are_counted_and_leaks_warned_of(store, copies):
 
 
 def test_dedup_over_many_partitions_and_blocks(store, data, monkeypatch):
-    monkeypatch.setattr("tokenmill.selectors.dedup.PARTITION_DOCUMENTS", 64)
+    monkeypatch.setattr("tokenmill.selectors.groups.GROUP_DOCUMENTS", 64)
     monkeypatch.setattr("tokenmill.store.blocks.BLOCK_DOCUMENTS", 100)
     documents = random.Random(0).choices(texts(1500, words=2), k=3000)
     assert build(store, write(data, {"a.jsonl": jsonl(documents)}), dedup=True).texts() == list(

@@ -25,7 +25,7 @@ from tokenmill.tokenizer.model import Tokenizer, reserved_ids
 from tokenmill.tokenizer.spec import spec_of
 
 _READ_BYTES = 4 << 20
-_COUNT_TOKENS = 1 << 18  # np.bincount widens its input, and this much fits the CPU's cache.
+_TOKENS_WORTH_A_KERNEL = 1 << 20
 
 CHECKS = (
     "Each role has its declared id and spelling",
@@ -134,6 +134,14 @@ def _read_in_pieces(url: str, size: int) -> Iterator[tuple[int, bytes]]:
     )
 
 
+def _count_ids(tokens: NDArray[Any], vocab_size: int) -> NDArray[np.int64]:
+    if len(tokens) < _TOKENS_WORTH_A_KERNEL:
+        return np.bincount(tokens, minlength=vocab_size)
+    from tokenmill.checks.counting import count_ids  # It loads Numba, which takes a while.
+
+    return count_ids(tokens, vocab_size)
+
+
 class _TokenChecker:
     """Checks the framing and the ids of a shard piece by piece, and counts each id in `counts`."""
 
@@ -151,9 +159,7 @@ class _TokenChecker:
         """Checks one piece, whose first token is at the position `first` in the shard."""
         if len(tokens) and tokens.max() >= len(self.counts):
             return self._describe_stray(tokens, first, int(np.argmax(tokens >= len(self.counts))))
-        counts = np.zeros_like(self.counts)
-        for at in range(0, len(tokens), _COUNT_TOKENS):
-            counts += np.bincount(tokens[at : at + _COUNT_TOKENS], minlength=len(counts))
+        counts = _count_ids(tokens, len(self.counts))
         self.counts += counts
         frames = []
         for what, positions, token in self._frame_marks:

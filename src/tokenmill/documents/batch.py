@@ -1,8 +1,8 @@
 """A batch of documents on its way from a reader, through the steps, into a block."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ class FileOrigin(NamedTuple):
     def drop(self, record: int, reason: str, cause: str = "", failed_test: str = "") -> DropRecord:
         unit = self.unit or "line"
         return DropRecord(
-            reason, self.file, self.member, record, unit, cause, failed_test=failed_test
+            reason, self.file, self.member, int(record), unit, cause, failed_test=failed_test
         )
 
 
@@ -50,8 +50,8 @@ class DocumentBatch(Struct, frozen=True, dict=True):
 
     origin: FileOrigin
     texts: Texts  # A reader may give null or invalid text, which `CheckTextStep` drops.
-    records: Sequence[int]  # These are the lines or rows of the documents, from 1.
-    positions: Sequence[int]
+    records: NDArray[np.int64]  # These are the lines or rows of the documents, from 1.
+    positions: NDArray[np.int64]
     fields: Mapping[str, Sequence[Any]] = {}  # Only the fields that steps ask for are here.
     drops: Sequence[tuple[int, DropRecord]] = ()
     notices: Sequence[tuple[int, str]] = ()
@@ -86,7 +86,7 @@ class DocumentBatch(Struct, frozen=True, dict=True):
         causes, failed_tests = causes or {}, failed_tests or {}
         drops = [
             (
-                self.positions[row],
+                int(self.positions[row]),
                 self.origin.drop(
                     self.records[row], reason, causes.get(row, ""), failed_tests.get(row, "")
                 ),
@@ -104,18 +104,22 @@ class DocumentBatch(Struct, frozen=True, dict=True):
             notices=[notice for notice in self.notices if notice[0] <= position],
         )
 
+    def renumbered(self, records_before: int) -> "DocumentBatch":
+        """Returns the batch of a part of a file with the numbers that its records have in all."""
+        drops = [
+            (position, structs.replace(drop, record=drop.record + records_before))
+            for position, drop in self.drops
+        ]
+        return self.replace(records=self.records + records_before, drops=drops)
+
     def drops_in_order(self) -> list[DropRecord]:
         return [drop for _, drop in sorted(self.drops, key=lambda item: item[0])]
 
     def _filter(self, kept: NDArray[np.bool_]) -> "DocumentBatch":
-        flags = kept.tolist()
-
-        def filtered(column: Sequence[Any]) -> list[Any]:
-            return list(itertools.compress(column, flags))
-
+        flags = kept.tolist() if self.fields else []
         return self.replace(
             texts=filter_texts(self.texts, kept),
-            records=filtered(self.records),
-            positions=filtered(self.positions),
-            fields={name: filtered(values) for name, values in self.fields.items()},
+            records=self.records[kept],
+            positions=self.positions[kept],
+            fields={name: list(compress(values, flags)) for name, values in self.fields.items()},
         )

@@ -50,6 +50,14 @@ def batches(texts: Texts, size: int) -> Iterator[Texts]:
         start = stop
 
 
+def is_utf8(texts: Texts) -> bool:
+    try:
+        texts.view(pa.large_string()).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
 def filter_texts(texts: Texts, wanted: NDArray[np.bool_]) -> Texts:
     """Returns the wanted documents. They are copied only if there are gaps between them."""
     rows = np.flatnonzero(wanted)

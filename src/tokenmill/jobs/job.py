@@ -1,7 +1,7 @@
 """A job is one task's work: a frozen record of its inputs, and a `run` method."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
 
 from msgspec import Struct
@@ -16,6 +16,9 @@ R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
 _COST_OF_OPENING = 8 << 10  # A small file takes about as long as this many bytes of a large one.
+_LEAST_JOB_BYTES = 512 << 10
+_MOST_SHARED_BYTES = 128 << 20
+_LEAST_TASKS_FOR_A_WORKER = 6
 
 
 class Job(Struct, Generic[R], frozen=True, dict=True):
@@ -102,3 +105,21 @@ def group_by_content(items: Iterable[tuple[T, Blob]], size: int) -> Iterator[lis
             group, total = [], 0
     if group:
         yield group
+
+
+def share_out(jobs: Sequence[Job[R]], workers: int) -> list[list[Job[R]]]:
+    """Divides jobs among tasks, the largest first. Where small jobs are many, a task gets several.
+
+    A task costs Prefect about as much as some megabytes of text cost a job.
+    """
+    sizes = [max(job.input_bytes(), _LEAST_JOB_BYTES) for job in jobs]
+    limit = min(_MOST_SHARED_BYTES, sum(sizes) // (_LEAST_TASKS_FOR_A_WORKER * workers))
+    tasks: list[list[Job[R]]] = []
+    totals: list[int] = []
+    for job, size in zip(jobs, sizes, strict=True):
+        if not tasks or totals[-1] + size > limit:
+            tasks.append([])
+            totals.append(0)
+        tasks[-1].append(job)
+        totals[-1] += size
+    return [tasks[number] for number in sorted(range(len(tasks)), key=lambda n: -totals[n])]

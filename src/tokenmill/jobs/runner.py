@@ -16,6 +16,7 @@ R = TypeVar("R")
 
 # This is the Prefect task that runs one kind of job. A runner without Prefect has no use for it.
 JobTask = Callable[[Any, Store], Any]
+Jobs = Sequence[Job[Any]]
 
 
 class MapJobs(Protocol):
@@ -48,8 +49,8 @@ class Runner:
     ) -> list[R]:
         """Returns the results of one stage's jobs, in order. Those in `rerun` are never reused."""
         # Identical files or shards give identical jobs, which run once.
-        by_name = {_name(job): job for job in jobs}
-        not_reusable = {_name(job) for job in rerun}
+        by_name = {name_of(job): job for job in jobs}
+        not_reusable = {name_of(job) for job in rerun}
         results = self._cached_results(
             [job for name, job in by_name.items() if job.cached and name not in not_reusable]
         )
@@ -57,16 +58,23 @@ class Runner:
             self.statistics[by_name[name].stage].reused.add(name)
         if pending := [job for name, job in by_name.items() if name not in results]:
             for job, result in zip(pending, self.execute(pending, task), strict=True):
-                results[_name(job)] = result
-                self.statistics[job.stage].ran.add(_name(job))
+                results[name_of(job)] = result
+                self.statistics[job.stage].ran.add(name_of(job))
                 self._damaged.difference_update(blob.path for blob in blobs_in(result))
         self.roots.update(job.receipt for job in jobs if job.cached)
         self.roots.update(blob.path for blob in blobs_in(results))
-        return [results[_name(job)] for job in jobs]
+        return [results[name_of(job)] for job in jobs]
 
     def execute(self, jobs: Sequence[Job[R]], task: JobTask | None) -> list[R]:
         """Runs jobs that could not be reused, and returns their results in order."""
         return [run_and_cache(job, self.store) for job in jobs]
+
+    def follow_with(self, stage: str, plan: Callable[[Any, Any], Jobs], task: JobTask) -> None:
+        """Lets later jobs start early: `plan` gives them from a job of `stage` and its result.
+
+        The caller must still map them in their turn. A runner that runs one job at a time has no
+        use for this.
+        """
 
     def _cached_results(self, jobs: Sequence[Job[R]]) -> dict[str, R]:
         """Returns, by receipt, the results whose blobs are all still in the store."""
@@ -95,7 +103,7 @@ class Runner:
         self.roots.update(paths)
 
     def has_run(self, job: Job[Any]) -> bool:
-        return _name(job) in self.statistics[job.stage].ran
+        return name_of(job) in self.statistics[job.stage].ran
 
     def restart(self) -> None:
         """Begins another pass over the stages, which may lead to another version."""
@@ -121,7 +129,7 @@ class Runner:
         }
 
 
-def _name(job: Job[Any]) -> str:
+def name_of(job: Job[Any]) -> str:
     return job.receipt if job.cached else job.describe()
 
 

@@ -5,17 +5,21 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
 from typing import Any, BinaryIO, NamedTuple
 
 from tokenmill.readers.compression import compression_of, decompressed
 from tokenmill.readers.errors import UnreadableFile, damaged_file
 from tokenmill.readers.stream import CHUNK_BYTES, ByteStream, chunks_of
+from tokenmill.threads import read_ahead
 
 MAX_LAYERS = 6
 # A file may expand to FREE_EXPANSION bytes plus MAX_EXPANSION times its size.
 MAX_EXPANSION = 1000
 FREE_EXPANSION = 512 << 20
 
+_WORTH_A_THREAD = 1 << 20
+_CHUNKS_AHEAD = 8
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
 
 
@@ -41,7 +45,7 @@ class Unpacker:
         unpack_members: bool = True,
     ) -> None:
         """`choose` leaves out the members of an archive that are not data."""
-        self._limit = FREE_EXPANSION + MAX_EXPANSION * size
+        self._size, self._limit = size, FREE_EXPANSION + MAX_EXPANSION * size
         self._expanded = [0] * (MAX_LAYERS + 1)  # Each layer has its own count of bytes.
         self._choose, self._unpack_members = choose, unpack_members
 
@@ -54,9 +58,12 @@ class Unpacker:
         if member and not self._unpack_members:
             yield UnpackedFile(member, stream)
         elif compression := compression_of(head):
-            inner = self._limited(decompressed(stream, compression), layer)
-            yield from self.unpack(inner, member, layer + 1)
-        elif _is_tar(head) or head.startswith((b"PK\3\4", b"PK\5\6")):
+            chunks: Iterable[bytes] = decompressed(stream, compression)
+            with ExitStack() as stack:
+                if layer == 0 and self._size > _WORTH_A_THREAD:
+                    chunks = stack.enter_context(closing(read_ahead(chunks, _CHUNKS_AHEAD)))
+                yield from self.unpack(self._limited(chunks, layer), member, layer + 1)
+        elif is_packed(head):
             members = _tar_members(stream) if _is_tar(head) else self._zip_members(stream, layer)
             for name, chunks in self._choose(members):
                 path = f"{member}/{name}" if member else name
@@ -104,6 +111,11 @@ def _zip_content(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Iterator[by
         raise damaged_file("zip", error) from None
     except RuntimeError as error:  # The member is encrypted, or has an unknown compression.
         raise UnreadableFile(f"this zip file cannot be read ({error}). Unpack it first.") from None
+
+
+def is_packed(head: bytes) -> bool:
+    """Says whether a file's first 512 bytes show it to be compressed, or an archive."""
+    return bool(compression_of(head)) or _is_tar(head) or head.startswith((b"PK\3\4", b"PK\5\6"))
 
 
 def _is_tar(head: bytes) -> bool:

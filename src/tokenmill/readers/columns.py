@@ -78,7 +78,7 @@ def document_batches(
     for table in tables:
         for text, *others in _slices([_column(table, path) for path in paths]):
             texts = _texts(text, spec)
-            rows = range(count + 1, count + len(texts) + 1)
+            rows = np.arange(count + 1, count + len(texts) + 1)
             fields = dict(zip(spec.fields, map(_values, others), strict=True))
             yield DocumentBatch(origin, texts, rows, rows, fields)
             count += len(texts)

@@ -4,9 +4,10 @@ import bz2
 import lzma
 import re
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+from isal import igzip_lib
 
 from tokenmill.readers.errors import damaged_file
 from tokenmill.readers.stream import CHUNK_BYTES
@@ -24,22 +25,8 @@ _SIGNATURES = {
 }
 
 
-class _GzipDecompressor:
-    """Gives zlib's decompressor the interface that the other three share."""
-
-    def __init__(self) -> None:
-        self._inner = zlib.decompressobj(31)
-        self.eof, self.needs_input, self.unused_data = False, True, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        out = self._inner.decompress(self._inner.unconsumed_tail + data, max_length)
-        self.eof, self.unused_data = self._inner.eof, self._inner.unused_data
-        self.needs_input = not self._inner.unconsumed_tail and len(out) < max_length
-        return out
-
-
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "gzip": _GzipDecompressor,
+    "gzip": lambda: igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP),
     # `zstd --long=31` needs a larger window than the default allows.
     "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
     "bz2": bz2.BZ2Decompressor,
@@ -62,7 +49,7 @@ def decompressed(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
                 member = _DECOMPRESSORS[kind]()
             try:
                 out, data = member.decompress(data, CHUNK_BYTES), b""
-            except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            except (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError) as error:
                 raise damaged_file(kind, error) from None
             if member.eof:
                 data, member = member.unused_data, None

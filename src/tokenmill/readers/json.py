@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tokenmill.display import quoted
-from tokenmill.documents.batch import TOO_LARGE
+from tokenmill.documents.batch import TOO_LARGE, DocumentBatch, FileOrigin
+from tokenmill.documents.texts import is_utf8, texts_of
 from tokenmill.readers.json_values import (
     SURROGATE,
     BadJson,
@@ -13,10 +16,13 @@ from tokenmill.readers.json_values import (
     parse_sequence,
     parse_wrapped,
 )
+from tokenmill.readers.parts import FilePart, split_after
 from tokenmill.readers.reader import FieldSample, Record, RecordReader
 from tokenmill.readers.spec import ReadSpec
-from tokenmill.readers.stream import ByteStream
+from tokenmill.readers.stream import ByteStream, whole_lines
+from tokenmill.store.chunks import ChunkedFile
 
+_WORTH_A_KERNEL = 512 << 10
 _SAMPLED_RECORDS = 100
 _DEEPEST_LISTED_FIELD = 4
 _ABSENT = object()
@@ -34,6 +40,31 @@ class JsonReader(RecordReader):
 
     def unit(self, spec: ReadSpec) -> str:
         return "line" if spec.json_lines and not spec.records else "record"
+
+    def split(self, file: ChunkedFile, spec: ReadSpec, size: int) -> list[FilePart]:
+        return split_after(file, rb"\n", size) if _has_plain_lines(spec) else []
+
+    def read(
+        self, stream: ByteStream, spec: ReadSpec, origin: FileOrigin
+    ) -> Iterator[DocumentBatch]:
+        is_simple = _has_plain_lines(spec) and not (spec.fields or spec.settings.encoding)
+        if not is_simple or len(stream.peek(_WORTH_A_KERNEL)) < _WORTH_A_KERNEL:
+            yield from super().read(stream, spec, origin)
+            return
+        from tokenmill.readers.json_scan import scan_lines  # It loads Numba, which takes a while.
+
+        lines_before = 0
+        for lines in whole_lines(stream):
+            count = int(np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n")))
+            found = is_utf8(texts_of([lines])) and scan_lines(lines, count, spec.text_field)
+            if found:
+                yield DocumentBatch(origin, found[0], found[1] + lines_before, found[1])
+            else:
+                batches = super().read(ByteStream([lines]), spec, origin)
+                yield from (batch.renumbered(lines_before) for batch in batches)
+            lines_before += count
+        # What is left is the last line if it has no end, or all from a line that is too long.
+        yield from (batch.renumbered(lines_before) for batch in super().read(stream, spec, origin))
 
     def sample_fields(self, stream: ByteStream, spec: ReadSpec) -> FieldSample | None:
         is_array = stream.peek(1024).lstrip().startswith(b"[")
@@ -75,6 +106,10 @@ class JsonReader(RecordReader):
             else:
                 cause = f"the record is {_type_name(value)}, not an object. Mend it."
                 yield Record.bad(number, cause)
+
+
+def _has_plain_lines(spec: ReadSpec) -> bool:
+    return spec.json_lines and not spec.records and spec.line_end == b"\n"
 
 
 def sample_of(records: list[dict[str, Any]], is_one_object: bool = False) -> FieldSample:

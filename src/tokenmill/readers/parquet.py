@@ -1,16 +1,20 @@
 """Reads Parquet, and only the columns that are needed."""
 
+import itertools
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tokenmill.documents.batch import DocumentBatch, FileOrigin
 from tokenmill.readers import columns
 from tokenmill.readers.errors import damaged_file
+from tokenmill.readers.parts import FilePart
 from tokenmill.readers.reader import BATCH_RECORDS, FieldSample, Reader
 from tokenmill.readers.spec import ReadSpec
 from tokenmill.readers.stream import CHUNK_BYTES, ByteStream
+from tokenmill.store.chunks import ChunkedFile
 
 _MOST_ROWS_IN_A_READ = 128  # This bounds what long texts cost when they follow short ones.
 
@@ -36,16 +40,35 @@ class ParquetReader(Reader):
             file = _open(stream)
             return columns.sample_of(file.schema_arrow, first_rows)
 
+    def split(self, file: ChunkedFile, spec: ReadSpec, size: int) -> list[FilePart]:
+        with columns.reporting_damage("Parquet"):
+            metadata = pq.read_metadata(file)
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        rows = np.cumsum([0, *(group.num_rows for group in groups)]).tolist()
+        ends = np.cumsum([0, *(max(1, group.total_byte_size) for group in groups)])
+        if rows[-1] != metadata.num_rows:  # Reading it whole will name the damage.
+            return []
+        targets = np.linspace(0, ends[-1], 1 + max(1, round(ends[-1] / size)))
+        offsets = (ends / max(1, ends[-1]) * file.size).astype(int).tolist()
+        return [
+            FilePart(start, stop, rows[start], offsets[stop] - offsets[start])
+            for start, stop in itertools.pairwise(np.unique(ends.searchsorted(targets)).tolist())
+        ]
+
     def read(
         self, stream: ByteStream, spec: ReadSpec, origin: FileOrigin
     ) -> Iterator[DocumentBatch]:
         with columns.reporting_damage("Parquet"):
             file = _open(stream)
             paths = columns.column_paths(file.schema_arrow, spec)
-            tables = _tables(file, list({path[0] for path in paths}))
+            groups, rows = range(file.num_row_groups), file.metadata.num_rows
+            if spec.part:
+                groups = range(spec.part.start, spec.part.stop)
+                rows = sum(file.metadata.row_group(group).num_rows for group in groups)
+            tables = _tables(file, groups, list({path[0] for path in paths}))
             count = yield from columns.document_batches(tables, paths, spec, origin)
-        if count != file.metadata.num_rows:
-            raise damaged_file("Parquet", f"it gave {count:,} of {file.metadata.num_rows:,} rows")
+        if count != rows:
+            raise damaged_file("Parquet", f"it gave {count:,} of {rows:,} rows")
 
 
 def _open(stream: ByteStream) -> pq.ParquetFile:
@@ -54,7 +77,7 @@ def _open(stream: ByteStream) -> pq.ParquetFile:
     )
 
 
-def _tables(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
+def _tables(file: pq.ParquetFile, groups: range, names: list[str]) -> Iterator[pa.RecordBatch]:
     """Reads a few rows at a time, and gathers them into batches of a few megabytes.
 
     The metadata does not tell how large rows are once decoded: a dictionary stores a text once,
@@ -62,7 +85,7 @@ def _tables(file: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
     """
     held: list[pa.RecordBatch] = []
     size = rows = 0
-    for table in file.iter_batches(1, columns=names, use_threads=False):
+    for table in file.iter_batches(1, list(groups), names, use_threads=False):
         table_size = table.get_total_buffer_size()
         fitting = len(table) * columns.BATCH_BYTES // max(1, table_size)
         file.reader.set_batch_size(max(1, min(fitting, 4 * len(table), _MOST_ROWS_IN_A_READ)))

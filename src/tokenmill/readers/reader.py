@@ -4,14 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from msgspec import Struct
 
 from tokenmill.documents.batch import TOO_LARGE, DocumentBatch, FileOrigin
 from tokenmill.documents.ledger import BAD, DropRecord
 from tokenmill.documents.texts import texts_of, with_nulls
 from tokenmill.readers.errors import UnreadableFile
+from tokenmill.readers.parts import FilePart
 from tokenmill.readers.spec import ReadSpec
 from tokenmill.readers.stream import ByteStream
+from tokenmill.store.chunks import ChunkedFile
 
 BATCH_BYTES = 1 << 20
 BATCH_RECORDS = 8192
@@ -45,6 +48,14 @@ class Reader(ABC):
     def unit(self, spec: ReadSpec) -> str:
         """Says what a record's number counts."""
         return "line"
+
+    def split(self, file: ChunkedFile, spec: ReadSpec, size: int) -> list[FilePart]:
+        """Cuts a file into parts of about `size` bytes of text, or returns none if it cannot.
+
+        A text format's file is UTF-8, and its part is later read as if it were a whole file. A
+        binary format's reader gets the whole file, and finds its part in `ReadSpec.part`.
+        """
+        return []
 
     @abstractmethod
     def read(
@@ -127,13 +138,14 @@ class _BatchBuilder:
         texts = texts_of([document.text or b"" for document in documents])
         if nulls := [row for row, document in enumerate(documents) if document.text is None]:
             texts = with_nulls(texts, nulls)
-        records = [document.number for document in documents]
+        records = np.array([document.number for document in documents], np.int64)
+        positions = np.array(self._positions, np.int64)
         fields = {
             name: [document.values[column] for document in documents]
             for column, name in enumerate(self._fields)
         }
         batch = DocumentBatch(
-            self._origin, texts, records, self._positions, fields, self._drops, self._notices
+            self._origin, texts, records, positions, fields, self._drops, self._notices
         )
         self._clear()
         return batch

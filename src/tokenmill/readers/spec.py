@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from tokenmill.display import listed, quoted
 from tokenmill.documents.batch import CsvCell
+from tokenmill.readers.parts import FilePart
 from tokenmill.settings import Name, Section, Text, TextOrEmpty
 
 _FieldName = Annotated[
@@ -105,6 +106,7 @@ class ReadSpec(Struct, frozen=True, kw_only=True):
     is_binary: bool = False  # A file among source code is not text.
     binary_kind: str | None = None  # A file that is read as plain text looks like this instead.
     partition_values: dict[str, CsvCell | None] = {}  # The file's path gives these fields.
+    part: FilePart | None = None  # Only this part of the file is to be read.
     # Detection and the reader add each guess that the user should check, as a sentence.
     warnings: list[str] = []
 

@@ -47,6 +47,10 @@ class ByteStream:
         rest, self._buffer, self._offset = self._buffer[self._offset :], b"", 0
         return itertools.chain([rest] if rest else [], self._chunks)
 
+    def put_back(self, chunks: list[bytes]) -> None:
+        """Has these chunks, which were taken by iterating, come again."""
+        self._chunks = itertools.chain(filter(None, _popping(chunks)), self._chunks)
+
     def look_ahead(self) -> "ByteStream":
         """Returns a second stream of the same bytes. What it reads is kept for this one."""
         source, seen = iter(self), list[bytes]()
@@ -56,13 +60,7 @@ class ByteStream:
                 seen.append(chunk)
                 yield chunk
 
-        def replayed() -> Iterator[bytes]:
-            seen.reverse()
-            while seen:
-                yield seen.pop()
-            yield from source
-
-        self._chunks = replayed()
+        self._chunks = itertools.chain(_popping(seen), source)
         return ByteStream(remembered())
 
     def as_file(self) -> BinaryIO:
@@ -72,6 +70,31 @@ class ByteStream:
             self._file.writelines(self)
         self._file.seek(0)
         return self._file
+
+
+def _popping(chunks: list[bytes]) -> Iterator[bytes]:
+    """Yields each chunk and lets go of it."""
+    chunks.reverse()
+    while chunks:
+        yield chunks.pop()
+
+
+def whole_lines(stream: ByteStream) -> Iterator[bytes]:
+    """Yields runs of whole lines, and leaves the rest in the stream once a line is too large."""
+    held: list[bytes] = []
+    size = 0
+    for chunk in stream:
+        cut = chunk.rfind(b"\n") + 1
+        size += len(chunk)
+        if size > MAX_RECORD_BYTES or not cut:
+            held.append(chunk)
+            if size > MAX_RECORD_BYTES:
+                break
+        else:
+            lines = b"".join([*held, memoryview(chunk)[:cut]])
+            held, size = [chunk[cut:]], len(chunk) - cut
+            yield lines
+    stream.put_back(held)
 
 
 def chunks_of(file: BinaryIO) -> Iterator[bytes]:

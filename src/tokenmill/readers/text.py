@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 from tokenmill.documents.batch import MAX_RECORD_BYTES, TOO_LARGE
 from tokenmill.documents.texts import BLANK
 from tokenmill.readers.errors import UnreadableFile
+from tokenmill.readers.parts import FilePart, split_after
 from tokenmill.readers.reader import Record, RecordReader
 from tokenmill.readers.spec import ReadSpec, Separator
 from tokenmill.readers.stream import ByteStream, split_at, without_crlf
+from tokenmill.store.chunks import ChunkedFile
 
 
 class TextReader(RecordReader):
@@ -15,6 +17,11 @@ class TextReader(RecordReader):
 
     def unit(self, spec: ReadSpec) -> str:
         return "" if spec.settings.documents in (None, "file") else "line"
+
+    def split(self, file: ChunkedFile, spec: ReadSpec, size: int) -> list[FilePart]:
+        if spec.line_end != b"\n" or spec.settings.documents not in ("line", "paragraph"):
+            return []
+        return split_after(file, rb"\n" if spec.settings.documents == "line" else rb"\n\r?\n", size)
 
     def records(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
         if spec.fields:

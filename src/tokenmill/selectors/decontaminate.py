@@ -82,15 +82,16 @@ class DecontaminateSelector(Selector):
             by_text |= zip((block.text for block in group), result.matches, strict=True)
         matches = [by_text.get(selected.block.text) for selected in selection.blocks]
         drop = self.decontaminate.action == "drop"
-        (changes,) = map_jobs([DecontaminateJob(selection.blocks, matches, drop)])
-        selection.apply(changes)
+        overlaps: Counter[int] = Counter()
+        for changes in selection.judge(
+            map_jobs, lambda group: DecontaminateJob(selection.blocks[group], matches[group], drop)
+        ):
+            overlaps.update(changes.overlaps)
 
         short = searched[0].short_records if searched else {}
         files = [(s.name, file) for s in selection.evaluation_sources for file in s.files]
         selection.overlaps = [
-            Overlap(
-                source, file.name, file.blob.sha256, changes.overlaps.get(n, 0), short.get(n, 0)
-            )
+            Overlap(source, file.name, file.blob.sha256, overlaps[n], short.get(n, 0))
             for n, (source, file) in enumerate(files)
         ]
 

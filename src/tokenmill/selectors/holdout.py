@@ -38,7 +38,7 @@ class HoldoutSelector(Selector):
     def select(self, selection: Selection, map_jobs: MapJobs) -> None:
         if shares := self._shares(selection.sources):
             by_number = [shares.get(split, 0.0) for split in selection.splits]
-            selection.apply(*map_jobs([HoldoutJob(selection.blocks, by_number)]))
+            selection.judge(map_jobs, lambda group: HoldoutJob(selection.blocks[group], by_number))
 
     def _shares(self, sources: Collection[ExtractedSource]) -> dict[str, float]:
         if self.holdout is not None:

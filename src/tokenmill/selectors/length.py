@@ -22,7 +22,7 @@ class LengthSelector(Selector):
             if source.min_length or source.max_length
         }
         if limits:
-            selection.apply(*map_jobs([LengthJob(selection.blocks, limits)]))
+            selection.judge(map_jobs, lambda group: LengthJob(selection.blocks[group], limits))
 
 
 class LengthJob(VerdictJob, frozen=True):

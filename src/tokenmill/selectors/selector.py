@@ -1,5 +1,6 @@
 """What every selector offers, and the selection that passes from one to the next."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -9,6 +10,7 @@ from tokenmill.documents.ledger import Ledger
 from tokenmill.format.manifest import Overlap
 from tokenmill.jobs.job import Job
 from tokenmill.jobs.runner import MapJobs
+from tokenmill.selectors.groups import block_groups
 from tokenmill.selectors.verdicts import SelectedBlock, VerdictChanges
 from tokenmill.settings import Section
 from tokenmill.sources.corpus import ExtractedSource
@@ -26,8 +28,20 @@ class Selection:
     ledgers: list[Ledger]  # These are the accounts of each source, from its readers on.
     overlaps: list[Overlap] = field(default_factory=list)
 
-    def apply(self, changes: VerdictChanges) -> None:
-        for number, verdicts in changes.verdicts.items():
+    def judge(
+        self, map_jobs: MapJobs, job_for: Callable[[slice], "VerdictJob"]
+    ) -> list[VerdictChanges]:
+        """Runs a job for each group of blocks, and applies the changes of all."""
+        groups = block_groups(self.blocks)
+        found = map_jobs(list(map(job_for, groups)))
+        for group, changes in zip(groups, found, strict=True):
+            self.apply(changes, group.start)
+        return found
+
+    def apply(self, changes: VerdictChanges, first_block: int = 0) -> None:
+        """Takes the changes of a job whose blocks start at `first_block`."""
+        for offset, verdicts in changes.verdicts.items():
+            number = first_block + offset
             self.blocks[number] = structs.replace(self.blocks[number], verdicts=verdicts)
         for source, ledger in changes.ledgers.items():
             self.ledgers[source].merge(ledger)

@@ -96,7 +96,8 @@ class OpenBlock:
         """Keeps an excerpt from the byte `start` on, unless the ledger has enough of its kind."""
         if not self.ledger.wants_example(reason, evaluation_file):
             return
-        excerpt = self.texts[row].as_buffer()[start : start + EXCERPT_BYTES].to_pybytes()
+        text = self.selected.block.read_texts(self._store, row, row + 1)[0]
+        excerpt = text.as_buffer()[start : start + EXCERPT_BYTES].to_pybytes()
         example = DropRecord(
             reason,
             *self.origin(row),

@@ -6,6 +6,7 @@ only their text can tell how many of them are needed.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class RawFile(Struct, frozen=True):
     name: str
     blob: Blob
     url: str  # Errors give this. It has no password or signature.
+    chunks: Blob | None = None  # A large file has a `ChunkTable`.
 
     def fingerprint(self) -> object:
         """Identifies it by its content and by what its name suggests, so renaming costs nothing."""
@@ -47,6 +49,17 @@ class ExtractResult(Struct, frozen=True):
     @property
     def text_bytes(self) -> int:
         return sum(block.size for block in self.blocks)
+
+    @classmethod
+    def of_parts(cls, parts: Sequence["ExtractResult"]) -> "ExtractResult":
+        """Returns what reading a file in one piece would give, from the results of its parts."""
+        whole = cls([], 1, False, Ledger(), deepcopy(parts[0].notes), [])
+        for part in parts:
+            whole.blocks.extend(part.blocks)
+            whole.rejects.extend(part.rejects)
+            whole.ledger.merge(part.ledger)
+            whole.notes.warnings.update(part.notes.warnings)
+        return whole
 
 
 class ExtractedFiles(NamedTuple):

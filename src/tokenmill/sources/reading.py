@@ -1,12 +1,14 @@
 """The way from a raw file to its documents: unpack, detect, read, and run the steps."""
 
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 from msgspec.structs import replace
 
 from tokenmill.detect import filenames, members
+from tokenmill.detect.encoding import has_wide_characters
 from tokenmill.detect.formats import detect
 from tokenmill.detect.separators import notice_missing_separator
 from tokenmill.display import quoted, record_location, redact
@@ -14,13 +16,15 @@ from tokenmill.documents.batch import DocumentBatch, FileOrigin
 from tokenmill.documents.ledger import DropRecord
 from tokenmill.errors import InputError
 from tokenmill.readers import READERS
-from tokenmill.readers.archives import UnpackedFile, Unpacker
+from tokenmill.readers.archives import UnpackedFile, Unpacker, is_packed
 from tokenmill.readers.errors import UnreadableFile
+from tokenmill.readers.parts import FilePart, chunks_in
 from tokenmill.readers.spec import ReadSpec
 from tokenmill.readers.stream import ByteStream
 from tokenmill.sources.model import DocumentSettings
 from tokenmill.sources.notes import ReadingNotes
 from tokenmill.steps import run_steps, steps_of
+from tokenmill.store.chunks import ChunkedFile
 
 
 class FileDocuments(NamedTuple):
@@ -41,7 +45,13 @@ class DocumentReader:
         self._fields = list(dict.fromkeys(n for step in self._steps for n in step.wanted_fields()))
 
     def read(
-        self, stream: ByteStream, name: str, url: str, size: int, number: int
+        self,
+        stream: ByteStream,
+        name: str,
+        url: str,
+        size: int,
+        number: int,
+        part: FilePart | None = None,
     ) -> Generator[FileDocuments, None, None]:
         """Yields what a raw file holds. Use up each item's batches before taking the next item."""
 
@@ -53,9 +63,10 @@ class DocumentReader:
             content: ByteStream, spec: ReadSpec, member: str | None
         ) -> Iterator[DocumentBatch]:
             origin = FileOrigin(number, member, READERS[spec.format].unit(spec))
-            read = map(
-                partial(_as_detected, spec), READERS[spec.format].read(content, spec, origin)
-            )
+            reader = READERS[spec.format]
+            if part and reader.is_text:
+                content = ByteStream(chunks_in(stream.as_file(), part))
+            read = map(partial(_as_detected, spec), reader.read(content, spec, origin))
             try:
                 yield from run_steps(self._steps, read)
             except UnreadableFile as error:
@@ -66,6 +77,7 @@ class DocumentReader:
             for member, content in self._unpacked(stream, name, size):
                 path = f"{name}/{member}" if member else name
                 spec, content = detect(content, path, self._settings, self._fields)
+                spec = replace(spec, part=part) if part else spec
                 try:
                     yield FileDocuments(
                         member, spec, _naming_binary(spec, batches(content, spec, member))
@@ -75,6 +87,19 @@ class DocumentReader:
                 member = None
         except UnreadableFile as error:
             raise located(error, member) from error
+
+    def split(self, file: ChunkedFile, name: str, size: int) -> list[FilePart]:
+        """Cuts a raw file into parts that give the same documents, or returns none."""
+        stream, settings = ByteStream.from_file(cast(BinaryIO, file)), self._settings
+        head = stream.peek(512)
+        if is_packed(head) or any(step.spans_batches for step in self._steps):
+            return []
+        with suppress(UnreadableFile):  # Reading the whole file will say where the fault is.
+            spec, _ = detect(stream, name, settings, self._fields)
+            is_utf8 = settings.encoding in (None, "utf-8") and not has_wide_characters(head, None)
+            if is_utf8 or not READERS[spec.format].is_text:
+                return READERS[spec.format].split(file, spec, size)
+        return []
 
     def _unpacked(self, stream: ByteStream, name: str, size: int) -> Iterable[UnpackedFile]:
         if self._unpack and not size and filenames.promises_binary(name):
@@ -88,6 +113,8 @@ class DocumentReader:
 
 def _as_detected(spec: ReadSpec, batch: DocumentBatch) -> DocumentBatch:
     """Adds what detection knows to a reader's batch."""
+    if spec.part:
+        batch = batch.renumbered(spec.part.records_before)
     if spec.partition_values:
         constants = {name: [value] * len(batch) for name, value in spec.partition_values.items()}
         batch = batch.replace(fields={**batch.fields, **constants})

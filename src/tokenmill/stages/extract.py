@@ -1,14 +1,19 @@
 """extract: reads raw files into blocks of documents, and accounts for the other records."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
+
+from msgspec.structs import astuple
 
 from tokenmill import progress
 from tokenmill.documents.batch import DocumentBatch
 from tokenmill.documents.ledger import BAD, DropRecord, Ledger
 from tokenmill.errors import InputError
 from tokenmill.jobs.job import Job, describe_files, group_by_content
+from tokenmill.jobs.runner import MapJobs
+from tokenmill.readers.parts import FilePart
 from tokenmill.readers.stream import ByteStream
 from tokenmill.recipe import Recipe
 from tokenmill.sources.corpus import Corpus, ExtractedFiles, ExtractResult, RawFile, SourceCursor
@@ -19,6 +24,7 @@ from tokenmill.store.blocks import BlockWriter
 from tokenmill.store.store import Blob, Store
 from tokenmill.threads import prefetch_map
 
+PART_BYTES = 128 << 20
 _JOB_BYTES = 8 << 20
 _REJECTS_IN_A_BLOB = 50_000
 
@@ -42,40 +48,89 @@ class ExtractJob(Job[ExtractResult], frozen=True):
         return sum(file.blob.size for file in self.files)
 
     def run(self, store: Store) -> ExtractResult:
-        extractor = _Extractor(self, store)
-        concurrency = min(len(self.files), store.io_concurrency)
-        opened = prefetch_map(store.open, [file.blob for file in self.files], concurrency)
-        for number, content in enumerate(opened):
-            with content:
-                extractor.read_file(content, number)
-            if extractor.is_full:
-                return extractor.result(number + 1)
-        return extractor.result(len(self.files))
+        return _Extractor(self, store).read()
 
 
-class SourceExtraction(NamedTuple):
-    """One source's part of a wave."""
+class SplitFileJob(Job[list[FilePart]], frozen=True):
+    """Finds where a large file can be cut, so that several tasks read it."""
 
-    cursor: SourceCursor
-    jobs: list[ExtractJob]
+    stage = "extract"
+
+    file: RawFile
+    settings: DocumentSettings
+    part_bytes: int
+
+    def describe(self) -> str:
+        return f"split {self.file.name}"
+
+    def run(self, store: Store) -> list[FilePart]:
+        assert self.file.chunks
+        reader = DocumentReader(self.settings, True, ReadingNotes())
+        with store.open_chunked(self.file.blob, self.file.chunks) as content:
+            return reader.split(content, self.file.name, self.part_bytes)
 
 
-def plan_extract(recipe: Recipe, cursor: SourceCursor, files: list[RawFile]) -> SourceExtraction:
+class ExtractPartJob(ExtractJob, frozen=True):
+    """Reads one part of its only file."""
+
+    part: FilePart
+
+    def describe(self) -> str:
+        return f"{self.files[0].name}, from record {self.part.records_before + 1:,}"
+
+    def input_bytes(self) -> int:
+        return self.part.size
+
+    def run(self, store: Store) -> ExtractResult:
+        try:
+            return _Extractor(self, store, self.part).read()
+        except InputError:
+            # An earlier part may have a fault too, and the error must not depend on which task
+            # comes first. Reading from the start stops at the file's first fault.
+            _Extractor(self, store).read()
+            raise
+
+
+def extract_wave(
+    recipe: Recipe, cursors: list[SourceCursor], fetched: list[list[RawFile]], map_jobs: MapJobs
+) -> None:
+    """Reads the files that were fetched for each source, and moves its cursor past them."""
+    wave = [_plan_source(recipe, *pair) for pair in zip(cursors, fetched, strict=True)]
+    pieces = _in_parts([job for jobs in wave for job in jobs], map_jobs)
+    results = iter(map_jobs([piece for job_pieces in pieces for piece in job_pieces]))
+    counts = iter(map(len, pieces))
+    for cursor, jobs in zip(cursors, wave, strict=True):
+        extracted = []
+        for job in jobs:
+            parts = list(itertools.islice(results, next(counts)))
+            whole = ExtractResult.of_parts(parts) if len(parts) > 1 else parts[0]
+            extracted.append(ExtractedFiles(job.files, whole))
+        cursor.advance(extracted)
+
+
+def _plan_source(recipe: Recipe, cursor: SourceCursor, files: list[RawFile]) -> list[ExtractJob]:
     listing, allowed = cursor.listing, recipe.max_bad_records
     settings, unpack = listing.document_settings(), listing.unpacks_archives()
     most_bad_records = allowed if isinstance(allowed, int) else None
-    jobs = [
+    return [
         ExtractJob(group, settings, unpack, cursor.budget, listing.is_evaluation, most_bad_records)
         for group in group_by_content(((file, file.blob) for file in files), _JOB_BYTES)
     ]
-    return SourceExtraction(cursor, jobs)
 
 
-def collect_extracted(wave: list[SourceExtraction], results: list[ExtractResult]) -> None:
-    """Moves each source's cursor on, given the results of the wave's jobs in order."""
-    remaining = iter(results)
-    for cursor, jobs in wave:
-        cursor.advance([ExtractedFiles(job.files, next(remaining)) for job in jobs])
+def _in_parts(jobs: list[ExtractJob], map_jobs: MapJobs) -> list[Sequence[ExtractJob]]:
+    """Returns for each job the jobs of its file's parts, or else the job itself."""
+    large = {
+        number: SplitFileJob(job.files[0], job.settings, PART_BYTES)
+        for number, job in enumerate(jobs)
+        if len(job.files) == 1 and job.files[0].chunks and job.input_bytes() > PART_BYTES // 2
+        if job.budget is None  # Only reading from the start shows where max_bytes ends.
+    }
+    pieces: list[Sequence[ExtractJob]] = [[job] for job in jobs]
+    for number, parts in zip(large, map_jobs(list(large.values())), strict=True):
+        if len(parts) > 1:
+            pieces[number] = [ExtractPartJob(*astuple(jobs[number]), part) for part in parts]
+    return pieces
 
 
 def reading_warnings(corpus: Corpus) -> Iterator[str]:
@@ -99,26 +154,44 @@ def too_many_bad_records(
 class _Extractor:
     """The state of one job: its blocks, its ledger, and what is left of its budget."""
 
-    def __init__(self, job: ExtractJob, store: Store) -> None:
-        self._job, self._store, self._budget = job, store, job.budget
+    def __init__(self, job: ExtractJob, store: Store, part: FilePart | None = None) -> None:
+        self._job, self._store, self._part, self._budget = job, store, part, job.budget
         self._writer, self._ledger, self._notes = BlockWriter(store), Ledger(), ReadingNotes()
         self._reader = DocumentReader(job.settings, job.unpack, self._notes)
         self._rejects: list[DropRecord] = []
         self._reject_blobs: list[Blob] = []
-        self.is_full = False
+        self._is_full = False
 
-    def read_file(self, content: BinaryIO, number: int) -> None:
-        file, stream, reported = self._job.files[number], ByteStream.from_file(content), 0
-        with closing(
-            self._reader.read(stream, file.name, file.url, file.blob.size, number)
-        ) as parts:
-            for batch in (batch for part in parts for batch in part.batches):
-                self._add(self._within_budget(batch))
-                if self.is_full:
+    def read(self) -> ExtractResult:
+        files, store, reached = self._job.files, self._store, 0
+        concurrency = min(len(files), store.io_concurrency)
+        with closing(self._writer):
+            for content in prefetch_map(lambda f: store.open(f.blob, f.chunks), files, concurrency):
+                with content:
+                    self._read_file(content, reached)
+                reached += 1
+                if self._is_full:
                     break
-                progress.advance(max(0, content.tell() - reported))
-                reported = max(reported, content.tell())
-        progress.advance(file.blob.size - reported)
+            blocks = self._writer.finish()
+        self._save_rejects()
+        return ExtractResult(
+            blocks, reached, self._is_full, self._ledger, self._notes, self._reject_blobs
+        )
+
+    def _read_file(self, content: BinaryIO, number: int) -> None:
+        file, stream, part = self._job.files[number], ByteStream.from_file(content), self._part
+        size, reported, start = part.size if part else file.blob.size, 0, None if part else 0
+        found = self._reader.read(stream, file.name, file.url, file.blob.size, number, part)
+        with closing(found):
+            for batch in (batch for documents in found for batch in documents.batches):
+                self._add(self._within_budget(batch))
+                if self._is_full:
+                    break
+                start = content.tell() if start is None else start
+                done = max(reported, min(size, content.tell() - start))
+                progress.advance(done - reported)
+                reported = done
+        progress.advance(size - reported)
 
     def _within_budget(self, batch: DocumentBatch) -> DocumentBatch:
         """Cuts a batch at the document that uses up the budget, which stays if it fits exactly."""
@@ -127,7 +200,7 @@ class _Extractor:
         if batch.text_bytes < self._budget:
             self._budget -= batch.text_bytes
             return batch
-        self.is_full = True
+        self._is_full = True
         ends = batch.buffers[1][1:]
         last = int(ends.searchsorted(self._budget))
         return batch.up_to(batch.positions[last], int(ends.searchsorted(self._budget, "right")))
@@ -160,11 +233,3 @@ class _Extractor:
         if self._rejects:
             self._reject_blobs.append(self._store.put_record(self._rejects))
             self._rejects = []
-
-    def result(self, files_reached: int) -> ExtractResult:
-        self._writer.flush()
-        self._save_rejects()
-        blocks, rejects = self._writer.blocks, self._reject_blobs
-        return ExtractResult(
-            blocks, files_reached, self.is_full, self._ledger, self._notes, rejects
-        )

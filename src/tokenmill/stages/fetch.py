@@ -3,6 +3,7 @@
 Files are reused one by one rather than job by job, so that a new file is fetched alone.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -19,7 +20,8 @@ from tokenmill.sources.corpus import Corpus, RawFile, SourceCursor
 from tokenmill.sources.listing import Listing, SourceFile, list_source, login_of
 from tokenmill.storage import S3Login
 from tokenmill.store import layout
-from tokenmill.store.store import Blob, Store
+from tokenmill.store.chunks import ChunkTableWriter
+from tokenmill.store.store import HELD_IN_MEMORY, Blob, Store
 from tokenmill.threads import prefetch_map
 
 _JOB_BYTES = 8 << 20
@@ -36,8 +38,17 @@ def list_corpus(recipe: Recipe, store: Store) -> Corpus:
     return Corpus(listings)
 
 
+class StoredCopy(NamedTuple):
+    blob: Blob
+    chunks: Blob | None
+
+
 class FetchResult(Struct, frozen=True):
     blobs: dict[str, Blob]  # The keys are the files' identities.
+    chunks: dict[str, Blob] = {}  # Each large file has a `ChunkTable`.
+
+    def copies(self) -> dict[str, "StoredCopy"]:
+        return {name: StoredCopy(blob, self.chunks.get(name)) for name, blob in self.blobs.items()}
 
 
 class FetchJob(Job[FetchResult], frozen=True):
@@ -61,14 +72,22 @@ class FetchJob(Job[FetchResult], frozen=True):
     def run(self, store: Store) -> FetchResult:
         concurrency = max(store.io_concurrency, storage.io_concurrency(self.files[0].info.url))
         concurrency = min(concurrency, len(self.files), _MOST_DOWNLOADS)
-        blobs = prefetch_map(partial(self._copy, store), self.files, concurrency)
-        return FetchResult({f.identity: blob for f, blob in zip(self.files, blobs, strict=True)})
+        result = FetchResult({})
+        copies = prefetch_map(partial(self._copy, store), self.files, concurrency)
+        for file, (blob, chunks) in zip(self.files, copies, strict=True):
+            result.blobs[file.identity] = blob
+            if chunks:
+                result.chunks[file.identity] = chunks
+        return result
 
-    def _copy(self, store: Store, file: SourceFile) -> Blob:
+    def _copy(self, store: Store, file: SourceFile) -> StoredCopy:
         listed = file.info
+        table = ChunkTableWriter() if (listed.size or math.inf) > HELD_IN_MEMORY else None
         with storage.draft(store.url_of(_RAW_FOLDER)) as draft:
             for chunk in storage.stream(listed, self.login):
                 draft.write(chunk)
+                if table:
+                    table.add(chunk)
                 progress.advance(len(chunk))
             now = listed if self.immutable else storage.stat(listed.url, self.login)
             if now is None or now.stamp != listed.stamp or listed.size not in (None, draft.size):
@@ -83,7 +102,8 @@ class FetchJob(Job[FetchResult], frozen=True):
                 )
             blob = Blob(layout.RAW_FILE.path(sha256=draft.sha256), draft.size)
             draft.commit(store.url_of(blob.path), durable=False)
-        return blob
+        is_large = blob.size > HELD_IN_MEMORY
+        return StoredCopy(blob, store.put_arrays(*table.table()) if table and is_large else None)
 
 
 class SourceFetch(NamedTuple):
@@ -91,15 +111,17 @@ class SourceFetch(NamedTuple):
 
     cursor: SourceCursor
     files: list[SourceFile]
-    stored: dict[str, Blob]
+    stored: dict[str, StoredCopy]
     jobs: list[FetchJob]
 
     def raw_files(self, results: Iterable[FetchResult]) -> list[RawFile]:
         """Returns the copy of each file, given the results of these jobs."""
-        blobs = {identity: blob for result in results for identity, blob in result.blobs.items()}
-        blobs |= self.stored
+        copies = {name: copy for result in results for name, copy in result.copies().items()}
+        copies |= self.stored
         return [
-            RawFile(file.name, blobs[file.identity], redact(file.info.url)) for file in self.files
+            RawFile(file.name, blob, redact(file.info.url), chunks)
+            for file in self.files
+            for blob, chunks in [copies[file.identity]]
         ]
 
 
@@ -115,23 +137,23 @@ def plan_fetch(runner: Runner, cursor: SourceCursor, refresh: bool) -> SourceFet
 
 def _reuse_stored_copies(
     runner: Runner, listing: Listing, files: list[SourceFile]
-) -> dict[str, Blob]:
+) -> dict[str, StoredCopy]:
     """Returns, by identity, the copies that a pinned hash or an unchanged stamp vouches for."""
     folder = layout.FETCH_RECEIPT.folder(location=listing.location_key)
-    latest: dict[str, tuple[Blob, str]] = {}
+    latest: dict[str, tuple[StoredCopy, str]] = {}
     for receipt, result in runner.receipt_folders.load(folder, FetchResult).items():
-        latest |= {identity: (blob, receipt) for identity, blob in result.blobs.items()}
+        latest |= {identity: (copy, receipt) for identity, copy in result.copies().items()}
     vouched = {}
     for file in files:
-        blob, receipt = latest.get(file.identity, (None, ""))
-        if blob and (file.sha256 == blob.sha256 if file.sha256 else file.info.stamp):
-            vouched[file.identity] = blob, receipt
-    intact = runner.intact([blob for blob, _ in vouched.values()])
+        copy, receipt = latest.get(file.identity, (None, ""))
+        if copy and (file.sha256 == copy.blob.sha256 if file.sha256 else file.info.stamp):
+            vouched[file.identity] = copy, receipt
+    intact = runner.intact([blob for copy, _ in vouched.values() for blob in copy if blob])
     copies = {}
-    for identity, (blob, receipt) in vouched.items():
-        if blob in intact:
-            runner.record_reuse("fetch", receipt, [receipt, blob.path])
-            copies[identity] = blob
+    for identity, (copy, receipt) in vouched.items():
+        if intact.issuperset(blobs := list(filter(None, copy))):
+            runner.record_reuse("fetch", receipt, [receipt, *(blob.path for blob in blobs)])
+            copies[identity] = copy
     return copies
 
 

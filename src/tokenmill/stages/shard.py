@@ -1,8 +1,13 @@
-"""shard: cuts each source's part of each split into shards, where the documents' hashes say."""
+"""shard: cuts each source's part of each split into shards, where the documents' hashes say.
+
+One job does it for a small part. For a large one, each group of blocks finds its candidates for a
+cut, one job chooses among those, and each run of shards is then planned by a job of its own.
+"""
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,12 +17,16 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import progress
+from tokenmill.display import byte_size
 from tokenmill.documents.texts import Texts, filter_texts
 from tokenmill.format.details import origins_of
 from tokenmill.jobs.job import Job
+from tokenmill.jobs.runner import MapJobs
 from tokenmill.recipe import Recipe
+from tokenmill.selectors.groups import block_groups
 from tokenmill.selectors.selector import Selection
-from tokenmill.selectors.verdicts import SelectedBlock
+from tokenmill.selectors.verdicts import SelectedBlock, VerdictChanges, open_blocks
+from tokenmill.stages.cuts import CutCandidates, cut_candidates, shard_ends
 from tokenmill.store.store import Blob, Store
 from tokenmill.threads import prefetch_map
 
@@ -32,7 +41,12 @@ class BlockSlice(Struct, frozen=True):
 
     def read_texts(self, store: Store) -> Texts:
         wanted = self.selected.read_verdicts(store)[self.start : self.stop] == self.split
-        return filter_texts(self.selected.block.read_texts(store)[self.start : self.stop], wanted)
+        return filter_texts(self.selected.block.read_texts(store, self.start, self.stop), wanted)
+
+    def read_rows(self, store: Store) -> NDArray[np.intp]:
+        """Returns the rows of its documents in the block."""
+        verdicts = self.selected.read_verdicts(store)[self.start : self.stop]
+        return self.start + np.flatnonzero(verdicts == self.split)
 
 
 class ShardPlan(Struct, frozen=True):
@@ -84,10 +98,20 @@ class ShardJob(Job[list[ShardPlan]], frozen=True):
         return sum(selected.block.size for selected in self.blocks)
 
     def run(self, store: Store) -> list[ShardPlan]:
-        numbers, concurrency = range(len(self.blocks)), store.io_concurrency
-        tables = prefetch_map(partial(self._documents_in, store), numbers, concurrency)
-        shards = enumerate(_cut_into_shards(tables, self.shard_size), 1)
-        return list(prefetch_map(lambda shard: self._plan(store, *shard), shards, concurrency))
+        tables = list(self._tables(store))
+        hashes, lengths = zip(*((t.hashes[:, 1], t.lengths) for t in tables), strict=True)
+        found = cut_candidates(np.concatenate(hashes), np.concatenate(lengths), self.shard_size)
+        return self._plans(store, tables, [0, *shard_ends([found], self.shard_size)], 1)
+
+    def _tables(self, store: Store) -> Iterator[_DocumentTable]:
+        numbers = range(len(self.blocks))
+        return prefetch_map(partial(self._documents_in, store), numbers, store.io_concurrency)
+
+    def _plans(
+        self, store: Store, tables: Iterable[_DocumentTable], cuts: list[int], first_number: int
+    ) -> list[ShardPlan]:
+        shards = enumerate(_between_cuts(iter(tables), cuts), first_number)
+        return list(prefetch_map(lambda s: self._plan(store, *s), shards, store.io_concurrency))
 
     def _documents_in(self, store: Store, number: int) -> _DocumentTable:
         selected = self.blocks[number]
@@ -123,57 +147,110 @@ class ShardJob(Job[list[ShardPlan]], frozen=True):
         )
 
 
-def plan_sharding(recipe: Recipe, selection: Selection) -> list[ShardJob]:
-    jobs = []
+class ShardRunJob(ShardJob, frozen=True):
+    """Plans a run of shards whose cuts are known."""
+
+    cuts: list[int]  # These count its blocks' documents before each shard, and to the last's end.
+    first_number: int
+
+    def describe(self) -> str:
+        return f"{self.label}, from shard {self.first_number:,}"
+
+    def run(self, store: Store) -> list[ShardPlan]:
+        return self._plans(store, self._tables(store), self.cuts, self.first_number)
+
+
+class FindCandidatesJob(Job[Blob], frozen=True):
+    stage = "shard"
+
+    blocks: list[SelectedBlock]
+    split: int
+    shard_size: int
+
+    def describe(self) -> str:
+        return f"possible cuts in {byte_size(self.input_bytes())}"
+
+    def input_bytes(self) -> int:
+        return sum(selected.block.size for selected in self.blocks)
+
+    def run(self, store: Store) -> Blob:
+        hashes, lengths = [], []
+        for block in open_blocks(store, self.blocks, VerdictChanges()):
+            hashes.append(block.table.hashes[block.verdicts == self.split, 1])
+            lengths.append(block.table.lengths[block.verdicts == self.split])
+        found = cut_candidates(np.concatenate(hashes), np.concatenate(lengths), self.shard_size)
+        return store.put_arrays(*found)
+
+
+class ChooseCutsJob(Job[list[int]], frozen=True):
+    """The one serial pass, since each cut depends on the one before it."""
+
+    stage = "shard"
+    unkeyed = ("label",)
+
+    label: str
+    candidates: list[Blob]
+    shard_size: int
+
+    def describe(self) -> str:
+        return f"cuts of {self.label}"
+
+    def run(self, store: Store) -> list[int]:
+        parts = prefetch_map(store.get_arrays, self.candidates, store.io_concurrency)
+        return list(shard_ends(map(CutCandidates._make, parts), self.shard_size))
+
+
+def cut_into_shards(recipe: Recipe, selection: Selection, map_jobs: MapJobs) -> list[ShardPlan]:
+    wholes = []
     for split, split_name in enumerate(selection.splits):
         by_source = itertools.groupby(selection.blocks_in(split), lambda block: block.source)
         for source, blocks in by_source:
             label = f"{selection.sources[source].name}/{split_name}"
-            jobs.append(ShardJob(recipe.name, label, list(blocks), split, recipe.shard_size))
+            wholes.append(ShardJob(recipe.name, label, list(blocks), split, recipe.shard_size))
+    cuts = _cuts_of_large(wholes, map_jobs)
+    jobs = [
+        job
+        for whole in wholes
+        for job in (_runs_of(whole, cuts[whole.label]) if whole.label in cuts else [whole])
+    ]
+    return [plan for plans in map_jobs(jobs) for plan in plans]
+
+
+def _cuts_of_large(wholes: list[ShardJob], map_jobs: MapJobs) -> dict[str, list[int]]:
+    """Returns, by label, where the shards end for each job that has several groups of blocks."""
+    large = [(whole, groups) for whole in wholes if len(groups := block_groups(whole.blocks)) > 1]
+    searches = [
+        FindCandidatesJob(whole.blocks[group], whole.split, whole.shard_size)
+        for whole, groups in large
+        for group in groups
+    ]
+    found = iter(map_jobs(searches))
+    choices = [
+        ChooseCutsJob(whole.label, list(itertools.islice(found, len(groups))), whole.shard_size)
+        for whole, groups in large
+    ]
+    return {job.label: ends for job, ends in zip(choices, map_jobs(choices), strict=True)}
+
+
+def _runs_of(whole: ShardJob, ends: list[int]) -> Sequence[ShardJob]:
+    """Returns a job for the shards that start in each group of blocks."""
+    counts = (selected.verdicts.documents[whole.split] for selected in whole.blocks)
+    starts, cuts, jobs = [0, *itertools.accumulate(counts)], [0, *ends], []
+    for group in block_groups(whole.blocks):
+        first, last = bisect_left(cuts, starts[group.start]), bisect_left(cuts, starts[group.stop])
+        if first < last:
+            low, high = bisect_right(starts, cuts[first]) - 1, bisect_left(starts, cuts[last])
+            own = [cut - starts[low] for cut in cuts[first : last + 1]]
+            fields = whole.dataset, whole.label, whole.blocks[low:high], whole.split
+            jobs.append(ShardRunJob(*fields, whole.shard_size, own, first + 1))
     return jobs
 
 
-def first_cut(hashes: NDArray[np.uint64], ends: NDArray[np.int64], shard_size: int) -> int:
-    """Returns how many documents the next shard takes, given the byte at which each ends.
-
-    The shard ends at the first document whose hash is the least within a quarter of `shard_size`
-    on both sides. That depends on its neighbours alone, so after a change to the corpus the cuts
-    soon fall where they fell before.
-    """
-    reach = max(1, shard_size // 4)
-    low, high = np.searchsorted(ends, [reach, shard_size + 1]).tolist()
-    if low == high:  # The next document is too long to fit, or needs a shard of its own.
-        return max(1, int(high))
-    # Such a document also has the least hash in any stretch of `reach` bytes that holds it.
-    edges = np.searchsorted(ends, [*range(reach, shard_size + 1, reach), shard_size + 1]).tolist()
-    for start, stop in itertools.pairwise(edges):
-        if start < stop:
-            least = start + int(hashes[start:stop].argmin())
-            first, last = np.searchsorted(ends, [ends[least] - reach + 1, ends[least] + reach])
-            if first + hashes[first:last].argmin() == least:
-                return int(least) + 1
-    return int(low + hashes[low:high].argmin() + 1)
-
-
-def _cut_into_shards(tables: Iterable[_DocumentTable], shard_size: int) -> Iterator[_DocumentTable]:
-    held: list[_DocumentTable] = []
-    size = 0
-    for table in itertools.chain(tables, [None]):
-        if table is not None:
-            held.append(table)
-            size += int(table.lengths.sum(dtype=np.int64))
-            if size < 4 * shard_size:
-                continue
-        rest = _DocumentTable._make(map(np.concatenate, zip(*held, strict=True)))
-        ends = np.cumsum(rest.lengths, dtype=np.int64)
-        start = done = 0
-        # A cut looks ahead, so until the last table has come it needs two shards of text.
-        while size - done > (shard_size if table is None else 2 * shard_size):
-            stop = int(np.searchsorted(ends, done + 2 * shard_size)) + 1
-            hashes = rest.hashes[start:stop, 1]
-            stop = start + first_cut(hashes, ends[start:stop] - done, shard_size)
-            yield rest.between(start, stop)
-            start, done = stop, int(ends[stop - 1])
-        held, size = [rest.between(start, None)], size - done
-    if size:
-        yield held[0]
+def _between_cuts(tables: Iterator[_DocumentTable], cuts: list[int]) -> Iterator[_DocumentTable]:
+    table, first = next(tables), 0  # This is the number of the table's first document.
+    for start, stop in itertools.pairwise(cuts):
+        parts = [table.between(start - first, stop - first)]
+        while first + len(table.rows) < stop:
+            first, table = first + len(table.rows), next(tables)
+            parts.append(table.between(0, stop - first))
+        yield _DocumentTable._make(map(np.concatenate, zip(*parts, strict=True)))

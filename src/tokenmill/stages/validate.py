@@ -78,13 +78,18 @@ class ValidateJob(Job[ValidateResult], frozen=True):
         """Yields some documents of the first and last blocks, with their numbers in the shard."""
         plan, dropped = self.shard.job.plan, np.array(self.shard.dropped_documents(), np.int64)
         for number in dict.fromkeys([0, len(plan.slices) - 1]):
-            texts = plan.slices[number].read_texts(store)
-            first = plan.document_count - len(texts) if number else 0
-            rows = np.setdiff1d(np.arange(first, first + len(texts)), dropped)
+            block, in_block = (
+                plan.slices[number].selected.block,
+                plan.slices[number].read_rows(store),
+            )
+            first = plan.document_count - len(in_block) if number else 0
+            rows = np.arange(first, first + len(in_block))
+            rows = rows[~np.isin(rows, dropped)]
             spread = np.linspace(0, len(rows) - 1, min(len(rows), _EXCERPTS_PER_SLICE)).astype(int)
             for row in rows[spread].tolist():
                 document = row - int(np.searchsorted(dropped, row))
-                yield document, memoryview(texts[row - first].as_buffer())
+                at = int(in_block[row - first])
+                yield document, memoryview(block.read_texts(store, at, at + 1)[0].as_buffer())
 
 
 def plan_validation(shards: list[EncodedShard]) -> list[ValidateJob]:

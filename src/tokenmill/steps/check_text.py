@@ -2,10 +2,9 @@
 
 from typing import Self
 
-import pyarrow as pa
-
 from tokenmill.documents.batch import MAX_RECORD_BYTES, TOO_LARGE, DocumentBatch
 from tokenmill.documents.ledger import BAD
+from tokenmill.documents.texts import is_utf8
 from tokenmill.readers.spec import ReadSettings
 from tokenmill.steps.step import Step
 
@@ -20,12 +19,13 @@ class CheckTextStep(Step):
         return step
 
     def apply(self, batch: DocumentBatch) -> DocumentBatch:
-        if batch.texts.null_count or batch.text_bytes > MAX_RECORD_BYTES or not _is_utf8(batch):
+        texts = batch.texts
+        if texts.null_count or batch.text_bytes > MAX_RECORD_BYTES or not is_utf8(texts):
             return self._check_each(batch)
         return batch
 
     def _check_each(self, batch: DocumentBatch) -> DocumentBatch:
-        reasons, causes, records = {}, {}, list(batch.records)
+        reasons, causes, records = {}, {}, batch.records.copy()
         for row, text in enumerate(batch.texts.to_pylist()):
             if text is None:
                 reasons[row] = "empty"
@@ -36,14 +36,6 @@ class CheckTextStep(Step):
                 if not batch.origin.unit:  # The file is one record, so the line says more.
                     records[row] = line
         return batch.replace(records=records).drop(reasons, causes)
-
-
-def _is_utf8(batch: DocumentBatch) -> bool:
-    try:
-        batch.texts.view(pa.large_string()).validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
 
 
 def _first_invalid_line(text: bytes) -> int | None:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 from pydantic import model_validator
@@ -49,6 +50,8 @@ class Join(Section):
 
 
 class JoinStep(Step):
+    spans_batches = True
+
     join: Join | None = None
     """Join consecutive rows into documents."""
 
@@ -125,8 +128,8 @@ class _RowJoiner:
         too_large = [row for row, document in enumerate(found) if document.size > MAX_RECORD_BYTES]
         joined = batch.replace(
             texts=texts_of([self._separator.join(document.texts) for document in found]),
-            records=[document.record for document in found],
-            positions=[document.position for document in found],
+            records=np.array([document.record for document in found], np.int64),
+            positions=np.array([document.position for document in found], np.int64),
             fields={name: [document.fields[name] for document in found] for name in batch.fields},
         )
         return joined.drop(dict.fromkeys(too_large, BAD), dict.fromkeys(too_large, TOO_LARGE))

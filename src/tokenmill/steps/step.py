@@ -1,7 +1,7 @@
 """What every step offers."""
 
 from collections.abc import Iterable, Iterator
-from typing import Self
+from typing import ClassVar, Self
 
 from tokenmill.documents.batch import DocumentBatch
 from tokenmill.readers.spec import ReadSettings
@@ -10,6 +10,9 @@ from tokenmill.settings import Section
 
 class Step(Section):
     """A step's fields are its keys in a source. A step with no keys always runs."""
+
+    # A step that carries anything from one batch to the next needs a file to be read in one piece.
+    spans_batches: ClassVar[bool] = False
 
     @classmethod
     def for_source(cls, source: ReadSettings) -> Self | None:

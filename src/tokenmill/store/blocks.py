@@ -3,9 +3,8 @@
 Selecting and sharding read only the table, which has 36 bytes for each document.
 """
 
-import hashlib
-import io
-import itertools
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +13,15 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill.documents.batch import DocumentBatch
+from tokenmill.documents.hashes import hash_prefixes
 from tokenmill.documents.texts import Texts, buffers
+from tokenmill.store import frames
+from tokenmill.store.frames import FrameTable
 from tokenmill.store.store import Blob, Store
 
 BLOCK_BYTES = 16 << 20
 BLOCK_DOCUMENTS = 1 << 17
 _MOST_INLINE_MEMBERS = 8
-
-_LZ4 = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-_ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 class BlockTable(NamedTuple):
@@ -35,7 +34,7 @@ class BlockTable(NamedTuple):
     records: NDArray[np.int64]
 
 
-class Block(Struct, frozen=True):
+class Block(Struct, frozen=True, omit_defaults=True):
     """About 16 MB of consecutive documents."""
 
     text: Blob
@@ -43,9 +42,13 @@ class Block(Struct, frozen=True):
     members: list[str] | Blob  # These are the names inside archives that its documents came from.
     count: int
     size: int
+    frames: FrameTable | None = None  # In a block of tokenmill-v1, the text is one frame.
 
-    def read_texts(self, store: Store) -> Texts:
-        return pa.ipc.open_stream(store.get(self.text), options=_ONE_THREAD).read_next_batch()[0]
+    def read_texts(self, store: Store, start: int = 0, stop: int | None = None) -> Texts:
+        """Returns the documents from row `start` up to `stop`."""
+        if self.frames is None:
+            return frames.decompressed(store.get(self.text))[start:stop]
+        return frames.read_frames(store, self.text, self.frames, start, stop or self.count)
 
     def read_table(self, store: Store) -> BlockTable:
         return BlockTable._make(store.get_arrays(self.rows))
@@ -58,70 +61,77 @@ class Block(Struct, frozen=True):
         return np.array([*names, None], object)[table.members]
 
 
+class _OpenBlock:
+    """The documents of a block that has not been written. Each list has an entry for each batch."""
+
+    def __init__(self) -> None:
+        self.texts: list[Texts] = []
+        self.records: list[NDArray[np.int64]] = []
+        self.files: list[int] = []
+        self.members: list[int] = []
+        self.member_names: dict[str, int] = {}
+        self.size = self.count = 0
+
+    def add(self, batch: DocumentBatch, start: int, stop: int) -> None:
+        offsets, member, names = batch.buffers[1], batch.origin.member, self.member_names
+        self.texts.append(batch.texts.slice(start, stop - start))
+        self.records.append(batch.records[start:stop])
+        self.files.append(batch.origin.file)
+        self.members.append(-1 if member is None else names.setdefault(member, len(names)))
+        self.size += int(offsets[stop] - offsets[start])
+        self.count += stop - start
+
+    def write(self, store: Store) -> Block:
+        counts, texts = list(map(len, self.texts)), pa.concat_arrays(self.texts)
+        self.texts.clear()
+        table = BlockTable(
+            hash_prefixes(texts),
+            np.diff(buffers(texts)[1]).astype(np.int32),
+            np.repeat(np.array(self.files, np.int32), counts),
+            np.repeat(np.array(self.members, np.int32), counts),
+            np.concatenate(self.records),
+        )
+        names = list(self.member_names)
+        members = store.put_record(names) if len(names) > _MOST_INLINE_MEMBERS else names
+        text, frame_table = frames.put_frames(store, texts)
+        return Block(text, store.put_arrays(*table), members, self.count, self.size, frame_table)
+
+
 class BlockWriter:
-    """Gathers batches into blocks. A block ends with the document that fills it."""
+    """Gathers batches into blocks. A block ends with the document that fills it.
+
+    A full block is hashed and written on another thread, while the next one is read.
+    """
 
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self.blocks: list[Block] = []
-        self._clear()
-
-    def _clear(self) -> None:
-        self._texts: list[Texts] = []
-        self._records: list[int] = []
-        self._files: list[int] = []  # This list and the next have one entry for each of `_texts`.
-        self._members: list[int] = []
-        self._member_names: dict[str, int] = {}
-        self._size = 0
+        self._store, self._open = store, _OpenBlock()
+        self._thread = ThreadPoolExecutor(1)
+        self._written: list[Future[Block]] = []
 
     def add(self, batch: DocumentBatch) -> None:
         offsets, start = batch.buffers[1], 0
         while start < len(batch):
-            filled_at = int(offsets.searchsorted(offsets[start] + BLOCK_BYTES - self._size))
-            stop = min(len(batch), filled_at, start + BLOCK_DOCUMENTS - len(self._records))
-            self._texts.append(batch.texts.slice(start, stop - start))
-            self._records += batch.records[start:stop]
-            self._files.append(batch.origin.file)
-            self._members.append(self._number_of(batch.origin.member))
-            self._size += int(offsets[stop] - offsets[start])
-            if self._size >= BLOCK_BYTES or len(self._records) == BLOCK_DOCUMENTS:
-                self.flush()
+            block, stop = self._open, len(batch)
+            if block.size + offsets[-1] - offsets[start] >= BLOCK_BYTES:
+                stop = int(offsets.searchsorted(offsets[start] + BLOCK_BYTES - block.size))
+            stop = min(stop, start + BLOCK_DOCUMENTS - block.count)
+            block.add(batch, start, stop)
+            if block.size >= BLOCK_BYTES or block.count == BLOCK_DOCUMENTS:
+                self._flush()
             start = stop
 
-    def _number_of(self, member: str | None) -> int:
-        if member is None:
-            return -1
-        return self._member_names.setdefault(member, len(self._member_names))
+    def _flush(self) -> None:
+        if self._written:
+            self._written[-1].result()  # Only one block waits in memory.
+        if self._open.count:
+            write = self._open.write
+            self._written.append(self._thread.submit(copy_context().run, write, self._store))
+            self._open = _OpenBlock()
 
-    def flush(self) -> None:
-        """Writes the documents that have been added since the last block, if there are any."""
-        if not self._records:
-            return
-        counts = list(map(len, self._texts))
-        texts = pa.concat_arrays(self._texts)
-        data, offsets = buffers(texts)
-        table = BlockTable(
-            _hashes(data.data, offsets),
-            np.diff(offsets).astype(np.int32),
-            np.repeat(np.array(self._files, np.int32), counts),
-            np.repeat(np.array(self._members, np.int32), counts),
-            np.array(self._records, np.int64),
-        )
-        names, store = list(self._member_names), self._store
-        self._clear()
-        members = store.put_record(names) if len(names) > _MOST_INLINE_MEMBERS else names
-        text = store.put(_compressed(texts))
-        self.blocks.append(Block(text, store.put_arrays(*table), members, len(texts), len(data)))
+    def finish(self) -> list[Block]:
+        """Writes the last block, and returns all of them."""
+        self._flush()
+        return [written.result() for written in self._written]
 
-
-def _hashes(data: memoryview, offsets: NDArray[np.int64]) -> NDArray[np.uint64]:
-    spans = itertools.pairwise(offsets.tolist())
-    digests = b"".join([hashlib.sha256(data[start:stop]).digest() for start, stop in spans])
-    return np.frombuffer(digests, ">u8").reshape(-1, 4)[:, :2].astype(np.uint64)
-
-
-def _compressed(texts: Texts) -> bytes:
-    batch, sink = pa.record_batch([texts], ["values"]), io.BytesIO()
-    with pa.ipc.new_stream(sink, batch.schema, options=_LZ4) as writer:
-        writer.write_batch(batch)
-    return sink.getvalue()
+    def close(self) -> None:
+        self._thread.shutdown()

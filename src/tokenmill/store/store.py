@@ -4,11 +4,12 @@ import hashlib
 import io
 import os
 import tempfile
-from collections.abc import Collection, Iterator
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, BinaryIO, TypeVar, cast
 
 import msgspec
 import numpy as np
+import xxhash
 from msgspec import Struct
 from numpy.typing import NDArray
 
@@ -18,11 +19,12 @@ from tokenmill.format.hashing import sha256
 from tokenmill.storage import access, urls
 from tokenmill.storage.retry import with_retries
 from tokenmill.store import layout
+from tokenmill.store.chunks import ChunkedFile, ChunkTable
 
 T = TypeVar("T")
 
 DEFAULT_STORE = "tokenmill-store"
-_HELD_IN_MEMORY = 4 << 20
+HELD_IN_MEMORY = 4 << 20
 
 
 class Blob(Struct, frozen=True):
@@ -34,6 +36,20 @@ class Blob(Struct, frozen=True):
     @property
     def sha256(self) -> str:
         return self.path.rpartition("/")[2].partition(".")[0]
+
+
+class BlobRange(Struct, frozen=True):
+    """Some bytes of a blob, with a checksum of their own."""
+
+    blob: Blob
+    start: int
+    stop: int
+    checksum: str
+
+
+def checksum(data: bytes | memoryview) -> str:
+    """Returns the XXH3-128 of a part of a blob. It shows damage, and names nothing."""
+    return xxhash.xxh3_128_hexdigest(data)
 
 
 def blobs_in(value: Any) -> Iterator[Blob]:
@@ -85,9 +101,34 @@ class Store(Struct, frozen=True):
             raise self._damaged(blob)
         return data
 
-    def open(self, blob: Blob) -> BinaryIO:
-        """Opens a blob of any size as a file that can seek. A large remote one is downloaded."""
-        if blob.size <= _HELD_IN_MEMORY:
+    def get_range(self, wanted: BlobRange) -> memoryview:
+        return self.get_ranges([wanted])[0]
+
+    def get_ranges(self, ranges: Sequence[BlobRange]) -> list[memoryview]:
+        """Reads ranges that follow each other in one blob, with one request."""
+        blob, first = ranges[0].blob, ranges[0].start
+        try:
+            data = memoryview(storage.read(self.url_of(blob.path), first, ranges[-1].stop))
+        except MissingError:
+            raise self._damaged(blob) from None
+        parts = [data[wanted.start - first : wanted.stop - first] for wanted in ranges]
+        if list(map(checksum, parts)) != [wanted.checksum for wanted in ranges]:
+            raise self._damaged(blob)
+        return parts
+
+    def open_chunked(self, blob: Blob, chunks: Blob) -> ChunkedFile:
+        table = ChunkTable._make(self.get_arrays(chunks))
+        return ChunkedFile(self.url_of(blob.path), blob.size, table, lambda: self._damaged(blob))
+
+    def open(self, blob: Blob, chunks: Blob | None = None) -> BinaryIO:
+        """Opens a blob of any size as a file that can seek.
+
+        With a table of its `chunks`, each is checked as it is read. Otherwise the whole blob is
+        checked first, and a large remote one is downloaded for that.
+        """
+        if chunks:
+            return cast(BinaryIO, self.open_chunked(blob, chunks))
+        if blob.size <= HELD_IN_MEMORY:
             return io.BytesIO(self.get(blob))
         url, digest = self.url_of(blob.path), hashlib.sha256()
         try:

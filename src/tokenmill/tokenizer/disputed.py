@@ -37,7 +37,7 @@ PIECE_BYTES = 16 << 10
 _WORD_END = re.compile(rb"(?<=[0-9A-Za-z\x80-\xbf])(?:[ \n.,]|\xe3\x80\x82|\xef\xbc\x8c)")
 
 # A character's code is its UTF-8 as a number, with zeros at the end to fill four bytes.
-_CODES = np.array([int.from_bytes(c.encode().ljust(4, b"\0")) for c in DISPUTED], np.uint32)
+_CODES = np.array(sorted(int.from_bytes(c.encode().ljust(4, b"\0")) for c in DISPUTED), np.uint32)
 _IS_START = np.zeros((256, 256), bool)  # This is indexed by a character's first two bytes.
 _IS_START[_CODES >> 24, _CODES >> 16 & 0xFF] = True
 _SECOND_BYTES = {a: np.flatnonzero(row).tolist() for a, row in enumerate(_IS_START) if row.any()}
@@ -54,7 +54,7 @@ def disputed_rows(texts: Texts) -> NDArray[np.intp]:
             codes = np.zeros(len(starts), np.uint32)
             for byte in range(2 + (first >= 0xE0) + (first >= 0xF0)):
                 codes |= data[at + starts + byte].astype(np.uint32) << (24 - 8 * byte)
-            found.append(at + starts[np.isin(codes, _CODES)])
+            found.append(at + starts[_CODES.take(_CODES.searchsorted(codes), mode="clip") == codes])
     return np.unique(offsets.searchsorted(np.concatenate(found), "right") - 1)
 
 

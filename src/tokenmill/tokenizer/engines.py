@@ -110,11 +110,16 @@ class GigatokenEngine:
             if self._moves_added_token(text := texts[row].as_py(), normal):
                 redone[row] = self._by_reference([text])[0]
         texts = with_replaced(texts, changes)
-        for row in self._disputed_rows(texts):
-            if row not in redone:
-                redone[row] = self._encode_in_pieces(texts[row].as_py(), parallel)
-        others = with_replaced(texts, dict.fromkeys(redone, b""))
-        return self.encode_unchecked(others, parallel).with_inserted(redone)
+        if rows := [row for row in self._disputed_rows(texts) if row not in redone]:
+            found = self._encode_in_pieces([texts[row].as_py() for row in rows], parallel)
+            redone.update(zip(rows, found.by_document(), strict=True))
+        return self._encode_others(texts, redone, parallel)
+
+    def _encode_others(
+        self, texts: Texts, done: Mapping[int, NDArray[np.uint32]], parallel: bool
+    ) -> EncodedBatch:
+        others = with_replaced(texts, dict.fromkeys(done, b""))
+        return self.encode_unchecked(others, parallel).with_inserted(done)
 
     def _moves_added_token(self, text: bytes, normal: bytes) -> bool:
         """Says whether the added tokens that are not normalized lie elsewhere in `normal`."""
@@ -129,13 +134,14 @@ class GigatokenEngine:
         lacking = np.flatnonzero(lacking_byte_counts(self._spec, texts))
         return sorted({*disputed_rows(texts).tolist(), *lacking.tolist()})
 
-    def _encode_in_pieces(self, document: bytes, parallel: bool) -> NDArray[np.uint32]:
+    def _encode_in_pieces(self, documents: Sequence[bytes], parallel: bool) -> EncodedBatch:
         added = [token["content"].encode() for token in self._spec.plain_added]
-        pieces = list(cut_between_words(document, added))
+        cut = [list(cut_between_words(document, added)) for document in documents]
+        pieces = list(itertools.chain.from_iterable(cut))
         rows = self._disputed_rows(texts := texts_of(pieces))
         redone = dict(zip(rows, self._by_reference([pieces[row] for row in rows]), strict=True))
-        others = with_replaced(texts, dict.fromkeys(rows, b""))
-        return self.encode_unchecked(others, parallel).with_inserted(redone).ids
+        ids, offsets = self._encode_others(texts, redone, parallel)
+        return EncodedBatch(ids, offsets[np.cumsum([0, *map(len, cut)])])
 
     def _by_reference(self, pieces: Sequence[bytes]) -> list[NDArray[np.uint32]]:
         if max(map(len, pieces)) > self._reference.document_limit:

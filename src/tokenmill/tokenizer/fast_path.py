@@ -104,12 +104,7 @@ def _word_rules(splitters: list[dict[str, Any]]) -> tuple[tuple[str, ...], Digit
             return (), None
         case [*splits, {"type": "ByteLevel", "use_regex": False, "add_prefix_space": False}]:
             regexes = tuple(_regex_of(split, alone=len(splits) == 1) for split in splits)
-            if regexes in (
-                (patterns.GPT4,),
-                (patterns.QWEN,),
-                (patterns.O200K,),
-                patterns.DEEPSEEK,
-            ):
+            if regexes in _BUILT_IN:
                 return regexes, None
             if regexes == (patterns.GPT4_POSSESSIVE,):
                 return (patterns.GPT4,), None
