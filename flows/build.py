@@ -16,7 +16,7 @@ from tokenmill.pipeline.result import BuildResult, TokenizerResult, build_result
 from tokenmill.recipe import Recipe
 from tokenmill.sources.corpus import Corpus
 from tokenmill.storage import access, urls
-from tokenmill.tasks.artifacts import announce_build, announce_tokenizer
+from tokenmill.tasks.artifacts import announce_build, announce_report_link, announce_tokenizer
 from tokenmill.tasks.encode import encode
 from tokenmill.tasks.extract import check_extracted, extract
 from tokenmill.tasks.fetch import fetch, list_sources
@@ -102,6 +102,7 @@ def build_dataset(
     """
     options = BuildOptions(retrain, refresh, allow_shrink, repair)
     with open_build(recipe, store, executor, workers, options) as build:
+        announce_report_link()
         outcome = run_with_restarts(build, all_stages)
     result = build_result(build, outcome)
     announce_build(result, outcome)

@@ -115,6 +115,12 @@ def summarizing_failure(name: str) -> Iterator[None]:
         raise
 
 
+def announce_report_link() -> None:
+    """Starts the log with the link, since the UI opens a run at the start of its log."""
+    if os.environ.get("TOKENMILL_REPORTS_URL"):
+        get_run_logger().info("Once this run has ended, its report is at %s", _link("report", ""))
+
+
 def announce_build(result: BuildResult, outcome: Outcome) -> None:
     manifest = outcome.manifest
     name, log = manifest.name, get_run_logger()
@@ -154,7 +160,6 @@ def announce_build(result: BuildResult, outcome: Outcome) -> None:
     )
     _create_link(name, "manifest", pinned)
     _create_link(name, "report", result.report)
-    log.info("Open the report: %s", _link("report", result.report))
 
 
 def announce_verification(name: str, found: Verification) -> None:

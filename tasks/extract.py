@@ -8,7 +8,8 @@ from prefect import task
 from tokenmill.jobs.job import Job
 from tokenmill.pipeline.accounts import require_few_bad_records
 from tokenmill.pipeline.build import Build
-from tokenmill.sources.corpus import Corpus, RawFile, SourceCursor
+from tokenmill.sources.corpus import Corpus, SourceCursor
+from tokenmill.sources.raw import RawFile
 from tokenmill.stages.extract import extract_wave, reading_warnings
 from tokenmill.store.store import Store
 from tokenmill.tasks.states import JOB_OPTIONS, run_jobs

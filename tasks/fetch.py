@@ -5,7 +5,8 @@ import itertools
 from prefect import task
 
 from tokenmill.pipeline.build import Build
-from tokenmill.sources.corpus import Corpus, RawFile, SourceCursor
+from tokenmill.sources.corpus import Corpus, SourceCursor
+from tokenmill.sources.raw import RawFile
 from tokenmill.stages.fetch import FetchJob, FetchResult, list_corpus, plan_fetch
 from tokenmill.store.store import Store
 from tokenmill.tasks.states import JOB_OPTIONS, run_jobs

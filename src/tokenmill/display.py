@@ -12,6 +12,8 @@ _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 def redact(text: str) -> str:
     """Removes passwords and query strings, where signatures live, from every URL in `text`."""
+    if "://" not in text:
+        return text
     return _QUERY.sub(r"\1", _PASSWORD.sub(lambda found: found[1] or found[2], text))
 
 

@@ -31,10 +31,9 @@ FILES = {
 def documents(name, content):
     stream = ByteStream.from_file(io.BytesIO(content))
     reader = DocumentReader(DocumentSettings(), True, ReadingNotes())
-    for part in reader.read(stream, name, name, len(content), 0):
-        for batch in part.batches:
-            assert min(batch.records, default=1) >= 1
-            yield from (text.decode() for text in batch.texts.to_pylist())
+    for batch in reader.documents(reader.read(stream, name, name, len(content), 0), merge=True):
+        assert min(batch.records, default=1) >= 1
+        yield from (text.decode() for text in batch.texts.to_pylist())
 
 
 def test_text_is_split_alike_wherever_its_chunks_end(fuzz):

@@ -1,6 +1,7 @@
 """Settles a text file's encoding, and converts the file to UTF-8."""
 
 import codecs
+import re
 from collections.abc import Iterator
 
 from tokenmill.documents.texts import MARK_UNDECODABLE
@@ -16,6 +17,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
+_BYTE_ORDER_MARK = re.compile(b"|".join(_BYTE_ORDER_MARKS))
 
 
 def as_utf8(stream: ByteStream, settings: ReadSettings) -> ByteStream:
@@ -42,7 +44,8 @@ def has_wide_characters(head: bytes, encoding: str | None) -> bool:
 
 
 def _byte_order_mark(head: bytes) -> bytes:
-    return next((mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark)), b"")
+    found = _BYTE_ORDER_MARK.match(head)
+    return found[0] if found else b""
 
 
 def _is_wide(encoding: str | None) -> bool:
@@ -52,6 +55,8 @@ def _is_wide(encoding: str | None) -> bool:
 
 def _refuse_unmarked_utf16(head: bytes) -> None:
     """Refuses ASCII that was saved as UTF-16, which is valid UTF-8 that is full of NULs."""
+    if b"\0" not in head:
+        return
     for order, high, low in (("le", head[1::2], head[::2]), ("be", head[::2], head[1::2])):
         if len(high) >= 8 and high.count(0) > 0.6 * len(high) and low.count(0) < 0.1 * len(low):
             raise UnreadableFile(

@@ -4,7 +4,6 @@ Litter is what tools leave behind, such as hidden files and checksums. Paperwork
 data, such as a README or a licence.
 """
 
-import functools
 import re
 from collections.abc import Collection, Mapping
 from typing import Literal
@@ -12,7 +11,8 @@ from urllib.parse import unquote
 
 Hint = Literal["json", "csv", "table", "code", "packed", "archive", ""]
 
-_COMPRESSED = re.compile(r"(\.(gz|gzip|zst|zstd|bz2|xz))+$")
+_COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_COMPRESSED = re.compile(f"({'|'.join(map(re.escape, _COMPRESSED_SUFFIXES))})+$")
 _SUFFIXES: dict[Hint, str] = {
     "json": "json jsonl ndjson jl ldjson",
     "csv": "csv tsv tab psv",
@@ -41,10 +41,13 @@ _PAPERWORK = re.compile(
 )
 
 
-@functools.lru_cache(maxsize=4096)
+def _uncompressed(name: str) -> str:
+    return _COMPRESSED.sub("", name) if name.endswith(_COMPRESSED_SUFFIXES) else name
+
+
 def hint(name: str) -> Hint:
     """Returns the kind of file that a name suggests. "packed" is compressed, of unknown kind."""
-    plain = _COMPRESSED.sub("", name.lower())
+    plain = _uncompressed(name.lower())
     stem, dot, suffix = plain.rpartition("/")[2].rpartition(".")
     if suffix == "json" and stem in _PROJECT_FILES:
         return "code"
@@ -69,7 +72,7 @@ def stored_twice(names: Collection[str]) -> list[str]:
     """Returns files of records whose names differ only in their format or their compression."""
     seen: dict[str, str] = {}
     for name in filter(holds_records, names):
-        stem = _COMPRESSED.sub("", name)
+        stem = _uncompressed(name)
         stem = stem.rpartition(".")[0] if hint(name) != "packed" else stem
         if seen.setdefault(stem, name) != name:
             return [seen[stem], name]
@@ -85,7 +88,7 @@ def what_it_suggests(name: str) -> object:
 
 def promises_binary(name: str) -> bool:
     """Says whether a file with this name can be empty only if it was cut off."""
-    return bool(_COMPRESSED.search(name.lower())) or hint(name) in ("table", "archive")
+    return name.lower().endswith(_COMPRESSED_SUFFIXES) or hint(name) in ("table", "archive")
 
 
 def is_litter_folder(name: str) -> bool:

@@ -20,7 +20,7 @@ def notice_missing_separator(spec: ReadSpec, batch: DocumentBatch) -> DocumentBa
     """Notices a file that is read as one document, and probably holds many."""
     if spec.format not in ("text", "code") or spec.settings.documents or not batch:
         return batch
-    text = batch.buffers[0]
+    text = batch.texts[0].as_py() or b""
     if spec.format == "code":
         # A suffix such as .pl or .cs may stand for a language that people speak.
         if spec.settings.format == "auto" and len(text) > _LONGER_THAN_A_BOOK:
@@ -28,7 +28,7 @@ def notice_missing_separator(spec: ReadSpec, batch: DocumentBatch) -> DocumentBa
                 "its suffix has it read as one document of code. Set `documents` if it is not."
             )
         return batch
-    if len(text) > _LONGER_THAN_A_BOOK or _separator_in(text.tobytes()):
+    if len(text) > _LONGER_THAN_A_BOOK or _separator_in(text):
         return batch.replace(notices=[*batch.notices, (batch.positions[0], "may_need_separator")])
     return batch
 

@@ -33,28 +33,37 @@ class FileOrigin(NamedTuple):
     file: int
     member: str | None
     unit: str  # This says what its record numbers count. It is empty if the file is one record.
+    detail: str = ""  # An error adds this to the cause of any bad record in it.
 
     def drop(self, record: int, reason: str, cause: str = "", failed_test: str = "") -> DropRecord:
         unit = self.unit or "line"
         return DropRecord(
-            reason, self.file, self.member, int(record), unit, cause, failed_test=failed_test
+            reason,
+            self.file,
+            self.member,
+            int(record),
+            unit,
+            cause,
+            self.detail,
+            failed_test=failed_test,
         )
 
 
 class DocumentBatch(Struct, frozen=True, dict=True):
-    """Consecutive documents of one file, with an account of the records between them.
+    """Consecutive documents, with an account of the records between them.
 
     Each document, drop and notice has a position in the order of reading. When `max_bytes` ends a
     source in the middle of a batch, the positions tell which drops came before the end.
     """
 
-    origin: FileOrigin
+    origins: Sequence[FileOrigin]
     texts: Texts  # A reader may give null or invalid text, which `CheckTextStep` drops.
     records: NDArray[np.int64]  # These are the lines or rows of the documents, from 1.
     positions: NDArray[np.int64]
     fields: Mapping[str, Sequence[Any]] = {}  # Only the fields that steps ask for are here.
     drops: Sequence[tuple[int, DropRecord]] = ()
     notices: Sequence[tuple[int, str]] = ()
+    origin_numbers: NDArray[np.int32] | None = None  # With None, all documents have the first.
 
     def __len__(self) -> int:
         return len(self.records)
@@ -67,6 +76,9 @@ class DocumentBatch(Struct, frozen=True, dict=True):
     @property
     def text_bytes(self) -> int:
         return len(self.buffers[0])
+
+    def origin(self, row: int) -> FileOrigin:
+        return self.origins[0 if self.origin_numbers is None else self.origin_numbers[row]]
 
     def replace(self, **changes: Any) -> "DocumentBatch":
         return structs.replace(self, **changes)
@@ -87,7 +99,7 @@ class DocumentBatch(Struct, frozen=True, dict=True):
         drops = [
             (
                 int(self.positions[row]),
-                self.origin.drop(
+                self.origin(row).drop(
                     self.records[row], reason, causes.get(row, ""), failed_tests.get(row, "")
                 ),
             )
@@ -121,5 +133,6 @@ class DocumentBatch(Struct, frozen=True, dict=True):
             texts=filter_texts(self.texts, kept),
             records=self.records[kept],
             positions=self.positions[kept],
+            origin_numbers=None if self.origin_numbers is None else self.origin_numbers[kept],
             fields={name: list(compress(values, flags)) for name, values in self.fields.items()},
         )

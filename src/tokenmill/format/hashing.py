@@ -5,6 +5,8 @@ import json
 
 import msgspec
 
+_to_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
 
 def sha256(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
@@ -12,7 +14,7 @@ def sha256(data: bytes | memoryview) -> str:
 
 def canonical(value: object) -> bytes:
     """Returns JSON with sorted keys, no spaces and only ASCII, which is the same everywhere."""
-    return json.dumps(msgspec.to_builtins(value), sort_keys=True, separators=(",", ":")).encode()
+    return _to_json(msgspec.to_builtins(value)).encode()
 
 
 def key(*parts: object) -> str:

@@ -80,7 +80,7 @@ def document_batches(
             texts = _texts(text, spec)
             rows = np.arange(count + 1, count + len(texts) + 1)
             fields = dict(zip(spec.fields, map(_values, others), strict=True))
-            yield DocumentBatch(origin, texts, rows, rows, fields)
+            yield DocumentBatch([origin], texts, rows, rows, fields)
             count += len(texts)
     return count
 

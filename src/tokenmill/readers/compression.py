@@ -17,13 +17,10 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_SIGNATURES = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\0"),
-}
-
+_SIGNATURES = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+    rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
+)
 
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP),
@@ -35,7 +32,8 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 
 
 def compression_of(head: bytes) -> str | None:
-    return next((name for name, signature in _SIGNATURES.items() if signature.match(head)), None)
+    found = _SIGNATURES.match(head)
+    return found.lastgroup if found else None
 
 
 def decompressed(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:

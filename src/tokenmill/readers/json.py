@@ -58,7 +58,7 @@ class JsonReader(RecordReader):
             count = int(np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n")))
             found = is_utf8(texts_of([lines])) and scan_lines(lines, count, spec.text_field)
             if found:
-                yield DocumentBatch(origin, found[0], found[1] + lines_before, found[1])
+                yield DocumentBatch([origin], found[0], found[1] + lines_before, found[1])
             else:
                 batches = super().read(ByteStream([lines]), spec, origin)
                 yield from (batch.renumbered(lines_before) for batch in batches)

@@ -145,7 +145,7 @@ class _BatchBuilder:
             for column, name in enumerate(self._fields)
         }
         batch = DocumentBatch(
-            self._origin, texts, records, positions, fields, self._drops, self._notices
+            [self._origin], texts, records, positions, fields, self._drops, self._notices
         )
         self._clear()
         return batch

@@ -12,28 +12,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tokenmill.detect import filenames
 from tokenmill.display import counted
 from tokenmill.documents.ledger import Ledger
 from tokenmill.sources.listing import Listing, SourceFile
 from tokenmill.sources.notes import ReadingNotes
+from tokenmill.sources.raw import RawFile
 from tokenmill.store.blocks import Block
 from tokenmill.store.store import Blob
 
 _FIRST_EXPANSION_GUESS = 32  # Until some text has been read, a raw byte may give this many.
-
-
-class RawFile(Struct, frozen=True):
-    """A source's file, and its copy in the store."""
-
-    name: str
-    blob: Blob
-    url: str  # Errors give this. It has no password or signature.
-    chunks: Blob | None = None  # A large file has a `ChunkTable`.
-
-    def fingerprint(self) -> object:
-        """Identifies it by its content and by what its name suggests, so renaming costs nothing."""
-        return self.blob.sha256, filenames.what_it_suggests(self.name)
 
 
 class ExtractResult(Struct, frozen=True):

@@ -1,6 +1,8 @@
 """Lists each source's files, in order, under names that do not depend on where they lie."""
 
+import hashlib
 from collections.abc import Iterator
+from json.encoder import encode_basestring_ascii as json_string
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -8,7 +10,7 @@ from msgspec import Struct, structs
 from tokenmill.detect import filenames, splits
 from tokenmill.display import counted, listed, quoted
 from tokenmill.errors import InputError
-from tokenmill.format.hashing import key
+from tokenmill.format.hashing import canonical, key
 from tokenmill.readers.archives import name_as_text
 from tokenmill.sources.hub import choose_files
 from tokenmill.sources.managed import ManagedFiles, as_their_tools_read_them
@@ -167,14 +169,15 @@ def _list_at_paths(source: Source, store: str) -> Listing:
         prefix = _relative_folder(roots[_server_of(found.root)], found.root)
         for name, info in data.files.items():
             by_url[info.url] = name_as_text(prefix + name), info, data.splits.get(name)
+    access.require("SOURCES", *by_url)  # A link may lead anywhere.
     files: dict[str, SourceFile] = {}
+    login_key = canonical(login.fingerprint()).decode()
     for name, info, split in sorted(by_url.values(), key=lambda item: item[0]):
-        access.require("SOURCES", info.url)  # A link may lead anywhere.
         unique_name, copies = name, 1
         while unique_name in files:  # URLs may differ only in their query or their host.
             copies += 1
             unique_name = f"{copies}/{name}"
-        identity, sha256 = key(info.url, info.stamp, login.fingerprint()), hashes.get(info.url)
+        identity, sha256 = _identity(info, login_key), hashes.get(info.url)
         files[unique_name] = SourceFile(unique_name, info, identity, sha256, source.split or split)
     return Listing(
         source,
@@ -184,6 +187,12 @@ def _list_at_paths(source: Source, store: str) -> Listing:
         pattern=key(None if source.url_list else [found.pattern for found, _ in parts]),
         folder_split=_split_of_root(list(roots.values()), parts[0][0].is_one_file),
     )
+
+
+def _identity(info: FileInfo, login_key: str) -> str:
+    """Returns `key(info.url, info.stamp, login)`, several times as fast."""
+    stamp = "null" if info.stamp is None else json_string(info.stamp)
+    return hashlib.sha256(f"[{json_string(info.url)},{stamp},{login_key}]".encode()).hexdigest()
 
 
 def _split_of_root(roots: list[str], names_a_file: bool) -> str | None:
@@ -231,7 +240,8 @@ def _relative_folder(root: str, folder: str) -> str:
 
 def _with_hashes(source: Source, files: list[SourceFile]) -> list[SourceFile]:
     """Gives the files the hashes that the recipe pins."""
-    pinned = source.sha256 or {}
+    if not (pinned := source.sha256):
+        return files
     if isinstance(pinned, str):
         if len(files) > 1:
             raise InputError(

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import BinaryIO, NamedTuple, cast
 
 from msgspec.structs import replace
@@ -14,6 +13,7 @@ from tokenmill.detect.separators import notice_missing_separator
 from tokenmill.display import quoted, record_location, redact
 from tokenmill.documents.batch import DocumentBatch, FileOrigin
 from tokenmill.documents.ledger import DropRecord
+from tokenmill.documents.merging import merge_small
 from tokenmill.errors import InputError
 from tokenmill.readers import READERS
 from tokenmill.readers.archives import UnpackedFile, Unpacker, is_packed
@@ -28,7 +28,7 @@ from tokenmill.store.chunks import ChunkedFile
 
 
 class FileDocuments(NamedTuple):
-    """The documents of one file, or of one member of an archive."""
+    """The records of one file, or of one member of an archive, before any step has seen them."""
 
     member: str | None
     spec: ReadSpec
@@ -62,13 +62,14 @@ class DocumentReader:
         def batches(
             content: ByteStream, spec: ReadSpec, member: str | None
         ) -> Iterator[DocumentBatch]:
-            origin = FileOrigin(number, member, READERS[spec.format].unit(spec))
             reader = READERS[spec.format]
+            detail = spec.binary_kind and f"This seems to be {spec.binary_kind}, and not text."
+            origin = FileOrigin(number, member, reader.unit(spec), detail or "")
             if part and reader.is_text:
                 content = ByteStream(chunks_in(stream.as_file(), part))
-            read = map(partial(_as_detected, spec), reader.read(content, spec, origin))
             try:
-                yield from run_steps(self._steps, read)
+                for batch in reader.read(content, spec, origin):
+                    yield _as_detected(spec, batch)
             except UnreadableFile as error:
                 raise located(error, member) from error
 
@@ -79,14 +80,18 @@ class DocumentReader:
                 spec, content = detect(content, path, self._settings, self._fields)
                 spec = replace(spec, part=part) if part else spec
                 try:
-                    yield FileDocuments(
-                        member, spec, _naming_binary(spec, batches(content, spec, member))
-                    )
+                    yield FileDocuments(member, spec, batches(content, spec, member))
                 finally:
                     self._notes.add_file(spec, number, member)
                 member = None
         except UnreadableFile as error:
             raise located(error, member) from error
+
+    def documents(self, files: Iterable[FileDocuments], merge: bool) -> Iterable[DocumentBatch]:
+        """Runs the steps on what `read` gave. With `merge`, it may read some small files ahead."""
+        if merge and not any(step.spans_batches for step in self._steps):
+            return run_steps(self._steps, merge_small(b for file in files for b in file.batches))
+        return (batch for file in files for batch in run_steps(self._steps, file.batches))
 
     def split(self, file: ChunkedFile, name: str, size: int) -> list[FilePart]:
         """Cuts a raw file into parts that give the same documents, or returns none."""
@@ -119,15 +124,6 @@ def _as_detected(spec: ReadSpec, batch: DocumentBatch) -> DocumentBatch:
         constants = {name: [value] * len(batch) for name, value in spec.partition_values.items()}
         batch = batch.replace(fields={**batch.fields, **constants})
     return notice_missing_separator(spec, batch)
-
-
-def _naming_binary(spec: ReadSpec, batches: Iterable[DocumentBatch]) -> Iterator[DocumentBatch]:
-    """Says what a binary file is, where its one record turns out to be bad."""
-    for batch in batches:
-        if spec.binary_kind:
-            detail = f"This seems to be {spec.binary_kind}, and not text."
-            batch = batch.replace(drops=[(n, replace(d, detail=detail)) for n, d in batch.drops])
-        yield batch
 
 
 def describe_bad_record(

@@ -149,8 +149,10 @@ def survey_source(listing: Listing, settings: Mapping[str, Any]) -> Survey:
         with _opened(info) as stream:
             try:
                 with closing(reader.read(stream, name, info.url, info.size or 1, number)) as parts:
-                    if not all(survey.add(name, info.url, part) for part in parts):
-                        return survey
+                    for part in parts:
+                        read = part._replace(batches=reader.documents([part], merge=False))
+                        if not survey.add(name, info.url, read):
+                            return survey
             except InputError as error:
                 survey.failure = error
                 return survey

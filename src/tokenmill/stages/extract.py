@@ -1,9 +1,8 @@
 """extract: reads raw files into blocks of documents, and accounts for the other records."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import BinaryIO
 
 from msgspec.structs import astuple
 
@@ -16,13 +15,13 @@ from tokenmill.jobs.runner import MapJobs
 from tokenmill.readers.parts import FilePart
 from tokenmill.readers.stream import ByteStream
 from tokenmill.recipe import Recipe
-from tokenmill.sources.corpus import Corpus, ExtractedFiles, ExtractResult, RawFile, SourceCursor
+from tokenmill.sources.corpus import Corpus, ExtractedFiles, ExtractResult, SourceCursor
 from tokenmill.sources.model import DocumentSettings
 from tokenmill.sources.notes import ReadingNotes
-from tokenmill.sources.reading import DocumentReader, describe_bad_record
+from tokenmill.sources.raw import RawFile, open_raw_files
+from tokenmill.sources.reading import DocumentReader, FileDocuments, describe_bad_record
 from tokenmill.store.blocks import BlockWriter
 from tokenmill.store.store import Blob, Store
-from tokenmill.threads import prefetch_map
 
 PART_BYTES = 128 << 20
 _JOB_BYTES = 8 << 20
@@ -46,6 +45,9 @@ class ExtractJob(Job[ExtractResult], frozen=True):
 
     def input_bytes(self) -> int:
         return sum(file.blob.size for file in self.files)
+
+    def input_paths(self) -> Iterable[str]:
+        return {(file.packed.pack if file.packed else file.blob).path for file in self.files}
 
     def run(self, store: Store) -> ExtractResult:
         return _Extractor(self, store).read()
@@ -160,38 +162,29 @@ class _Extractor:
         self._reader = DocumentReader(job.settings, job.unpack, self._notes)
         self._rejects: list[DropRecord] = []
         self._reject_blobs: list[Blob] = []
-        self._is_full = False
+        self._is_full, self._files_reached = False, 0
 
     def read(self) -> ExtractResult:
-        files, store, reached = self._job.files, self._store, 0
-        concurrency = min(len(files), store.io_concurrency)
-        with closing(self._writer):
-            for content in prefetch_map(lambda f: store.open(f.blob, f.chunks), files, concurrency):
-                with content:
-                    self._read_file(content, reached)
-                reached += 1
+        with closing(self._writer), closing(self._read_files()) as files:
+            # With a budget, no file may be looked at beyond the one in which that ends.
+            for batch in self._reader.documents(files, merge=self._budget is None):
+                self._add(self._within_budget(batch))
                 if self._is_full:
                     break
             blocks = self._writer.finish()
         self._save_rejects()
-        return ExtractResult(
-            blocks, reached, self._is_full, self._ledger, self._notes, self._reject_blobs
-        )
+        accounts = self._ledger, self._notes, self._reject_blobs
+        return ExtractResult(blocks, self._files_reached, self._is_full, *accounts)
 
-    def _read_file(self, content: BinaryIO, number: int) -> None:
-        file, stream, part = self._job.files[number], ByteStream.from_file(content), self._part
-        size, reported, start = part.size if part else file.blob.size, 0, None if part else 0
-        found = self._reader.read(stream, file.name, file.url, file.blob.size, number, part)
-        with closing(found):
-            for batch in (batch for documents in found for batch in documents.batches):
-                self._add(self._within_budget(batch))
-                if self._is_full:
-                    break
-                start = content.tell() if start is None else start
-                done = max(reported, min(size, content.tell() - start))
-                progress.advance(done - reported)
-                reported = done
-        progress.advance(size - reported)
+    def _read_files(self) -> Generator[FileDocuments, None, None]:
+        files, part = self._job.files, self._part
+        for number, content in enumerate(open_raw_files(self._store, files)):
+            file, self._files_reached = files[number], number + 1
+            stream, size = ByteStream.from_file(content), file.blob.size
+            with content:
+                yield from self._reader.read(stream, file.name, file.url, size, number, part)
+            if not file.chunks:  # A file with chunks reports each as it is read.
+                progress.advance(size)
 
     def _within_budget(self, batch: DocumentBatch) -> DocumentBatch:
         """Cuts a batch at the document that uses up the budget, which stays if it fits exactly."""

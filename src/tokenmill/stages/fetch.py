@@ -13,20 +13,25 @@ from msgspec import Struct
 from tokenmill import progress, storage
 from tokenmill.display import redact
 from tokenmill.errors import InputError
+from tokenmill.format.hashing import sha256
 from tokenmill.jobs.job import Job, describe_files
 from tokenmill.jobs.runner import Runner
 from tokenmill.recipe import Recipe
-from tokenmill.sources.corpus import Corpus, RawFile, SourceCursor
+from tokenmill.sources.corpus import Corpus, SourceCursor
 from tokenmill.sources.listing import Listing, SourceFile, list_source, login_of
-from tokenmill.storage import S3Login
+from tokenmill.sources.raw import RawFile
+from tokenmill.storage import S3Login, urls
 from tokenmill.store import layout
 from tokenmill.store.chunks import ChunkTableWriter
+from tokenmill.store.packs import Pack, PackedAt, put_pack
 from tokenmill.store.store import HELD_IN_MEMORY, Blob, Store
 from tokenmill.threads import prefetch_map
 
 _JOB_BYTES = 8 << 20
 _JOB_FILES = 2000
 _MOST_DOWNLOADS = 8
+_LEAST_PACKED_FILES = 100
+_LARGEST_PACKED_FILE = 256 << 10
 _RAW_FOLDER = layout.RAW_FILE.folder()
 
 
@@ -40,15 +45,25 @@ def list_corpus(recipe: Recipe, store: Store) -> Corpus:
 
 class StoredCopy(NamedTuple):
     blob: Blob
-    chunks: Blob | None
+    chunks: Blob | None = None
+    packed: PackedAt | None = None
+
+    def stored_blobs(self) -> list[Blob]:
+        return [self.packed.pack] if self.packed else list(filter(None, (self.blob, self.chunks)))
 
 
 class FetchResult(Struct, frozen=True):
     blobs: dict[str, Blob]  # The keys are the files' identities.
     chunks: dict[str, Blob] = {}  # Each large file has a `ChunkTable`.
+    packed: list[str] = []  # These are the identities of the files in the pack.
+    pack: Pack | None = None
 
-    def copies(self) -> dict[str, "StoredCopy"]:
-        return {name: StoredCopy(blob, self.chunks.get(name)) for name, blob in self.blobs.items()}
+    def copies(self) -> dict[str, StoredCopy]:
+        copies = {key: StoredCopy(blob, self.chunks.get(key)) for key, blob in self.blobs.items()}
+        places = self.pack.files() if self.pack else ()
+        for name, (blob, place) in zip(self.packed, places, strict=True):
+            copies[name] = StoredCopy(blob, None, place)
+        return copies
 
 
 class FetchJob(Job[FetchResult], frozen=True):
@@ -72,38 +87,60 @@ class FetchJob(Job[FetchResult], frozen=True):
     def run(self, store: Store) -> FetchResult:
         concurrency = max(store.io_concurrency, storage.io_concurrency(self.files[0].info.url))
         concurrency = min(concurrency, len(self.files), _MOST_DOWNLOADS)
-        result = FetchResult({})
-        copies = prefetch_map(partial(self._copy, store), self.files, concurrency)
-        for file, (blob, chunks) in zip(self.files, copies, strict=True):
-            result.blobs[file.identity] = blob
-            if chunks:
-                result.chunks[file.identity] = chunks
+        small = [file for file in self.files if _size_of(file) <= _LARGEST_PACKED_FILE]
+        result, alone = FetchResult({}), self.files
+        if len(small) >= _LEAST_PACKED_FILES:
+            contents, hashes = zip(*prefetch_map(self._read, small, concurrency), strict=True)
+            pack = put_pack(store, contents, list(hashes))
+            result = FetchResult({}, {}, [file.identity for file in small], pack)
+            alone = [file for file in self.files if _size_of(file) > _LARGEST_PACKED_FILE]
+        copies = prefetch_map(partial(self._copy, store), alone, concurrency)
+        for file, copy in zip(alone, copies, strict=True):
+            result.blobs[file.identity] = copy.blob
+            if copy.chunks:
+                result.chunks[file.identity] = copy.chunks
         return result
 
+    def _read(self, file: SourceFile) -> tuple[bytes, str]:
+        """Returns a small file's content and its hash."""
+        if urls.is_local(file.info.url):  # One byte more shows if it has grown.
+            content = storage.read(file.info.url, 0, int(_size_of(file)) + 1)
+        else:
+            content = b"".join(storage.stream(file.info, self.login))
+        self._require_as_listed(file, len(content), digest := sha256(content))
+        progress.advance(len(content))
+        return content, digest
+
     def _copy(self, store: Store, file: SourceFile) -> StoredCopy:
-        listed = file.info
-        table = ChunkTableWriter() if (listed.size or math.inf) > HELD_IN_MEMORY else None
+        table = ChunkTableWriter()
         with storage.draft(store.url_of(_RAW_FOLDER)) as draft:
-            for chunk in storage.stream(listed, self.login):
+            for chunk in storage.stream(file.info, self.login):
                 draft.write(chunk)
-                if table:
-                    table.add(chunk)
+                table.add(chunk)
                 progress.advance(len(chunk))
-            now = listed if self.immutable else storage.stat(listed.url, self.login)
-            if now is None or now.stamp != listed.stamp or listed.size not in (None, draft.size):
-                raise InputError(
-                    f"{listed.url} changed while it was read, or came with another size than it "
-                    "was listed with. Run again once it is complete."
-                )
-            if file.sha256 not in (None, draft.sha256):
-                raise InputError(
-                    f"{listed.url} has the SHA-256 {draft.sha256}, not {file.sha256} as it should. "
-                    "Get the file again, or correct the hash."
-                )
+            self._require_as_listed(file, draft.size, draft.sha256)
             blob = Blob(layout.RAW_FILE.path(sha256=draft.sha256), draft.size)
             draft.commit(store.url_of(blob.path), durable=False)
         is_large = blob.size > HELD_IN_MEMORY
-        return StoredCopy(blob, store.put_arrays(*table.table()) if table and is_large else None)
+        return StoredCopy(blob, store.put_arrays(*table.table()) if is_large else None)
+
+    def _require_as_listed(self, file: SourceFile, size: int, digest: str) -> None:
+        listed = file.info
+        now = listed if self.immutable else storage.stat(listed.url, self.login)
+        if now is None or now.stamp != listed.stamp or listed.size not in (None, size):
+            raise InputError(
+                f"{listed.url} changed while it was read, or came with another size than it "
+                "was listed with. Run again once it is complete."
+            )
+        if file.sha256 not in (None, digest):
+            raise InputError(
+                f"{listed.url} has the SHA-256 {digest}, not {file.sha256} as it should. "
+                "Get the file again, or correct the hash."
+            )
+
+
+def _size_of(file: SourceFile) -> float:
+    return math.inf if file.info.size is None else file.info.size
 
 
 class SourceFetch(NamedTuple):
@@ -119,9 +156,7 @@ class SourceFetch(NamedTuple):
         copies = {name: copy for result in results for name, copy in result.copies().items()}
         copies |= self.stored
         return [
-            RawFile(file.name, blob, redact(file.info.url), chunks)
-            for file in self.files
-            for blob, chunks in [copies[file.identity]]
+            RawFile(file.name, redact(file.info.url), *copies[file.identity]) for file in self.files
         ]
 
 
@@ -148,10 +183,10 @@ def _reuse_stored_copies(
         copy, receipt = latest.get(file.identity, (None, ""))
         if copy and (file.sha256 == copy.blob.sha256 if file.sha256 else file.info.stamp):
             vouched[file.identity] = copy, receipt
-    intact = runner.intact([blob for copy, _ in vouched.values() for blob in copy if blob])
+    intact = runner.intact({blob for copy, _ in vouched.values() for blob in copy.stored_blobs()})
     copies = {}
     for identity, (copy, receipt) in vouched.items():
-        if intact.issuperset(blobs := list(filter(None, copy))):
+        if intact.issuperset(blobs := copy.stored_blobs()):
             runner.record_reuse("fetch", receipt, [receipt, *(blob.path for blob in blobs)])
             copies[identity] = copy
     return copies

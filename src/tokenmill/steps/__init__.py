@@ -23,7 +23,7 @@ def steps_of(source: ReadSettings) -> list[Step]:
 
 
 def run_steps(steps: list[Step], batches: Iterable[DocumentBatch]) -> Iterable[DocumentBatch]:
-    """Passes the batches of one file through the steps."""
+    """Passes batches through the steps."""
     for step in steps:
         batches = step.run(batches)
     return batches

@@ -33,7 +33,7 @@ class CheckTextStep(Step):
                 reasons[row], causes[row] = BAD, TOO_LARGE
             elif line := _first_invalid_line(text):
                 reasons[row], causes[row] = BAD, self._undecodable_cause
-                if not batch.origin.unit:  # The file is one record, so the line says more.
+                if not batch.origin(row).unit:  # The file is one record, so the line says more.
                     records[row] = line
         return batch.replace(records=records).drop(reasons, causes)
 

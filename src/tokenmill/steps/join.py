@@ -91,7 +91,8 @@ class _RowJoiner:
         starts = self._rule.find_starts(batch.texts)
         for row, text in enumerate(batch.texts.to_pylist()):
             if self._open and not (starts[row] or self._ends_before(self._open, batch, row)):
-                drops.append((batch.positions[row], batch.origin.drop(batch.records[row], JOINED)))
+                drop = batch.origin(row).drop(batch.records[row], JOINED)
+                drops.append((batch.positions[row], drop))
             else:
                 if self._open:
                     self._open.position = batch.positions[row]

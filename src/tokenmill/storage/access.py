@@ -11,7 +11,7 @@ AllowList = Literal["SOURCES", "STORES", "EXECUTORS"]
 _ALLOW_LISTS: tuple[AllowList, ...] = ("SOURCES", "STORES", "EXECUTORS")
 
 
-def require(kind: AllowList, url: str) -> None:
+def require(kind: AllowList, *locations: str) -> None:
     """Refuses a location that is not under a prefix in TOKENMILL_ALLOW_<kind>.
 
     Once any of the lists is set, one that is not set allows nothing.
@@ -20,13 +20,14 @@ def require(kind: AllowList, url: str) -> None:
         return
     variable = f"TOKENMILL_ALLOW_{kind}"
     prefixes = [prefix.strip() for prefix in os.environ.get(variable, "").split(",")]
-    place = _resolve(url)
     roots = [_resolve(urls.absolute(prefix)) for prefix in prefixes if prefix]
-    if not (place and any(root and place.startswith(root) for root in roots)):
-        raise UsageError(
-            f"{url} is not allowed on this worker. "
-            f"Use a location under {variable}, or ask the operator to add it there."
-        )
+    for url in locations:
+        place = _resolve(url)
+        if not (place and any(root and place.startswith(root) for root in roots)):
+            raise UsageError(
+                f"{url} is not allowed on this worker. "
+                f"Use a location under {variable}, or ask the operator to add it there."
+            )
 
 
 def _resolve(url: str) -> str | None:

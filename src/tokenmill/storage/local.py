@@ -82,6 +82,12 @@ class LocalBackend:
                 yield name, FileInfo(child.path, None, None)
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
+        if stop is not None and stop - start <= _READ_SIZE:
+            handle = os.open(url, os.O_RDONLY)  # This takes half the system calls of `open`.
+            try:
+                return os.pread(handle, stop - start, start)
+            finally:
+                os.close(handle)
         with open(url, "rb") as file:
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)

@@ -67,28 +67,36 @@ class _OpenBlock:
     def __init__(self) -> None:
         self.texts: list[Texts] = []
         self.records: list[NDArray[np.int64]] = []
-        self.files: list[int] = []
-        self.members: list[int] = []
+        self.files: list[NDArray[np.int32]] = []
+        self.members: list[NDArray[np.int32]] = []
         self.member_names: dict[str, int] = {}
         self.size = self.count = 0
 
     def add(self, batch: DocumentBatch, start: int, stop: int) -> None:
-        offsets, member, names = batch.buffers[1], batch.origin.member, self.member_names
+        numbers = np.zeros(stop - start, np.int32)
+        if batch.origin_numbers is not None:
+            numbers = batch.origin_numbers[start:stop]
+        origins, numbers = batch.origins[numbers[0] : numbers[-1] + 1], numbers - numbers[0]
+        members = [self._number_of(origin.member) for origin in origins]
+        self.files.append(np.array([origin.file for origin in origins], np.int32)[numbers])
+        self.members.append(np.array(members, np.int32)[numbers])
         self.texts.append(batch.texts.slice(start, stop - start))
         self.records.append(batch.records[start:stop])
-        self.files.append(batch.origin.file)
-        self.members.append(-1 if member is None else names.setdefault(member, len(names)))
-        self.size += int(offsets[stop] - offsets[start])
+        self.size += int(batch.buffers[1][stop] - batch.buffers[1][start])
         self.count += stop - start
 
+    def _number_of(self, member: str | None) -> int:
+        names = self.member_names
+        return -1 if member is None else names.setdefault(member, len(names))
+
     def write(self, store: Store) -> Block:
-        counts, texts = list(map(len, self.texts)), pa.concat_arrays(self.texts)
+        texts = pa.concat_arrays(self.texts)
         self.texts.clear()
         table = BlockTable(
             hash_prefixes(texts),
             np.diff(buffers(texts)[1]).astype(np.int32),
-            np.repeat(np.array(self.files, np.int32), counts),
-            np.repeat(np.array(self.members, np.int32), counts),
+            np.concatenate(self.files),
+            np.concatenate(self.members),
             np.concatenate(self.records),
         )
         names = list(self.member_names)

@@ -108,7 +108,6 @@ class ChunkedFile(io.RawIOBase):
     def _load(self, number: int) -> memoryview:
         if number == self._number:
             return self._chunk
-        progress.advance(0)
         if number == self._number + 1 and storage.io_concurrency(self._url) > 1:
             self._following = self._following or self._chunks_from(number)
             chunk = next(self._following, memoryview(b""))
@@ -117,6 +116,7 @@ class ChunkedFile(io.RawIOBase):
             chunk = self._read_chunks(number, 1)
         if xxhash.xxh3_128_digest(chunk) != self._table.checksums[number].tobytes():
             raise self._damage()
+        progress.advance(len(chunk))
         self._number, self._chunk = number, chunk
         return chunk
 

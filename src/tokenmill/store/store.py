@@ -60,7 +60,8 @@ def blobs_in(value: Any) -> Iterator[Blob]:
         yield from blobs_in(msgspec.structs.astuple(value))
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from blobs_in(item)
+            if not isinstance(item, str | int):  # Lists of those can be very long.
+                yield from blobs_in(item)
 
 
 def in_dataset(dataset: str, path: str) -> str:
@@ -98,7 +99,7 @@ class Store(Struct, frozen=True):
     def get(self, blob: Blob) -> bytes:
         data = storage.read_if_present(self.url_of(blob.path))
         if data is None or sha256(data) != blob.sha256:
-            raise self._damaged(blob)
+            raise self.damage_error(blob)
         return data
 
     def get_range(self, wanted: BlobRange) -> memoryview:
@@ -110,15 +111,17 @@ class Store(Struct, frozen=True):
         try:
             data = memoryview(storage.read(self.url_of(blob.path), first, ranges[-1].stop))
         except MissingError:
-            raise self._damaged(blob) from None
+            raise self.damage_error(blob) from None
         parts = [data[wanted.start - first : wanted.stop - first] for wanted in ranges]
         if list(map(checksum, parts)) != [wanted.checksum for wanted in ranges]:
-            raise self._damaged(blob)
+            raise self.damage_error(blob)
         return parts
 
     def open_chunked(self, blob: Blob, chunks: Blob) -> ChunkedFile:
         table = ChunkTable._make(self.get_arrays(chunks))
-        return ChunkedFile(self.url_of(blob.path), blob.size, table, lambda: self._damaged(blob))
+        return ChunkedFile(
+            self.url_of(blob.path), blob.size, table, lambda: self.damage_error(blob)
+        )
 
     def open(self, blob: Blob, chunks: Blob | None = None) -> BinaryIO:
         """Opens a blob of any size as a file that can seek.
@@ -139,9 +142,9 @@ class Store(Struct, frozen=True):
                 if not urls.is_local(url):
                     with_retries("write to", tempfile.gettempdir(), lambda: file.write(chunk))  # noqa: B023
         except MissingError:
-            raise self._damaged(blob) from None
+            raise self.damage_error(blob) from None
         if digest.hexdigest() != blob.sha256:
-            raise self._damaged(blob)
+            raise self.damage_error(blob)
         file.seek(0)
         return file
 
@@ -168,7 +171,7 @@ class Store(Struct, frozen=True):
         sizes = storage.sizes(self.url_of(blob.path) for blob in blobs)
         return {blob for blob in blobs if sizes[self.url_of(blob.path)] == blob.size}
 
-    def _damaged(self, blob: Blob) -> DamagedBlobError:
+    def damage_error(self, blob: Blob) -> DamagedBlobError:
         message = f"{self.url_of(blob.path)} is missing or damaged."
         return DamagedBlobError(message, blob.path)
 
