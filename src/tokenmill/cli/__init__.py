@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs, so that --help answers at once."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Annotated
@@ -55,6 +57,9 @@ def _global_options(
 
 
 def main() -> None:
+    # Imports make a million objects that stay, and the default would search them many times.
+    gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -146,9 +146,9 @@ def build(
     verbose: Verbose = False,
 ) -> None:
     """Build a dataset and publish it."""
+    _configure_prefect(verbose)
     from tokenmill.store.datasets import locate, read_manifest, version_url
 
-    _configure_prefect(verbose)
     recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
     switches = {
         "retrain": retrain,
@@ -201,9 +201,12 @@ def train_tokenizer(
 
 def _configure_prefect(verbose: bool) -> None:
     """Sets Prefect up through the environment, so that worker processes follow."""
+    from tokenmill.service import embedded
+
     quiet = {} if verbose else {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
     for variable, value in (NO_TELEMETRY | quiet).items():
         os.environ.setdefault(variable, value)
+    embedded.start_early()
 
 
 def _run(flow: str, recipe: "Recipe", **parameters: Any) -> Any:

@@ -11,20 +11,16 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from tokenmill.errors import StorageError, TokenmillError
-from tokenmill.service import NO_TELEMETRY
+from tokenmill.service import NO_TELEMETRY, embedded_server
 from tokenmill.service.database import PrefectDatabaseError, check_database, check_server_log
-from tokenmill.storage.local import locked
 
 _START_SECONDS = 300
-_STOP_SECONDS = 5
 _SETTINGS = {
     "PREFECT_UI_ENABLED": "0",
     "PREFECT__SERVER_EPHEMERAL": "1",
@@ -53,6 +49,9 @@ class _EmbeddedServer(NamedTuple):
         return data.decode(errors="replace")
 
 
+_waiting: list[_EmbeddedServer] = []  # This one was started early, and may not be needed.
+
+
 def start_if_needed() -> _EmbeddedServer | None:
     """Starts the embedded server, or returns None if another server is configured.
 
@@ -60,7 +59,21 @@ def start_if_needed() -> _EmbeddedServer | None:
     """
     from prefect.settings import get_current_settings
 
-    return None if get_current_settings().api.url else _start()
+    if not get_current_settings().api.url:
+        return _start()
+    while _waiting:
+        _end(_waiting.pop().process)
+    return None
+
+
+def start_early() -> None:
+    """Lets the server begin its imports before this process has loaded Prefect's settings.
+
+    It touches nothing until it is known to be needed. Only the command line calls this, since a
+    script may change those settings in its own code.
+    """
+    if not os.environ.get("PREFECT_API_URL") and "prefect" not in sys.modules:
+        _waiting.append(_spawn({}))
 
 
 @functools.cache
@@ -69,10 +82,18 @@ def _start() -> _EmbeddedServer:
 
     check_database()
     settings = get_current_settings().to_environment_variables(exclude_unset=True)
+    server = _waiting.pop() if _waiting else _spawn(settings)
+    assert server.process.stdin
+    with suppress(BrokenPipeError):  # If it has ended, its log will say why.
+        os.write(server.process.stdin.fileno(), b"\n")
+    return server
+
+
+def _spawn(settings: dict[str, str]) -> _EmbeddedServer:
     output = tempfile.TemporaryFile()  # noqa: SIM115
     with socket.create_server(("127.0.0.1", 0)) as listener:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+            [sys.executable, "-P", "-m", embedded_server.__name__, str(listener.fileno())],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -92,7 +113,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     ):
         if module in sys.modules:
             with suppress(Exception):
-                getattr(sys.modules[module], name).drain_all(timeout=_STOP_SECONDS)
+                getattr(sys.modules[module], name).drain_all(timeout=embedded_server.STOP_SECONDS)
     _end(process)
 
 
@@ -158,42 +179,3 @@ def _require_configured_server() -> None:
                 f"Cannot use the Prefect server at {client.api_url}: {cause}. Check "
                 "PREFECT_API_URL and PREFECT_API_AUTH_STRING, or unset them to use an embedded one."
             ) from None
-
-
-def _serve(listener: socket.socket) -> None:
-    """Runs the server in the child process, until the parent closes its standard input."""
-    running: list[Any] = []
-
-    def end_with_parent() -> None:
-        while os.read(0, 1):
-            pass
-        for server in running:
-            server.should_exit = True
-            time.sleep(_STOP_SECONDS)
-        os._exit(0)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    # These imports are slow, and the parent may end while they run.
-    import asyncio
-
-    import uvicorn
-    from prefect.server.api.server import create_app
-    from prefect.settings import get_current_settings
-
-    async def run() -> None:
-        server = uvicorn.Server(uvicorn.Config(create_app(), log_level="error", lifespan="on"))
-        home = get_current_settings().home
-        os.makedirs(home, exist_ok=True)
-        with locked(str(home)):  # Two servers must not migrate one database at once.
-            serving = asyncio.create_task(server.serve([listener]))
-            while not (server.started or serving.done()):
-                await asyncio.sleep(0.02)
-        running.append(server)
-        await serving
-
-    asyncio.run(run())
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])))
