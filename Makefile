@@ -27,7 +27,7 @@ test-interop: $(VENV)/interop s3-server
 soak: $(VENV)/dev s3-server
 	$(PYTEST) -m soak -s --timeout 0
 
-# make bench CORPUS=folder/of/parquet [BENCH="train build options loader scale"]
+# make bench CORPUS=folder/of/parquet [BENCH="train build ..."]
 bench: $(VENV)/bench s3-server
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(CORPUS) $(BENCH)
 
@@ -68,6 +68,8 @@ $(VENV)/interop: $(VENV)/dev
 
 $(VENV)/bench: $(VENV)/interop
 	$(PIP) rustbpe humanize multiprocess orjson
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
+		--target $(VENV)/gigabpe gigabpe==0.1.0
 	touch $@
 
 ifeq ($(CONDA),)

@@ -20,9 +20,10 @@ from tokenmill.service import NO_TELEMETRY
 
 
 class Bench(ExitStack):
-    def __init__(self, corpus: Path, scratch: Path, repeats: int) -> None:
+    def __init__(self, corpus: Path, scratch: Path, repeats: int, python: str) -> None:
         super().__init__()
         self.corpus, self.scratch, self.repeats = corpus, scratch, repeats
+        self.python = python  # This interpreter's tokenmill runs the builds.
         self.store = scratch / "store"
         os.environ.pop("PREFECT_API_URL", None)
         os.environ.update(
@@ -88,7 +89,7 @@ class Bench(ExitStack):
         (path := self.scratch / "recipe.json").write_text(json.dumps(recipe))
         environment = os.environ | ({"PREFECT_API_URL": server} if server else {})
         return run(
-            [sys.executable, "-m", "tokenmill", "build", path, "--json", *flags], env=environment
+            [self.python, "-m", "tokenmill", "build", path, "--json", *flags], env=environment
         )
 
 

@@ -3,20 +3,24 @@
 import json
 import sys
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 from bench import Bench, digest, shard_urls, stage_seconds
 from contenders import batches, files
+from layouts import as_json_lines
 from measure import Run, contender, medians, megabytes, row, run, table
-from tokenmill import storage
 
 
 def train(bench: Bench) -> None:
-    names = ("tokenmill", "gigatoken", "rustbpe", "tokenizers")
-    trainers = {name: partial(contender, f"train_{name}", bench.corpus, "gpt2") for name in names}
+    as_text = bench.empty("input")
+    for path in files(bench.corpus):
+        texts = (text for batch in batches([path]) for text in batch.to_pylist())
+        (as_text / f"{path.stem}.txt").write_text("\n".join(texts))
+    corpora = dict.fromkeys(("tokenmill", "gigatoken", "rustbpe", "tokenizers"), bench.corpus)
+    trainers = {
+        name: partial(contender, f"train_{name}", corpus, "gpt2")
+        for name, corpus in (corpora | {"gigabpe": as_text}).items()
+    }
     runs = medians(trainers, bench.repeats)
     ours = runs["tokenmill"]
     assert runs["tokenizers"].result["file"] == ours.result["file"], "the files differ"
@@ -28,7 +32,7 @@ def train(bench: Bench) -> None:
         row(name, found.seconds, found.seconds / ours.seconds, megabytes(found.peak), agreement)
 
 
-def build(bench: Bench) -> None:
+def build(bench: Bench, with_datatrove: bool = False) -> None:
     first = bench.build()
     wanted = digest(shard_urls(first))
 
@@ -40,8 +44,10 @@ def build(bench: Bench) -> None:
     tools = {
         "tokenmill": bench.build,
         "the bare loop": partial(peer, "bare_loop", "*.bin"),
-        "datatrove": partial(peer, "datatrove", "*.ds"),
+        "a loop on tokenizers 1.0": partial(peer, "tokenizers_1", "*.bin"),
     }
+    if with_datatrove:
+        tools["datatrove"] = partial(peer, "datatrove", "*.ds")
     runs = medians(tools, bench.repeats) | {"tokenmill, new Prefect database": first}
     ours = runs["tokenmill"]
     table("Encoding with GPT-2", "tool", "process, s", "times ours", "work alone, s", "peak memory")
@@ -52,23 +58,23 @@ def build(bench: Bench) -> None:
     print("\nStages:", ", ".join(stages))
 
 
-def _as_json_lines(bench: Bench) -> tuple[Path, Path]:
-    """The corpus, and an evaluation file with a passage from every twentieth document."""
-    lines, exam = bench.empty("jsonl"), bench.scratch / "exam.jsonl"
-    with exam.open("w") as questions:
-        for path in files(bench.corpus):
-            texts = [text for batch in batches([path]) for text in batch.to_pylist()]
-            (lines / f"{path.stem}.jsonl").write_text(
-                "".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in texts)
-            )
-            questions.writelines(
-                json.dumps({"text": t[len(t) // 2 :][:1000]}) + "\n" for t in texts[::20]
-            )
-    return lines, exam
+def datatrove(bench: Bench) -> None:
+    build(bench, with_datatrove=True)
+
+
+def startup(bench: Bench) -> None:
+    """A run with nothing new, on the embedded server, is almost all start-up and shut-down."""
+    (source := bench.empty("input") / "a.txt").write_text("a")
+    bench.build(sources=[str(source)])
+    again = partial(bench.build, again=True, sources=[str(source)])
+    found = medians({"again": again}, bench.repeats)["again"]
+    print(f"\nA run with nothing new takes {found.seconds:.1f} s, and {found.cpu:.1f} s of CPU.")
 
 
 def options(bench: Bench) -> None:
-    lines, exam = _as_json_lines(bench)
+    lines, exam = as_json_lines(bench), bench.scratch / "exam.jsonl"
+    passages = (t for batch in batches(files(bench.corpus)) for t in batch.to_pylist()[::20])
+    exam.write_text("".join(json.dumps({"text": t[len(t) // 2 :][:1000]}) + "\n" for t in passages))
     build = partial(bench.build, server=bench.prefect_url)
     wanted = digest(shard_urls(build()))
 
@@ -93,20 +99,6 @@ def options(bench: Bench) -> None:
         "a trained tokenizer": partial(build, tokenizer={}),
     }
     runs = medians(cases, bench.repeats)
-
-    source = bench.new_prefix()  # the S3 server starts only now: it is not always idle at rest
-    for path in files(bench.corpus):
-        storage.write(f"{source}/{path.name}", path.read_bytes())
-    server, costs = psutil.Process(bench.s3.process.pid), []
-
-    def on_s3() -> Run:
-        before = sum(server.cpu_times())
-        found = build(sources=[source], store=bench.new_prefix())
-        costs.append(f"{sum(server.cpu_times()) - before:.0f}")
-        assert digest(shard_urls(found)) == wanted, "S3 gives other tokens"
-        return found
-
-    runs |= medians({"from S3 to S3": on_s3}, bench.repeats)
     header = "process, s", "times plain", "stages, s", "times plain", "peak memory"
     table("Options, on a running server", "build", *header)
     plain = runs["plain"]
@@ -117,4 +109,3 @@ def options(bench: Bench) -> None:
             ratios = found.seconds / plain.seconds, stages / stage_seconds(plain)
             cells = [ratios[0], stages, ratios[1], megabytes(found.peak)]
         row(name, found.seconds, *cells)
-    print(f"\nCPU seconds of the S3 server in each build: {', '.join(costs)}.")

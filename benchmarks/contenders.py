@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,9 +13,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.machine import available_cores
 from tokenmill.tokenizer.bytelevel import LETTERS, token_bytes
 
+CORES = len(os.sched_getaffinity(0))
 VOCAB_SIZE = 32768
 SPECIAL = "<|endoftext|>"
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -44,13 +46,11 @@ def train_tokenmill(corpus: str, pattern: str) -> dict[str, Any]:
     settings = TokenizerSettings(train=wanted, special_tokens={"eos": SPECIAL})
 
     def count(part: int) -> Any:
-        texts = batches(files(corpus)[part :: available_cores()])
+        texts = batches(files(corpus)[part::CORES])
         return count_words((batch.cast(pa.large_binary()) for batch in texts), settings.training)
 
-    with ThreadPoolExecutor(available_cores()) as pool:
-        return _trained(
-            train_on_counts(pool.map(count, range(available_cores())), settings).file.decode()
-        )
+    with ThreadPoolExecutor(CORES) as pool:
+        return _trained(train_on_counts(pool.map(count, range(CORES)), settings).file.decode())
 
 
 def train_tokenizers(corpus: str, pattern: str) -> dict[str, Any]:
@@ -92,17 +92,47 @@ def train_rustbpe(corpus: str, pattern: str) -> dict[str, Any]:
     return {"tokens": [bytes(token).hex() for token, _ in tokenizer.get_mergeable_ranks()[256:]]}
 
 
+def train_gigabpe(corpus: str, pattern: str) -> dict[str, Any]:
+    """It reads only text files, each line of which it takes for a document."""
+    import gigabpe
+
+    options = {"special_tokens": [SPECIAL], "min_frequency": 2, "pretokenizer": "bytelevel"}
+    _, merges = gigabpe.train_bpe(list(map(str, Path(corpus).glob("*.txt"))), VOCAB_SIZE, **options)
+    return {"tokens": [(token_bytes(left + right) or b"").hex() for left, right in merges]}
+
+
+def tokenizers_1(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:
+    """The bare loop on `tokenizers` 1.0, which spreads each batch over the cores itself."""
+    import numpy as np
+    import tokenizers
+
+    started = time.perf_counter()
+    encoder = tokenizers.Tokenizer.from_file(tokenizer).compile()
+
+    def encode(path: Path) -> None:
+        digest, end = hashlib.sha256(), np.array([50256])
+        with open(Path(output, f"{path.stem}.bin"), "wb") as file:
+            for texts in batches([path]):
+                found = encoder.encode_batch(texts.to_pylist(), encode_special_tokens=True)
+                ids = [part for one in found for part in (np.from_dlpack(one.ids_dlpack), end)]
+                framed = np.concatenate(ids, dtype="<u2", casting="unsafe")
+                digest.update(framed)
+                file.write(framed)
+
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(encode, files(corpus)))
+    return {"seconds": time.perf_counter() - started}
+
+
 def bare_loop(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:
     """Parquet, gigatoken, SHA-256 and a write: a build with nothing kept, checked or resumable."""
-    import time
-
     import awkward as ak
     import gigatoken
     import numpy as np
 
     spec = json.loads(Path(tokenizer).read_text()) | {"added_tokens": []}
     started = time.perf_counter()
-    encoders = [gigatoken.Tokenizer.from_json(json.dumps(spec)) for _ in range(available_cores())]
+    encoders = [gigatoken.Tokenizer.from_json(json.dumps(spec)) for _ in range(CORES)]
 
     def encode(path: Path) -> None:
         encoder, digest = encoders.pop(), hashlib.sha256()
@@ -115,8 +145,18 @@ def bare_loop(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:
                 file.write(framed)
         encoders.append(encoder)
 
-    with ThreadPoolExecutor(available_cores()) as pool:
+    with ThreadPoolExecutor(CORES) as pool:
         list(pool.map(encode, files(corpus)))
+    return {"seconds": time.perf_counter() - started}
+
+
+def epoch(dataset: str, cache: str, cache_size: str) -> dict[str, Any]:
+    import tokenmill
+
+    train = tokenmill.open_dataset(dataset, cache_dir=cache, cache_size=int(cache_size))["train"]
+    started = time.perf_counter()
+    for _ in train.loader(2048, 64, epochs=1):
+        pass
     return {"seconds": time.perf_counter() - started}
 
 
@@ -130,7 +170,7 @@ def datatrove(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:
         output, tokenizer, eos_token=SPECIAL, shuffle_documents=False, batch_size=500
     )
     pipeline = [ParquetReader(corpus, glob_pattern="*.parquet"), writer]
-    LocalPipelineExecutor(pipeline, len(files(corpus)), available_cores(), f"{output}/logs").run()
+    LocalPipelineExecutor(pipeline, len(files(corpus)), CORES, f"{output}/logs").run()
     return {}
 
 

@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import tokenmill
 from bench import Bench, shard_urls
-from measure import row, table
+from contenders import batches, files
+from measure import contender, row, table
 from support import web
 from tokenmill import storage
 from tokenmill.export import export
@@ -63,9 +66,9 @@ def _readers(bench: Bench, manifest: str, shards: list[str]) -> dict[str, Iterat
     }
 
 
-def _speed(batches: Iterator[Any], steps: int) -> float:
+def _speed(reader: Iterator[Any], steps: int) -> float:
     started = time.perf_counter()
-    for _ in itertools.islice(batches, steps):
+    for _ in itertools.islice(reader, steps):
         pass
     return steps * BATCH * SEQ_LEN / (time.perf_counter() - started) / 1e6
 
@@ -74,7 +77,7 @@ def loader(bench: Bench) -> None:
     built = bench.build()
     manifest = built.result["manifest"]
     readers = _readers(bench, manifest, shard_urls(built))
-    rounds = [[_speed(batches, _STEPS) for batches in readers.values()] for _ in range(5)]
+    rounds = [[_speed(reader, _STEPS) for reader in readers.values()] for _ in range(5)]
     table("Loading, in million tokens a second", "reader", "median of five rounds", "first round")
     for name, speeds in zip(readers, zip(*rounds, strict=True), strict=True):
         row(name, statistics.median(speeds), speeds[0])
@@ -83,27 +86,47 @@ def loader(bench: Bench) -> None:
     rows = train.loader(SEQ_LEN, BATCH, packing=True).samples_per_epoch
     print(f"\nPacking pads {1 - train.token_count / (rows * SEQ_LEN):.3%} of {rows:,} rows.")
     mixing = train.loader(SEQ_LEN, BATCH)
-    batches = [range(first, first + BATCH) for first in range(0, 100 * BATCH, BATCH)]
+    steps = [range(first, first + BATCH) for first in range(0, 100 * BATCH, BATCH)]
     places = [
         {mixing.origins(n)[0].document * 200 // train.document_count for n in batch}
-        for batch in batches
+        for batch in steps
     ]
     print(f"A batch draws on {statistics.mean(map(len, places)):.0f} of 200 parts of the corpus.")
 
-    remote, size = bench.new_prefix(), 2 * train.token_count
+
+def mixture(bench: Bench) -> None:
+    """Ten sources with the same text in all, in more and more shards."""
+    folder = bench.empty("input")
+    texts = [text for batch in batches(files(bench.corpus)[:1]) for text in batch.to_pylist()]
+    whole = "".join(texts)[: 60 * 10**6]
+    pieces = [whole[at : at + 2000] for at in range(0, len(whole), 2000)]
+    for number in range(10):
+        pq.write_table(pa.table({"text": pieces[number::10]}), folder / f"{number}.parquet")
+    table("A mixture of ten sources", "shards", "microseconds a row")
+    for shard_size in ("1MB", "100kB", "10kB"):
+        built = bench.build(sources=list(map(str, files(folder))), shard_size=shard_size)
+        train = tokenmill.open_dataset(built.result["manifest"])["train"]
+        mixed = iter(tokenmill.mix({train.source(n): 1 for n in train.sources}).loader(256, BATCH))
+        speed = statistics.median(_speed(mixed, _STEPS) for _ in range(5))
+        row(len(shard_urls(built)), SEQ_LEN / speed)
+
+
+def loader_on_s3(bench: Bench) -> None:
+    manifest, remote = bench.build().result["manifest"], bench.new_prefix()
+    size = 2 * tokenmill.open_dataset(manifest)["train"].token_count
     for name, file in storage.walk(os.path.dirname(manifest)).items():
         storage.write(f"{remote}/{name}", storage.read(file.url))
+    table("One epoch from S3, with a cache of a fifth", "way", "million tokens a second")
 
-    def epoch() -> float:
-        dataset = tokenmill.open_dataset(
-            remote, cache_dir=bench.empty("cache"), cache_size=size // 5
-        )
-        one = dataset["train"].loader(SEQ_LEN, BATCH, epochs=1)
-        return _speed(iter(one), -(-one.samples_per_epoch // BATCH))
+    def epoch(way: str) -> None:
+        found = contender("epoch", remote, bench.empty("cache"), size // 5, python=bench.python)
+        row(way, size / 2e6 / found.result["seconds"])
 
-    print(f"From S3, with a cache of a fifth: {epoch():.0f} million tokens a second.")
+    epoch("on loopback")
     with web.Proxy(bench.s3.port) as proxy:
+        proxy.delay = 0.03
         os.environ["AWS_ENDPOINT_URL"] = proxy.url
-        epoch()
+        epoch("through a proxy that adds 30 ms")
         os.environ["AWS_ENDPOINT_URL"] = bench.s3.url
-    print(f"That epoch downloads {proxy.downloaded / size:.3f} times the dataset.")
+    print(f"\nThat downloads {proxy.downloaded / size:.2f} times the dataset,", end=" ")
+    print(f"in {len(proxy.requests):,} requests.")

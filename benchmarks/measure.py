@@ -1,6 +1,7 @@
 """Times commands in processes of their own, and prints tables."""
 
 import json
+import os
 import sys
 import tempfile
 import time
@@ -16,11 +17,12 @@ class Run(NamedTuple):
     seconds: float
     peak: int  # resident bytes of the process and its children, sampled ten times a second
     result: Any  # the JSON that it printed
+    cpu: float  # seconds, of the process and the children that it waited for
 
 
 def run(command: Sequence[object], **options: Any) -> Run:
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        started, peak = time.perf_counter(), 0
+        started, peak, cpu = time.perf_counter(), 0, sum(os.times()[2:4])
         process = psutil.Popen(list(map(str, command)), stdout=out, stderr=err, **options)
         while process.poll() is None:
             with suppress(psutil.Error):
@@ -28,16 +30,21 @@ def run(command: Sequence[object], **options: Any) -> Run:
                 peak = max(peak, sum(member.memory_info().rss for member in family))
                 process.wait(0.1)
         seconds = time.perf_counter() - started
+        cpu = sum(os.times()[2:4]) - cpu
         out.seek(0)
         err.seek(0)
         if process.returncode:
             sys.exit(f"{command} failed:\n{err.read().decode()[-3000:]}")
         _, brace, rest = (b"\n" + out.read()).partition(b"\n{")  # some peers print more before it
-        return Run(seconds, peak, json.loads(brace + rest) if brace else None)
+        return Run(seconds, peak, json.loads(brace + rest) if brace else None, cpu)
 
 
-def contender(name: str, *arguments: object) -> Run:
-    return run([sys.executable, Path(__file__).with_name("contenders.py"), name, *arguments])
+def contender(name: str, *arguments: object, python: str = sys.executable) -> Run:
+    """Runs a function of contenders.py. A peer may have packages of its own in the environment."""
+    own = {"tokenizers_1": "tokenizers-1", "train_gigabpe": "gigabpe"}.get(name)
+    environment = os.environ | ({"PYTHONPATH": f"{sys.prefix}/{own}"} if own else {})
+    script = Path(__file__).with_name("contenders.py")
+    return run([python, script, name, *arguments], env=environment)
 
 
 def medians(measures: Mapping[str, Callable[[], Run]], repeats: int) -> dict[str, Run]:

@@ -1,27 +1,38 @@
 """Runs tokenmill beside its peers on a folder of Parquet files that have a column `text`."""
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
 from bench import Bench
-from building import build, options, train
-from loading import loader
+from building import build, datatrove, options, startup, train
+from encoding import tokenizers
+from layouts import on_s3, one_file, short, small_files, small_shards
+from loading import loader, loader_on_s3, mixture
+from planning import planner
 from scaling import scale
 
-SECTIONS = {section.__name__: section for section in (train, build, options, loader, scale)}
+USUAL = (
+    *(planner, train, tokenizers, build, startup, options),
+    *(short, one_file, small_files, small_shards, on_s3, loader, mixture, loader_on_s3),
+)
+SECTIONS = {section.__name__: section for section in (*USUAL, datatrove, scale)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument(
-        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all but scale"
+        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all but the last two"
     )
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--python", default=sys.executable, help="to time the builds of another installation"
+    )
     given = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Bench(given.corpus.resolve(), Path(scratch), given.repeats) as bench,
+        Bench(given.corpus.resolve(), Path(scratch), given.repeats, given.python) as bench,
     ):
-        for name in given.sections or list(SECTIONS)[:-1]:
-            SECTIONS[name](bench)
+        for section in map(SECTIONS.__getitem__, given.sections) if given.sections else USUAL:
+            section(bench)

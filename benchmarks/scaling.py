@@ -1,4 +1,4 @@
-"""Time and memory at the edges: much text, many files, many documents, many shards."""
+"""Time and memory at the edges: much text, one huge file or document, and many documents."""
 
 import gzip
 import json
@@ -32,12 +32,6 @@ def _ten_times(bench: Bench, folder: Path) -> None:
             pq.write_table(
                 copies, folder / f"{copy}-{path.name}", compression="zstd", row_group_size=1000
             )
-
-
-def _small_files(bench: Bench, folder: Path) -> None:
-    for number, text in zip(range(100_000), _texts(bench), strict=False):
-        (folder / str(number // 1000)).mkdir(exist_ok=True)
-        (folder / str(number // 1000) / f"{number}.txt").write_text(f"{number} {text[:2000]}")
 
 
 def _one_gzip(bench: Bench, folder: Path) -> None:
@@ -94,7 +88,6 @@ def scale(bench: Bench) -> None:
     measure("the corpus")
     cases = [
         ("ten times the corpus", _ten_times, {}),
-        ("100,000 small files", _small_files, {}),
         ("one gzip file of 5 GB", _one_gzip, {}),
         ("one document of 100 MB", _one_document, {}),
         ("ten million documents, dedup", _many_documents, {"dedup": True}),
@@ -103,4 +96,3 @@ def scale(bench: Bench) -> None:
         make(bench, folder := bench.empty("input"))
         measure(name, sources=[str(folder)], **settings)
         shutil.rmtree(folder)
-    measure("the corpus in tiny shards", shard_size="8MB")

@@ -4,19 +4,23 @@ import itertools
 import os
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from support import shapes
 from support.building import build, new_build, recipe_of
 from support.corpora import jsonl, write
 from tokenmill.checks.verify import verify
+from tokenmill.documents import texts
 from tokenmill.flows.build import read_corpus
 from tokenmill.recipe import TokenizerSettings
 from tokenmill.store.datasets import read_manifest
 from tokenmill.tasks.select import select
 from tokenmill.tasks.shard import shard
-from tokenmill.tokenizer import training
+from tokenmill.tokenizer import engines, training
+from tokenmill.tokenizer.spec import spec_of
 
 pytestmark = pytest.mark.soak
 
@@ -69,6 +73,19 @@ def test_both_trainers_write_the_same_file(files, settings):
         for train in (training.train, training.train_with_reference)
     )
     assert ours.sha256 == theirs.sha256
+
+
+def test_each_shape_of_tokenizer_gives_the_ids_of_tokenizers(files):
+    """`tokenizers` needs hours for a gigabyte. With EVERY=100, it gets every 100th document."""
+    documents = pa.concat_arrays([batch.cast(pa.large_binary()) for batch in batches(files)])
+    merges = shapes.merges_learned_from(documents[:5000], 32_768)
+    documents = documents.take(np.arange(0, len(documents), int(os.environ.get("EVERY", 1))))
+    for shape in shapes.SHAPES:
+        file = shapes.shaped(shape, merges[shape in shapes.BYTE_LEVEL])
+        assert engines.fallback_reason(file) is None
+        for batch in texts.batches(documents, 1 << 20):
+            wanted = engines.ReferenceEngine(spec_of(file)).encode(batch, True)
+            assert all(map(np.array_equal, engines.engine(file).encode(batch, True), wanted)), shape
 
 
 def test_ten_thousand_shards_are_planned(store, data):

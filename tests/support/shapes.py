@@ -6,8 +6,10 @@ import json
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, trainers
 
+from tokenmill.recipe import TokenizerSettings
 from tokenmill.tokenizer import patterns
-from tokenmill.tokenizer.bytelevel import LETTERS
+from tokenmill.tokenizer.bytelevel import LETTERS, token_bytes
+from tokenmill.tokenizer.training import train
 
 
 def _splits(*regexes, behavior="isolated", invert=False):
@@ -62,16 +64,29 @@ SENTENCEPIECE = {
 SHAPES = BYTE_LEVEL | SENTENCEPIECE
 
 
-def learned_merges(texts, count, byte_level, split=None):
-    """Without `split`, merges cross the ends of words, so that the ids show where those are."""
+def merges_across_words(texts, count, byte_level):
+    """These merges cross the ends of words, so that a tokenizer's ids show where those are."""
     tokenizer = tokenizers.Tokenizer(models.BPE())
     if byte_level:
-        tokenizer.pre_tokenizer = split or pre_tokenizers.ByteLevel(False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=False)
     else:
-        tokenizer.normalizer, tokenizer.pre_tokenizer = _MARK, split
+        tokenizer.normalizer = _MARK
     trainer = trainers.BpeTrainer(vocab_size=count, limit_alphabet=count // 4, show_progress=False)
     tokenizer.train_from_iterator(texts, trainer)
     return list(map(tuple, json.loads(tokenizer.to_str())["model"]["merges"]))
+
+
+def merges_learned_from(texts, count):
+    """Trains on an Arrow array, and gives the merges by whether they are for a byte-level shape."""
+    settings = TokenizerSettings(train={"vocab_size": count, "split_pattern": "gpt4"})
+    of_bytes = list(map(tuple, json.loads(train([texts], settings).file)["model"]["merges"]))
+    of_letters, tokens = [], set()
+    for pair in of_bytes:
+        parts = [token_bytes(part).decode(errors="replace").replace(" ", "▁") for part in pair]
+        if all(part in tokens or (len(part) == 1 and part != "\ufffd") for part in parts):
+            of_letters.append(tuple(parts))
+            tokens.add("".join(parts))
+    return {True: of_bytes, False: of_letters}
 
 
 def shaped(name, merges):

@@ -6,6 +6,7 @@ import random
 import socket
 import struct
 import threading
+import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -100,6 +101,7 @@ class Proxy(Server):
         super().__init__()
         self.port, self.share, self.random = port, share, random.Random(seed)
         self.faults, self.downloaded = Counter(), 0
+        self.delay = 0.0  # Each request takes this many seconds more.
         self.choose = lambda request: (
             self.random.choice(self.FAULTS) if self.random.random() < self.share else None
         )
@@ -107,6 +109,7 @@ class Proxy(Server):
 
     def respond(self, request):
         body = request.rfile.read(int(request.headers["Content-Length"] or 0))
+        time.sleep(self.delay)
         with self._lock:
             self.faults[fault := self.choose(request)] += 1
         if fault in _ERRORS:

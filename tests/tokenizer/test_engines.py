@@ -49,7 +49,7 @@ def jumbles(count, seed):
 @functools.cache
 def jumbled_merges(byte_level):
     lines = [text.replace("<0x", "") for text in jumbles(3000, 0)]
-    return shapes.learned_merges(lines, 2000, byte_level)
+    return shapes.merges_across_words(lines, 2000, byte_level)
 
 
 def trained(shape):

@@ -4,8 +4,8 @@ import os
 import re
 import warnings
 import zlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from tokenmill.storage.local import locked
 
@@ -36,7 +36,7 @@ class DiskCache:
         self._is_writable, self._is_probed = True, False
 
     def _path(self, name: str) -> str:
-        return os.path.join(self._folder, name + _SUFFIX)
+        return f"{self._folder}/{name}{_SUFFIX}"
 
     def probe(self) -> None:
         """Tries one write, so that a job is warned before it starts threads and workers."""
@@ -81,25 +81,29 @@ class DiskCache:
         is_intact: Callable[[bytes], bool],
         download: Callable[[], bytes],
     ) -> bytes:
-        """Returns a whole file, after downloading it if the cache has no intact copy.
+        """Returns a whole file, after downloading it if the cache has no intact copy."""
+        with self.downloading(name, size):
+            if not is_intact(data := self.read(name, 0, size)):
+                self.put(name, data := download())
+            return data
 
-        When several processes want it at once, one downloads it while the others wait.
-        """
+    @contextmanager
+    def downloading(self, name: str, size: int) -> Iterator[None]:
+        """Makes other threads and processes that want the same download wait for this one."""
         with ExitStack() as held:
             if self.can_store(size):
                 try:
                     held.enter_context(self._lock(f"{zlib.crc32(name.encode()) % _LOCK_COUNT}"))
                 except OSError as error:
                     self._stop_writing(error)
-            if is_intact(data := self.read(name, 0, size)):
-                return data
-            data = download()
-            if self.can_store(size):
-                try:
-                    self._put(name, data)
-                except OSError as error:
-                    self._stop_writing(error)
-            return data
+            yield
+
+    def put(self, name: str, data: bytes | memoryview) -> None:
+        if self.can_store(len(data)):
+            try:
+                self._put(name, data)
+            except OSError as error:
+                self._stop_writing(error)
 
     def _stop_writing(self, error: OSError) -> None:
         self._is_writable = False
@@ -122,7 +126,7 @@ class DiskCache:
             open(path, "ab").close()
         return locked(path)
 
-    def _put(self, name: str, data: bytes) -> None:
+    def _put(self, name: str, data: bytes | memoryview) -> None:
         """Stores a file. The lock file named "size" also holds the number of bytes in the cache."""
         with self._lock("size"), open(self._lock_path("size"), "r+b") as counter:
             recorded = counter.read(8)
@@ -133,7 +137,7 @@ class DiskCache:
             os.pwrite(counter.fileno(), (used + len(data)).to_bytes(8), 0)
             self._write(name, data)
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _write(self, name: str, data: bytes | memoryview) -> None:
         """Writes a whole file or nothing. The caller must hold the lock named "size"."""
         draft = self._path("draft")
         try:

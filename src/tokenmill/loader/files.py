@@ -1,10 +1,11 @@
 """Reads a version's files and checks them. Local shards are mapped, and remote ones are fetched.
 
 A chunk is the part of a shard that one hash covers. A page is the run of whole chunks that a loader
-downloads and caches at once.
+caches as one file. A window is the run of pages that one request may cover.
 """
 
 import functools
+import itertools
 import os
 import time
 from typing import Any
@@ -26,7 +27,8 @@ from tokenmill.storage import DEFAULT_LOGIN, S3Login, urls
 from tokenmill.storage.retry import with_retries
 from tokenmill.store.datasets import REPAIR, read_object
 
-_OPEN_SHARDS = 300  # One group of stripes (see order.py) touches fewer shards than this.
+WINDOW_PAGES = 32
+_MOST_OPEN_SHARDS = 30_000  # Linux lets a process have about twice as many mappings.
 _DOWNLOAD_ATTEMPTS = 3
 _STAT_SECONDS = 0.1  # Asking for a file's status at every read would halve a loader's speed.
 
@@ -155,25 +157,38 @@ class RemoteShard(_CheckedShard):
         for page_start in range(low - low % page_size, high, page_size):
             first, last = max(low, page_start), min(high, page_start + page_size)
             name = page_name(self._shard, page_start, page_size)
-            part = self._cache.read(name, first - page_start, last - page_start)
+            part: bytes | memoryview = self._cache.read(name, first - page_start, last - page_start)
             if not self.is_intact(first, last, part):
                 if self._cache.can_store(page_size):
-                    page = self.fetch_page(page_start, page_size)
+                    page = self.fetch_pages([page_start], page_size)[page_start]
                     part = page[first - page_start : last - page_start]
                 else:  # The rest of the page would be thrown away.
                     part = self._download(first, last)
             parts.append(part)
         return memoryview(b"".join(parts))[start - low : stop - low]
 
-    def fetch_page(self, page_start: int, page_size: int) -> bytes:
-        """Returns a whole page, and downloads it into the cache if no intact copy is there."""
+    def fetch_pages(self, page_starts: list[int], page_size: int) -> dict[int, bytes | memoryview]:
+        """Returns whole pages of one window, and downloads those that the cache has no copy of.
+
+        Neighbours among them come with one request.
+        """
         assert self._cache
-        stop = min(self.size, page_start + page_size)
-        is_intact = functools.partial(self.is_intact, page_start, stop)
-        download = functools.partial(self._download, page_start, stop)
-        return self._cache.fill(
-            page_name(self._shard, page_start, page_size), stop - page_start, is_intact, download
-        )
+        cache, pages = self._cache, dict[int, bytes | memoryview]()
+        names = {start: page_name(self._shard, start, page_size) for start in sorted(page_starts)}
+        window = page_name(self._shard, page_starts[0], WINDOW_PAGES * page_size)
+        with cache.downloading(window, page_size):
+            missing = []
+            for start, name in names.items():
+                pages[start] = cache.read(name, 0, page_size)
+                if not self.is_intact(start, min(self.size, start + page_size), pages[start]):
+                    missing.append(start)
+            for _, run in itertools.groupby(enumerate(missing), lambda n: n[1] - n[0] * page_size):
+                starts = [start for _, start in run]
+                data = memoryview(self._download(starts[0], min(self.size, starts[-1] + page_size)))
+                for start in starts:
+                    pages[start] = data[start - starts[0] :][:page_size]
+                    cache.put(names[start], pages[start])
+        return pages
 
     def _download(self, start: int, stop: int) -> bytes:
         for _ in range(_DOWNLOAD_ATTEMPTS):
@@ -202,16 +217,26 @@ class VersionFiles:
         check_hashes: bool,
         cache: DiskCache | None,
         login: S3Login = DEFAULT_LOGIN,
+        room: dict[str, int] | None = None,
     ) -> None:
         self.folder, self.manifest, self.check_hashes = folder, manifest, check_hashes
         self.login = login
         self.cache = None if urls.is_local(folder) else cache
-        self.shard = functools.lru_cache(_OPEN_SHARDS)(self._shard)
-        self.offsets = functools.lru_cache(_OPEN_SHARDS)(self._offsets)
         self.origins = functools.lru_cache(8)(self._origins)
+        self._room: dict[str, int] = {}
+        self.make_room(room or {"": 1})
+
+    def make_room(self, shard_counts: dict[str, int]) -> None:
+        """Keeps as many more shards open as each of these streams reads from at a time."""
+        if shard_counts.keys() - self._room.keys():
+            self._room |= shard_counts
+            count = min(_MOST_OPEN_SHARDS, sum(self._room.values()))
+            self.shard = functools.lru_cache(count)(self._shard)
+            self.offsets = functools.lru_cache(count)(self._offsets)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return VersionFiles, (self.folder, self.manifest, self.check_hashes, self.cache, self.login)
+        settings = self.check_hashes, self.cache, self.login, self._room
+        return VersionFiles, (self.folder, self.manifest, *settings)
 
     def read(self, stored: StoredObject) -> bytes:
         """Returns the checked bytes of a whole object, through the cache if its size is known."""

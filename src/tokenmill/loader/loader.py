@@ -255,12 +255,16 @@ def _format_weights(shares: list[str]) -> str:
 def _prefetched(
     planned: Iterator[_PlannedBatch], depth: int
 ) -> Generator[_PlannedBatch, None, None]:
-    """Yields the same batches, while the pages of the next `depth` are downloaded."""
+    """Yields the same batches, while the pages of up to `depth` more are downloaded.
+
+    Many batches are asked for at once, so that neighbouring pages can share a request.
+    """
     waiting: deque[_PlannedBatch] = deque()
+    at_once = max(1, depth // 4)
     with closing(Prefetcher()) as prefetcher:
-        for consumed, rows, epochs in planned:
-            prefetcher.request(rows)
-            waiting.append((consumed, rows, epochs))
-            if len(waiting) > depth:
+        while batches := list(itertools.islice(planned, at_once)):
+            prefetcher.request(row for _, rows, _ in batches for row in rows)
+            waiting.extend(batches)
+            while len(waiting) > max(0, depth - at_once + 1):
                 yield waiting.popleft()
         yield from waiting

@@ -90,6 +90,13 @@ class StripeLayout(NamedTuple):
         return items
 
 
+def most_shards_in_a_group(size: int, shards: int, page_bytes: int) -> int:
+    """Says how many shards a group of stripes may touch, with a margin for uneven sizes."""
+    layout = StripeLayout.for_items(size, 1, page_bytes)
+    stripes = layout.group_size // layout.stripe_size + 2
+    return min(shards, _MOST_STRIPES + stripes + 2 * shards * layout.group_size // size)
+
+
 def windows_at(samples: Ints, layout: StripeLayout, seed: Keys) -> Ints:
     """Returns the window that each sample number stands for, in whichever epoch it falls."""
     epochs, positions = np.divmod(samples, layout.total)

@@ -3,28 +3,33 @@
 import itertools
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Iterable
 from contextlib import suppress
 
 from tokenmill.errors import TokenmillError
-from tokenmill.format.manifest import ShardRecord
-from tokenmill.loader.files import RemoteShard, page_name
+from tokenmill.loader.files import WINDOW_PAGES, RemoteShard, page_name
 from tokenmill.loader.samples import BatchRow
 from tokenmill.loader.stream import TokenStream
 
-_THREADS = 8
+_THREADS = 16
 
-# A page is given by its stream, its shard and the offset in that shard of its first byte.
-_Page = tuple[TokenStream, ShardRecord, int]
+# A window is given by its stream, its shard's number, and its own number in that shard.
+_Window = tuple[TokenStream, int, int]
 
 
-def _pages(rows: Iterable[BatchRow]) -> Iterator[_Page]:
-    """Yields every page that these rows will read, perhaps more than once."""
+def _pages(rows: Iterable[BatchRow]) -> dict[tuple[TokenStream, int, int], None]:
+    """Returns, in order, the stream, the shard's number and the page's that these rows read."""
+    pages: dict[tuple[TokenStream, int, int], None] = {}
     for stream, start, stop, continues in itertools.chain.from_iterable(rows):
-        for shard, first, last in stream.shard_ranges(start, stop + 1 if continues else stop):
-            low, high = first * stream.token_size, last * stream.token_size
-            for page_start in range(low - low % stream.page_size, high, stream.page_size):
-                yield stream, shard, page_start
+        starts, page_tokens = stream.token_starts, stream.page_size // stream.token_size
+        stop += continues
+        while start < stop:
+            shard = bisect_right(starts, start) - 1
+            page = (start - starts[shard]) // page_tokens
+            pages[stream, shard, page] = None
+            start = min(starts[shard + 1], starts[shard] + (page + 1) * page_tokens)
+    return pages
 
 
 def _can_store(stream: TokenStream) -> bool:
@@ -36,30 +41,37 @@ class Prefetcher:
     """Downloads pages on daemon threads, so that a store that is down cannot keep a job alive."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[_Page | None] = queue.SimpleQueue()
-        self._pending: set[_Page] = set()
+        self._queue: queue.SimpleQueue[_Window | None] = queue.SimpleQueue()
+        self._wanted: dict[_Window, set[int]] = {}  # These are the pages of each queued window.
+        self._lock = threading.Lock()
         self._closed = False
         for _ in range(_THREADS):
             threading.Thread(target=self._work, name="tokenmill-prefetch", daemon=True).start()
 
     def request(self, rows: Iterable[BatchRow]) -> None:
-        """Queues the pages of these rows that the cache lacks and can store, each only once."""
-        for page in dict.fromkeys(_pages(rows)):
-            stream, shard, page_start = page
-            cache, name = stream.files.cache, page_name(shard, page_start, stream.page_size)
-            if page not in self._pending and cache and not cache.has(name) and _can_store(stream):
-                self._pending.add(page)
-                self._queue.put(page)
+        """Queues the pages of these rows that the cache lacks and can store."""
+        lacking: dict[_Window, set[int]] = {}
+        for stream, shard, page in _pages(rows):
+            cache, start = stream.files.cache, page * stream.page_size
+            name = page_name(stream.shards[shard], start, stream.page_size)
+            if cache and _can_store(stream) and not cache.has(name):
+                lacking.setdefault((stream, shard, page // WINDOW_PAGES), set()).add(start)
+        with self._lock:
+            for window, starts in lacking.items():
+                if window not in self._wanted:
+                    self._queue.put(window)
+                self._wanted.setdefault(window, set()).update(starts)
 
     def _work(self) -> None:
-        while (page := self._queue.get()) and not self._closed:
-            stream, shard, page_start = page
-            # If this fails, the loader tries again when it needs the page, and raises the error.
+        while (window := self._queue.get()) and not self._closed:
+            stream, shard, _ = window
+            with self._lock:
+                starts = self._wanted.pop(window)
+            # If this fails, the loader tries again when it needs a page, and raises the error.
             with suppress(TokenmillError):
-                opened = stream.files.shard(shard)
+                opened = stream.files.shard(stream.shards[shard])
                 if isinstance(opened, RemoteShard) and _can_store(stream):
-                    opened.fetch_page(page_start, stream.page_size)
-            self._pending.discard(page)
+                    opened.fetch_pages(list(starts), stream.page_size)
 
     def close(self) -> None:
         self._closed = True

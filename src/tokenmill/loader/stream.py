@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tokenmill.format.details import chunk_size
 from tokenmill.format.manifest import ShardRecord
 from tokenmill.loader.files import ReadPass, VersionFiles
+from tokenmill.loader.order import most_shards_in_a_group
 
 _TARGET_PAGE_COUNT = 8192
 _LARGEST_PAGE = 512 << 10
@@ -52,6 +53,8 @@ class TokenStream:
         self.token_size = self.token_type.itemsize
         self.page_size = self._choose_page_size()
         self._default_pass = ReadPass()
+        size, count = self.token_count * self.token_size, len(self.shards)
+        files.make_room({self.name: most_shards_in_a_group(size, count, self.page_size)})
 
     def _choose_page_size(self) -> int:
         """Returns how many bytes a loader fetches at once, which is whole chunks of any shard.
