@@ -73,9 +73,8 @@ class MadeUpRunner(Runner):
         match type(job).__name__.removesuffix("Job"):
             case "Fetch":
                 name = job.files[0].identity
-                return FetchResult(
-                    {name: self._blob("raw/{}", _FILE_TEXT // 3)}, {name: self._blob()}
-                )
+                raw, chunks = self._blob("raw/{}", _FILE_TEXT // 3), self._blob()
+                return FetchResult({name: raw}, {name: chunks})
             case "SplitFile":
                 return [FilePart(n, n + 1, n, _FILE_TEXT // 3 // _PARTS) for n in range(_PARTS)]
             case "ExtractPart":

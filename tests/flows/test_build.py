@@ -134,7 +134,7 @@ def test_a_run_shows_its_tasks_artifacts_and_event_and_no_secret(api, store, sit
         *("fetch_files", "extract_files", "run_selector", "train_on_sample", "plan_shards"),
         *("encode_shard", "validate_shard", "write_version"),
     }
-    upstream = {item.id for item in tasks["validate: source-1/train, shard 1"].task_inputs["job"]}
+    upstream = {item.id for item in tasks["validate: source-1/train, shard 1"].task_inputs["jobs"]}
     assert upstream == {tasks["encode: source-1/train, shard 1"].id}
 
     artifacts = api.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run.id]}))

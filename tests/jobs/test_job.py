@@ -35,6 +35,7 @@ def test_only_these_fields_are_left_out_of_any_key():
     ours = [job for job in subclasses(Job) if job.__module__.startswith("tokenmill.")]
     assert {job.__name__: job.unkeyed for job in ours if job.unkeyed} == {
         "ExtractJob": ("most_bad_records",),
+        "ExtractPartJob": ("most_bad_records",),
         "EncodeJob": ("use_all_cores",),
         "ReviewTokenizerJob": ("settings",),  # Its other fields hold the hash of these.
     }

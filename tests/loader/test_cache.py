@@ -13,6 +13,7 @@ from support.corpora import write
 from support.loading import inputs
 from tokenmill import storage
 from tokenmill.loader.cache import DiskCache
+from tokenmill.loader.files import WINDOW_PAGES
 
 
 @pytest.fixture
@@ -56,9 +57,10 @@ def test_the_cache_touches_only_what_it_wrote(shared, tmp_path, read_remotely):
 
 @pytest.mark.parametrize("fault", ["a file", "no locks", "another user's", "fills up"])
 def test_a_cache_that_cannot_be_written_warns_once_and_wastes_little(
-    tmp_path, read_remotely, monkeypatch, fault
+    tmp_path, read_remotely, proxy, monkeypatch, fault
 ):
-    without_cache = read_remotely(cache_size=0)
+    proxy.requests.clear()
+    without_cache, requests = read_remotely(cache_size=0), len(proxy.requests)
     if fault == "a file":
         (tmp_path / "cache").write_text("mine")
     elif fault == "no locks":
@@ -71,8 +73,9 @@ def test_a_cache_that_cannot_be_written_warns_once_and_wastes_little(
     with pytest.warns(UserWarning, match="Cannot write to the cache in .*Set cache_dir") as warned:
         downloaded = read_remotely(cache_dir=tmp_path / "cache")
     assert len([item for item in warned if item.category is UserWarning]) == 1
-    pages_under_way = 9 if fault == "fills up" else 0  # The loader and 8 threads have one each.
-    assert 0 < downloaded <= without_cache + pages_under_way * 4096
+    under_way = 9 if fault == "fills up" else 0  # The loader and 8 threads have one request each.
+    assert len(proxy.requests) - requests <= requests + under_way
+    assert 0 < downloaded <= without_cache + under_way * WINDOW_PAGES * 4096
     assert not list(tmp_path.rglob("draft*"))
 
 

@@ -102,12 +102,6 @@ def test_a_fault_that_returns_stops_the_build_at_once(store, data):
     assert stages.count("extract") == 2
 
 
-def test_a_failure_inside_select_is_not_blamed_on_the_temporary_folder(store, data, monkeypatch):
-    monkeypatch.setattr("tokenmill.selectors.dedup._find_copies", lambda entries: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        build(store, write(data, {"a.txt": "a"}))
-
-
 def test_a_split_on_an_evaluation_source_is_refused(store, data):
     with pytest.raises(UsageError, match=r"decontaminate\.sources: .*takes no split"):
         build(store, data, decontaminate={"sources": [{"path": "a", "split": "test"}]})

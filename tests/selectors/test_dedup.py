@@ -7,7 +7,7 @@ import pytest
 
 from support.building import build
 from support.corpora import jsonl, texts, write
-from tokenmill.selectors import dedup
+from tokenmill.selectors import copies
 
 
 @pytest.fixture
@@ -66,8 +66,6 @@ def test_with_dedup_a_new_file_re_encodes_only_the_shards_that_it_affects(store,
     )
 
 
-def test_documents_that_share_only_half_of_their_hash_are_not_copies(tmp_path):
-    hashes = np.array([[1, 2], [1, 3], [4, 2], [1, 2]], np.uint64)
-    partitions = dedup._HashPartitions(str(tmp_path), len(hashes))
-    partitions.add(hashes, np.arange(4), np.ones(4, bool))
-    assert [copies.redundant.tolist() for copies in partitions.copies()] == [[3]]
+def test_documents_that_share_only_half_of_their_hash_are_not_copies():
+    entries = np.array([(1, 2, 0), (1, 3, 1), (4, 2, 2), (1, 2, 3)], copies.ENTRY)
+    assert copies.find_copies(entries).redundant.tolist() == [3]

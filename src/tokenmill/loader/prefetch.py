@@ -12,7 +12,7 @@ from tokenmill.loader.files import WINDOW_PAGES, RemoteShard, page_name
 from tokenmill.loader.samples import BatchRow
 from tokenmill.loader.stream import TokenStream
 
-_THREADS = 16
+_THREADS = 8
 
 # A window is given by its stream, its shard's number, and its own number in that shard.
 _Window = tuple[TokenStream, int, int]

@@ -186,7 +186,6 @@ class ChooseCutsJob(Job[list[int]], frozen=True):
     """The one serial pass, since each cut depends on the one before it."""
 
     stage = "shard"
-    unkeyed = ("label",)
 
     label: str
     candidates: list[Blob]

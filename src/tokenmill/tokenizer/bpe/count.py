@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from tokenmill import progress
 from tokenmill.errors import InputError
-from tokenmill.kernels import Bytes, Ints, inline_kernel, kernel, read_only, to_int64
+from tokenmill.kernels import Bytes, Ints, inline_kernel, kernel, prefetch, read_only, to_int64
 from tokenmill.tokenizer.bpe.split import character_classes, word_bounds
 
 Bounds = NDArray[np.uint32]
 
 # All distinct words together may have this many bytes, since merging numbers pairs in 32 bits.
 MAX_WORD_BYTES = 10**9
+_AHEAD = 16  # Slots are prefetched this many words ahead, since the table outgrows the caches.
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _HASHED = np.uint64(1 << 63)  # This bit marks a key that other words may share.
 # Given in place of counts, this empty array means that each word occurs once.
@@ -40,6 +41,11 @@ def _word_key(data: Bytes, start: int, stop: int) -> np.uint64:
     for at in range(start, stop):
         key = (key ^ np.uint64(data[np.uint64(at)])) * np.uint64(0x100000001B3)
     return key | _HASHED
+
+
+@inline_kernel
+def _first_slot(key: np.uint64) -> np.uint64:
+    return (key ^ (key >> np.uint64(29))) * _SPREAD >> np.uint64(32)
 
 
 @inline_kernel
@@ -69,12 +75,19 @@ def _insert_words(
     is. The table holds `size` words, whose bytes are in `kept`, divided by `kept_bounds`.
     """
     mask = np.uint64(len(slots) - 1)
-    for word in range(len(bounds) - 1):
+    keys = np.empty(_AHEAD, np.uint64)
+    for word in range(-_AHEAD, len(bounds) - 1):
+        key = keys[word % _AHEAD]
+        if (later := word + _AHEAD) < len(bounds) - 1:
+            coming = _word_key(data, to_int64(bounds[later]), to_int64(bounds[later + 1]))
+            keys[word % _AHEAD] = coming
+            prefetch(slots, _first_slot(coming) & mask)
+        if word < 0:
+            continue
         start, stop = to_int64(bounds[word]), to_int64(bounds[word + 1])
         if stop - start < 2:  # A single byte has no pair to merge.
             continue
-        key = _word_key(data, start, stop)
-        slot = ((key ^ (key >> np.uint64(29))) * _SPREAD >> np.uint64(32)) & mask
+        slot = _first_slot(key) & mask
         while slots[slot, 0]:
             if slots[slot, 0] == key:
                 if key < _HASHED:
