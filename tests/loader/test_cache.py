@@ -57,10 +57,10 @@ def test_the_cache_touches_only_what_it_wrote(shared, tmp_path, read_remotely):
 
 @pytest.mark.parametrize("fault", ["a file", "no locks", "another user's", "fills up"])
 def test_a_cache_that_cannot_be_written_warns_once_and_wastes_little(
-    tmp_path, read_remotely, proxy, monkeypatch, fault
+    tmp_path, read_remotely, site, monkeypatch, fault
 ):
-    proxy.requests.clear()
-    without_cache, requests = read_remotely(cache_size=0), len(proxy.requests)
+    site.requests.clear()
+    without_cache, requests = read_remotely(cache_size=0), len(site.requests)
     if fault == "a file":
         (tmp_path / "cache").write_text("mine")
     elif fault == "no locks":
@@ -74,7 +74,7 @@ def test_a_cache_that_cannot_be_written_warns_once_and_wastes_little(
         downloaded = read_remotely(cache_dir=tmp_path / "cache")
     assert len([item for item in warned if item.category is UserWarning]) == 1
     under_way = 9 if fault == "fills up" else 0  # The loader and 8 threads have one request each.
-    assert len(proxy.requests) - requests <= requests + under_way
+    assert len(site.requests) - requests <= requests + under_way
     assert 0 < downloaded <= without_cache + under_way * WINDOW_PAGES * 4096
     assert not list(tmp_path.rglob("draft*"))
 

@@ -7,7 +7,7 @@ import pytest
 
 from support.building import build
 from support.corpora import jsonl, texts, write
-from tokenmill.selectors import copies
+from tokenmill.selectors.copies import ENTRY, find_copies
 
 
 @pytest.fixture
@@ -67,5 +67,5 @@ def test_with_dedup_a_new_file_re_encodes_only_the_shards_that_it_affects(store,
 
 
 def test_documents_that_share_only_half_of_their_hash_are_not_copies():
-    entries = np.array([(1, 2, 0), (1, 3, 1), (4, 2, 2), (1, 2, 3)], copies.ENTRY)
-    assert copies.find_copies(entries).redundant.tolist() == [3]
+    entries = np.array([(1, 2, 0), (1, 3, 1), (4, 2, 2), (1, 2, 3)], ENTRY)
+    assert find_copies(entries).redundant.tolist() == [3]
