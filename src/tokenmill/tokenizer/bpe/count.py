@@ -77,8 +77,8 @@ def _insert_words(
     mask = np.uint64(len(slots) - 1)
     keys = np.empty(_AHEAD, np.uint64)
     for word in range(-_AHEAD, len(bounds) - 1):
-        key = keys[word % _AHEAD]
-        if (later := word + _AHEAD) < len(bounds) - 1:
+        key, later = keys[word % _AHEAD], word + _AHEAD
+        if later < len(bounds) - 1:
             coming = _word_key(data, to_int64(bounds[later]), to_int64(bounds[later + 1]))
             keys[word % _AHEAD] = coming
             prefetch(slots, _first_slot(coming) & mask)
