@@ -24,7 +24,7 @@ test-interop: $(VENV)/interop s3-server
 	$(PYTEST) -m interop
 
 # With CORPUS=folder/of/parquet, it also checks that corpus against tokenizers.
-soak: $(VENV)/dev s3-server
+soak: $(VENV)/interop s3-server
 	$(PYTEST) -m soak -s --timeout 0
 
 # make bench CORPUS=folder/of/parquet [BENCH="train build ..."]
@@ -60,14 +60,14 @@ $(VENV)/service: $(VENV)/dev
 
 # Only the readers of megatron-core and datatrove are used, so their dependencies are left out.
 $(VENV)/interop: $(VENV)/dev
-	$(PIP) torch==2.13.0 transformers datasets loguru
+	$(PIP) torch==2.13.0 transformers datasets loguru humanize multiprocess orjson
 	$(PIP) --no-deps megatron-core datatrove
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
 		--target $(VENV)/tokenizers-1 tokenizers==1.0.0
 	touch $@
 
 $(VENV)/bench: $(VENV)/interop
-	$(PIP) rustbpe humanize multiprocess orjson
+	$(PIP) daft rustbpe spacy
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
 		--target $(VENV)/gigabpe gigabpe==0.1.0
 	touch $@

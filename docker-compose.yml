@@ -22,6 +22,7 @@ x-worker-environment: &worker-environment
   TOKENMILL_REPORTS_URL: ${TOKENMILL_REPORTS_URL:-http://127.0.0.1:5200}
   TOKENMILL_STORE: s3://tokenmill/store
   # Whoever can start a run can make a worker read, write and connect to these, and nothing else.
+  TOKENMILL_ALLOW_CODE: ${TOKENMILL_ALLOW_CODE:-}
   TOKENMILL_ALLOW_SOURCES: ${TOKENMILL_ALLOW_SOURCES:-s3://tokenmill/corpora,s3://tokenmill/recipes,s3://tokenmill/store/datasets}
   TOKENMILL_ALLOW_STORES: s3://tokenmill/store
   TOKENMILL_ALLOW_EXECUTORS: tcp://dask-scheduler:8786

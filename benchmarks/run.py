@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bench import Bench
 from building import build, datatrove, options, startup, train
+from cleaning import crawl, minhash, near, rules
 from encoding import tokenizers
 from layouts import on_s3, one_file, short, small_files, small_shards
 from loading import loader, loader_on_s3, mixture
@@ -16,6 +17,7 @@ from scaling import scale
 USUAL = (
     *(planner, train, tokenizers, build, startup, options),
     *(short, one_file, small_files, small_shards, on_s3, loader, mixture, loader_on_s3),
+    *(rules, minhash, near, crawl),
 )
 SECTIONS = {section.__name__: section for section in (*USUAL, datatrove, scale)}
 

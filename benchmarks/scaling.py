@@ -88,6 +88,7 @@ def scale(bench: Bench) -> None:
     measure("the corpus")
     cases = [
         ("ten times the corpus", _ten_times, {}),
+        ("ten times the corpus, near-dedup", _ten_times, {"dedup": {"near": 0.8}}),
         ("one gzip file of 5 GB", _one_gzip, {}),
         ("one document of 100 MB", _one_document, {}),
         ("ten million documents, dedup", _many_documents, {"dedup": True}),

@@ -5,7 +5,7 @@ COPY src /source/src
 COPY flows /source/flows
 COPY tasks /source/tasks
 COPY deployments /source/deployments
-RUN pip install --no-cache-dir -c /source/constraints.txt '/source[dask]' \
+RUN pip install --no-cache-dir -c /source/constraints.txt '/source[dask,language,web]' \
     && rm -r /source \
     && useradd --create-home --uid 1000 tokenmill
 

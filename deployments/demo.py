@@ -20,11 +20,15 @@ name: demo
 sources:
   - name: stdlib
     path: ../corpora/stdlib.jsonl
+    id_field: id
+    steps:
+      - code_quality
+      - redact: [email]
 tokenizer:
   train: {vocab_size: 8192}
 holdout: {validation: 0.02}
 shard_size: 4MB
-dedup: true
+dedup: {near: 0.8}
 """
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 

@@ -1,13 +1,14 @@
 """The tasks of fetch: one for each large file, or for each group of small ones."""
 
 import itertools
+from functools import partial
 
 from prefect import task
 
 from tokenmill.pipeline.build import Build
 from tokenmill.sources.corpus import Corpus, SourceCursor
 from tokenmill.sources.raw import RawFile
-from tokenmill.stages.fetch import FetchJob, FetchResult, list_corpus, plan_fetch
+from tokenmill.stages.fetch import FetchJob, FetchResult, fetch_model, list_corpus, plan_fetch
 from tokenmill.store.store import Store
 from tokenmill.tasks.states import JOB_OPTIONS, run_jobs
 
@@ -20,7 +21,8 @@ def fetch_files(jobs: list[FetchJob], store: Store) -> list[FetchResult]:
 
 def list_sources(build: Build) -> Corpus:
     with build.runner.timed("fetch"):
-        corpus = list_corpus(build.recipe, build.store)
+        fetch_file = partial(fetch_model, build.runner, fetch_files, build.options.refresh)
+        corpus = list_corpus(build.recipe, build.store, fetch_file)
     for listing in corpus.listings:
         for warning in listing.warnings():
             build.warn(warning)

@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -17,7 +17,7 @@ from tokenmill.pipeline.build import Build, BuildOptions
 from tokenmill.progress import ProgressDisplay
 from tokenmill.recipe import Recipe, load_recipe
 from tokenmill.recipe.loading import parse, validated
-from tokenmill.storage import urls
+from tokenmill.storage import access, urls
 from tokenmill.store.store import open_store
 from tokenmill.tasks.artifacts import summarizing_failure
 from tokenmill.tasks.naming import name_run
@@ -133,5 +133,10 @@ def open_build(
             choose_executor(executor, workers),
             ProgressMeter(caller.display if caller else None),
         )
-        with closing(PrefectRunner(open_store(store, checked.store), pool, meter)) as runner:
+        runner = PrefectRunner(open_store(store, checked.store), pool, meter)
+        token = access.is_deployed_run.set(bool(runtime.deployment.id))
+        try:
             yield Build(checked, runner, options, f"run {runtime.flow_run.id}")
+        finally:
+            access.is_deployed_run.reset(token)
+            runner.close()

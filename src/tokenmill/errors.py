@@ -1,5 +1,8 @@
 """The errors that tokenmill raises on purpose. Each message says where, what and what to do."""
 
+import importlib.util
+import sys
+
 from tokenmill.display import printable, redact
 
 
@@ -48,3 +51,13 @@ class DamagedBlobError(RestartBuild):
     def __init__(self, message: str, path: str = "") -> None:
         super().__init__(message)
         self.path = path  # It starts at the store's root.
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Raises UsageError unless these modules, which an extra brings, are installed."""
+    for module in modules:
+        if module not in sys.modules and importlib.util.find_spec(module) is None:
+            raise UsageError(
+                f"{module} is needed for this, and is not installed. In tokenmill's folder, run: "
+                f"pip install '.[{extra}]'"
+            )

@@ -8,10 +8,13 @@ import itertools
 from bisect import bisect_left
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
 
+from tokenmill import storage
+from tokenmill.cleaning.step import StepFile
 from tokenmill.display import counted, listed
 from tokenmill.format.manifest import Manifest
 from tokenmill.history.diff import changed_settings
@@ -23,7 +26,7 @@ from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.listing import Listing
 from tokenmill.stages.encode import plan_encoding
 from tokenmill.stages.extract import extract_wave
-from tokenmill.stages.fetch import SourceFetch, list_corpus, plan_fetch
+from tokenmill.stages.fetch import SourceFetch, fetch_model, list_corpus, plan_fetch
 from tokenmill.stages.select import select_documents
 from tokenmill.stages.shard import cut_into_shards
 from tokenmill.stages.train import find_published, tokenizer_key
@@ -61,7 +64,8 @@ class BuildPlan(Struct, frozen=True):
 def plan(recipe: Recipe, store: Store, retrain: bool = False, refresh: bool = False) -> BuildPlan:
     build = Build(recipe, DryRunner(store), BuildOptions(retrain=retrain, refresh=refresh))
     head, current = read_state(build)
-    corpus, tokenizer = list_corpus(recipe, store), _plan_tokenizer(build, current)
+    corpus = list_corpus(recipe, store, partial(_stored_model, build))
+    tokenizer = _plan_tokenizer(build, current)
     fetches: list[PlannedFetch] = []
     counts = None
     with suppress(JobsPending):
@@ -79,6 +83,13 @@ def plan(recipe: Recipe, store: Store, retrain: bool = False, refresh: bool = Fa
         encoding = _exact_encoding(*counts, encoding)
     version, is_held = current.version if current else None, bool(head and head.held)
     return BuildPlan(build.folder, version, is_held, fetches, tokenizer, encoding)
+
+
+def _stored_model(build: Build, location: str) -> StepFile:
+    try:
+        return fetch_model(build.runner, None, build.options.refresh, location)
+    except JobsPending:  # No job has a receipt for a model that the store lacks.
+        return StepFile.of(storage.read(location))
 
 
 def _count_encode_jobs(build: Build, corpus: Corpus, current: Manifest) -> tuple[int, int] | None:

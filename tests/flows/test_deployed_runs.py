@@ -61,6 +61,17 @@ def test_null_means_the_deployments_value_and_a_typed_name_stays(deployed, corpu
     assert not (tmp_path / "a").exists()
 
 
+def test_a_deployed_run_runs_only_code_that_the_operator_allowed(
+    deployed, corpus, store, tmp_path, monkeypatch
+):
+    folder = write(tmp_path / "code", {"clean.py": "def tidy(document):\n    return True"})
+    source = {"path": corpus, "steps": [{"python": {"call": f"{folder}/clean.py:tidy"}}]}
+    own = {"recipe": recipe_of(source), "store": store}
+    assert "add its folder or its package to TOKENMILL_ALLOW_CODE" in deployed(own).state.message
+    monkeypatch.setenv("TOKENMILL_ALLOW_CODE", folder)
+    assert deployed(own).state.name == "Completed"
+
+
 def test_the_names_that_prefect_makes_up_are_told_from_typed_ones():
     assert all(is_generated_name(generate_slug(2)) for _ in range(50))
     assert not any(map(is_generated_name, ["new-tokenizer", "otter", "Brave otter", "v2-python"]))

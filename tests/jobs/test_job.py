@@ -36,6 +36,7 @@ def test_only_these_fields_are_left_out_of_any_key():
     assert {job.__name__: job.unkeyed for job in ours if job.unkeyed} == {
         "ExtractJob": ("most_bad_records",),
         "ExtractPartJob": ("most_bad_records",),
+        "CleanJob": ("file_names",),
         "EncodeJob": ("use_all_cores",),
         "ReviewTokenizerJob": ("settings",),  # Its other fields hold the hash of these.
     }

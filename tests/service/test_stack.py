@@ -15,7 +15,7 @@ from prefect.states import Cancelling, Scheduled
 
 import tokenmill
 from support import processes
-from support.building import build, recipe_of
+from support.building import build, build_recipe, recipe_of
 from support.corpora import jsonl, texts, write
 from support.processes import is_alive, wait_for
 from support.stack import ROOT, SECRETS, Stack, compose_config
@@ -227,7 +227,11 @@ def test_wrong_runs_fail_before_any_work(api, tmp_path):
 def test_dask_gives_the_same_version_when_a_worker_is_killed(stack, api, store):
     stack.start("dask-scheduler")
     workers = [stack.start_dask_worker() for _ in range(2)]
-    recipe = recipe_of(corpus("dask", 3, 600), name="dask", shard_size="40kB")
+    code = write(
+        "s3://tokenmill/code", {"a.py": "def loud(document): return document.text.upper()"}
+    )
+    source = {"path": corpus("dask", 3, 600), "steps": [{"python": {"call": f"{code}/a.py:loud"}}]}
+    recipe = recipe_of(source, name="dask", shard_size="40kB", dedup={"near": 0.8})
     run = submit(
         api,
         "build-dataset/adhoc",
@@ -238,10 +242,7 @@ def test_dask_gives_the_same_version_when_a_worker_is_killed(stack, api, store):
     processes.kill(workers[0])
     assert not storage.stat(f"{DATASETS}/dask/manifest.json")
     assert ended(api, run).name == "Completed"
-    assert (
-        tokenmill.open_dataset(f"{DATASETS}/dask").version
-        == build(store, corpus("dask", 3, 600), name="dask", shard_size="40kB").version
-    )
+    assert tokenmill.open_dataset(f"{DATASETS}/dask").version == build_recipe(store, recipe).version
 
 
 def test_cancelling_ends_its_processes_and_publishes_nothing(stack, api):

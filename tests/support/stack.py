@@ -20,6 +20,7 @@ SECRETS = {
     "S3_SECRET_KEY": "dummy-secret",
     "PREFECT_AUTH_STRING": "admin:dummy",
 }
+ALLOWED_CODE = {"TOKENMILL_ALLOW_CODE": "s3://tokenmill/code"}
 
 
 def compose_config(secrets=SECRETS):
@@ -41,7 +42,7 @@ def compose_config(secrets=SECRETS):
 class Stack:
     def __init__(self, folder):
         self.folder, self.running = Path(folder), []
-        self.services = json.loads(compose_config().stdout)["services"]
+        self.services = json.loads(compose_config(SECRETS | ALLOWED_CODE).stdout)["services"]
         self.ports = {
             port: str(processes.free_port())
             for port in ("4200", "5200", "5432", "8080", "8333", "8786", "8787", "8790")

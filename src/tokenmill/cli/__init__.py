@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli import build, history, inspect, serve
+from tokenmill.cli import build, history, inspect, preview, serve
 from tokenmill.errors import TokenmillError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 for command in (
     build.init,
+    preview.preview,
     build.plan,
     build.build,
     build.train_tokenizer,

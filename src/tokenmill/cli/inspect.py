@@ -146,7 +146,7 @@ def _say_views(folder: str, manifest: "Manifest", views: list[_TokenView], json:
     shown = [
         {
             "title": view.title,
-            "origins": [origin._asdict() for origin in view.origins],
+            "origins": [_origin_fields(origin) for origin in view.origins],
             "ids": view.ids,
             "text": tokenizer.decode(view.ids),
         }
@@ -160,6 +160,8 @@ def _say_view(view: _TokenView, tokenizer: "Tokenizer") -> None:
     for origin in view.origins:
         where = record_location(origin.file, origin.member, origin.record)
         say(f"  from {origin.source}: {where} (document {origin.document:,})")
+        if origin.id is not None:
+            say(f"  id {origin.id}")
     _say_tokens(view.ids, tokenizer)
     if hidden := view.length - len(view.ids):
         print(f"[{counted(hidden, 'more token')}: raise --limit]", file=sys.stderr)
@@ -219,3 +221,7 @@ def export(
     files = export(dataset, format, output, shuffle_seed, seq_len)
     size = byte_size(sum(file.stat().st_size for file in files))
     say(f"Wrote {counted(len(files), 'file')}, {size}, in {output}")
+
+
+def _origin_fields(origin: "Origin") -> dict[str, object]:
+    return origin._asdict() | ({} if origin.id is None else {"id": origin.id})

@@ -56,6 +56,14 @@ def hint(name: str) -> Hint:
     return "" if plain == name.lower() else "packed"
 
 
+def is_web_page(name: str) -> bool:
+    return _uncompressed(name.lower()).endswith((".html", ".htm", ".xhtml"))
+
+
+def is_web_archive(name: str) -> bool:
+    return _uncompressed(name.lower()).endswith((".warc", ".wet"))
+
+
 def partitions(name: str) -> dict[str, str | None]:
     """Returns the columns that folders such as lang=en give the files below them."""
     if "=" not in name:
@@ -83,7 +91,8 @@ def what_it_suggests(name: str) -> object:
     """Returns all that reading a file takes from its name."""
     suffix = name.rpartition(".")[2].lower()
     compression = suffix if suffix in COMPRESSIONS_BY_SUFFIX else None
-    return hint(name), promises_binary(name), partitions(name), compression
+    web = is_web_page(name), is_web_archive(name)
+    return hint(name), promises_binary(name), partitions(name), compression, web
 
 
 def promises_binary(name: str) -> bool:

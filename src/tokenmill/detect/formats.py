@@ -11,7 +11,7 @@ from tokenmill.detect.csv_layout import with_layout
 from tokenmill.detect.encoding import as_utf8, has_wide_characters, is_binary
 from tokenmill.detect.text_field import choose_text_field
 from tokenmill.display import quoted
-from tokenmill.documents.batch import CsvCell
+from tokenmill.documents.fields import CsvCell
 from tokenmill.readers import READERS
 from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.json_values import LENIENT_DECODER
@@ -26,24 +26,34 @@ _JSON_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 
 
 def detect(
-    stream: ByteStream, name: str, settings: ReadSettings, fields: Sequence[str]
+    stream: ByteStream, name: str, settings: ReadSettings, fields: Sequence[str], has_text: bool
 ) -> tuple[ReadSpec, ByteStream]:
     """Returns how to read a file, and the stream to read. A text format's stream is UTF-8.
 
     `name` is the file's path below its source, and then inside any archives.
     """
+    if not has_text:  # CSV's header is then found by one of the other columns.
+        settings = settings.model_copy(update={"text_field": fields[0]})
     text_field = settings.text_field or "text"
     spec = ReadSpec(
-        settings=settings, fields=fields, text_field=text_field, records=settings.records
+        settings=settings,
+        fields=fields,
+        text_field=text_field,
+        records=settings.records,
+        has_text=has_text,
     )
     head = stream.peek(_SIGNATURE_BYTES)
     proven = next((kind for kind, reader in READERS.items() if reader.has_signature(head)), None)
+    wants_text = settings.format == "text" or settings.documents
+    is_page = filenames.is_web_page(name)
     if settings.format == "code":
         spec = replace(spec, format="code", is_binary=is_binary(head, settings.encoding))
         if not spec.is_binary:
             stream = as_utf8(stream, settings)
-    elif proven and not READERS[proven].is_text:
+    elif proven and not READERS[proven].is_text and not (proven == "warc" and wants_text):
         spec = replace(spec, format=proven)
+    elif settings.format == "html" or (settings.html and is_page and settings.format == "auto"):
+        spec = replace(spec, format="html")
     else:
         if proven and (settings.format != "auto" or settings.documents):
             if settings.format != proven:
@@ -54,6 +64,8 @@ def detect(
         spec, stream = _as_text(stream, name, replace(spec, format=proven or settings.format))
     if spec.records and spec.format != "json":
         raise UnreadableFile(f"`records` is for JSON, and this is {spec.format}. Remove that key.")
+    if is_page and spec.format == "text" and not wants_text:
+        spec.warn("it is read with all its markup. Set `html` to take its text, or `format: text`.")
     if not settings.text_field and (sample := READERS[spec.format].sample_fields(stream, spec)):
         spec = choose_text_field(spec, sample)
     return _with_partition_values(spec, stream, name), stream
@@ -82,7 +94,8 @@ def _as_text(stream: ByteStream, name: str, spec: ReadSpec) -> tuple[ReadSpec, B
     kind = _guess_format(head, name, spec) if spec.format == "auto" else spec.format
     if not READERS[kind].is_text:
         start = quoted(head.decode(errors="replace"), 40)
-        raise UnreadableFile(f"this is not Parquet or Arrow: it starts with {start}. Get it again.")
+        wanted = "WARC" if kind == "warc" else "Parquet or Arrow"
+        raise UnreadableFile(f"this is not {wanted}: it starts with {start}. Get it again.")
     spec = replace(spec, format=kind, line_end=_line_end(head))
     if kind == "json":
         spec = replace(spec, json_lines=_is_json_lines(head))
@@ -102,6 +115,8 @@ def _guess_format(head: bytes, name: str, spec: ReadSpec) -> str:
         return "csv"
     if hint in ("json", "csv"):
         return hint
+    if filenames.is_web_archive(name):
+        return "warc"
     if hint == "table":
         return "parquet"
     if hint == "archive":
@@ -117,8 +132,9 @@ def _guess_format(head: bytes, name: str, spec: ReadSpec) -> str:
         )
         return "csv"
     if settings.text_field and head.strip():
+        what = "has a text_field" if spec.has_text else "names fields"
         raise UnreadableFile(
-            f"source {quoted(settings.label)} has a text_field, but this is plain text. "
+            f"source {quoted(settings.label)} {what}, but this is plain text. "
             "Leave the file out of the source's path, or set its format."
         )
     return "code" if hint == "code" else "text"

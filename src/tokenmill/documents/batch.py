@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from tokenmill.documents.ledger import DropRecord
+from tokenmill.documents.ledger import EXCERPT_BYTES, DropRecord, Ledger, StepTally
 from tokenmill.documents.texts import Texts, buffers, filter_texts
 
 MAX_RECORD_BYTES = 256 << 20
@@ -19,14 +19,6 @@ TOO_LARGE = (
 )
 
 
-class CsvCell(str):
-    """A field from CSV or a path. It has no type, so a filter reads it as the one it needs."""
-
-
-class Timestamp(int):
-    """A field from a column of dates or times, in nanoseconds since 1970."""
-
-
 class FileOrigin(NamedTuple):
     """The file, or the member of an archive, that a batch comes from."""
 
@@ -34,6 +26,7 @@ class FileOrigin(NamedTuple):
     member: str | None
     unit: str  # This says what its record numbers count. It is empty if the file is one record.
     detail: str = ""  # An error adds this to the cause of any bad record in it.
+    name: str = ""  # This is the file's name in its source.
 
     def drop(self, record: int, reason: str, cause: str = "", failed_test: str = "") -> DropRecord:
         unit = self.unit or "line"
@@ -47,6 +40,19 @@ class FileOrigin(NamedTuple):
             self.detail,
             failed_test=failed_test,
         )
+
+
+class StepEffect(NamedTuple):
+    """Some documents that a cleaning step dropped or changed, and the bytes that each lost."""
+
+    step: int
+    is_drop: bool
+    positions: NDArray[np.int64]
+    lost_bytes: NDArray[np.int64]
+
+    def up_to(self, position: int) -> "StepEffect":
+        wanted = self.positions <= position
+        return self._replace(positions=self.positions[wanted], lost_bytes=self.lost_bytes[wanted])
 
 
 class DocumentBatch(Struct, frozen=True, dict=True):
@@ -64,6 +70,7 @@ class DocumentBatch(Struct, frozen=True, dict=True):
     drops: Sequence[tuple[int, DropRecord]] = ()
     notices: Sequence[tuple[int, str]] = ()
     origin_numbers: NDArray[np.int32] | None = None  # With None, all documents have the first.
+    effects: Sequence[StepEffect] = ()
 
     def __len__(self) -> int:
         return len(self.records)
@@ -80,6 +87,9 @@ class DocumentBatch(Struct, frozen=True, dict=True):
     def origin(self, row: int) -> FileOrigin:
         return self.origins[0 if self.origin_numbers is None else self.origin_numbers[row]]
 
+    def numbered_origins(self) -> NDArray[np.int32]:
+        return np.zeros(len(self), np.int32) if self.origin_numbers is None else self.origin_numbers
+
     def replace(self, **changes: Any) -> "DocumentBatch":
         return structs.replace(self, **changes)
 
@@ -88,10 +98,12 @@ class DocumentBatch(Struct, frozen=True, dict=True):
         reasons: Mapping[int, str],
         causes: Mapping[int, str] | None = None,
         failed_tests: Mapping[int, str] | None = None,
+        with_excerpts: bool = False,
     ) -> "DocumentBatch":
         """Drops documents, given the reason for each of their rows and the cause for bad ones.
 
         `failed_tests` may have a sentence on why a row was dropped, which the report shows.
+        Those rows can keep an excerpt too.
         """
         if not reasons:
             return self
@@ -105,15 +117,21 @@ class DocumentBatch(Struct, frozen=True, dict=True):
             )
             for row, reason in reasons.items()
         ]
+        for number, row in enumerate(reasons if with_excerpts else ()):
+            if row in failed_tests:
+                text, (position, drop) = self.texts[row].as_buffer(), drops[number]
+                excerpt = text[:EXCERPT_BYTES].to_pybytes().decode(errors="ignore")
+                drops[number] = position, structs.replace(drop, excerpt=excerpt, length=len(text))
         kept = np.ones(len(self), bool)
         kept[list(reasons)] = False
-        return self._filter(kept).replace(drops=[*self.drops, *drops])
+        return self.filter(kept).replace(drops=[*self.drops, *drops])
 
     def up_to(self, position: int, count: int) -> "DocumentBatch":
         """Keeps the first `count` documents, and the drops and notices up to `position`."""
-        return self._filter(np.arange(len(self)) < count).replace(
+        return self.filter(np.arange(len(self)) < count).replace(
             drops=[drop for drop in self.drops if drop[0] <= position],
             notices=[notice for notice in self.notices if notice[0] <= position],
+            effects=[effect.up_to(position) for effect in self.effects],
         )
 
     def renumbered(self, records_before: int) -> "DocumentBatch":
@@ -124,10 +142,19 @@ class DocumentBatch(Struct, frozen=True, dict=True):
         ]
         return self.replace(records=self.records + records_before, drops=drops)
 
+    def enter_into(self, ledger: Ledger) -> None:
+        for drop in self.drops_in_order():
+            ledger.add(drop)
+        for _, notice in self.notices:
+            ledger.notice(notice)
+        for step, is_drop, positions, lost_bytes in self.effects:
+            counts = (len(positions), 0) if is_drop else (0, len(positions))
+            ledger.tally(step, StepTally(*counts, int(lost_bytes.sum())))
+
     def drops_in_order(self) -> list[DropRecord]:
         return [drop for _, drop in sorted(self.drops, key=lambda item: item[0])]
 
-    def _filter(self, kept: NDArray[np.bool_]) -> "DocumentBatch":
+    def filter(self, kept: NDArray[np.bool_]) -> "DocumentBatch":
         flags = kept.tolist() if self.fields else []
         return self.replace(
             texts=filter_texts(self.texts, kept),

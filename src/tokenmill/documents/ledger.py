@@ -18,6 +18,7 @@ class KeptCopy(Struct, frozen=True):
     file: int
     member: str | None
     record: int
+    excerpt: str = ""
 
 
 class DropRecord(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -38,12 +39,21 @@ class DropRecord(Struct, frozen=True, gc=False, omit_defaults=True):
     copy_of: KeptCopy | None = None
 
 
+class StepTally(Struct):
+    """What one cleaning step did to a source's documents."""
+
+    dropped: int = 0
+    changed: int = 0
+    lost_bytes: int = 0
+
+
 class Ledger(Struct, frozen=True):
     """Counts drops by their reason, and keeps the first few examples of each."""
 
     dropped: dict[str, int] = {}
     counted: dict[str, int] = {}  # These things were noticed, and dropped nothing.
     examples: list[DropRecord] = []
+    steps: dict[int, StepTally] = {}  # The keys are the steps' places in the source's list.
 
     def add(self, drop: DropRecord) -> None:
         self.count_drops(drop.reason)
@@ -56,6 +66,12 @@ class Ledger(Struct, frozen=True):
     def notice(self, what: str, count: int = 1) -> None:
         _add_counts(self.counted, {what: count})
 
+    def tally(self, step: int, more: StepTally) -> None:
+        tally = self.steps.setdefault(step, StepTally())
+        tally.dropped += more.dropped
+        tally.changed += more.changed
+        tally.lost_bytes += more.lost_bytes
+
     def wants_example(self, reason: str, evaluation_file: int | None = None) -> bool:
         kind = reason, evaluation_file
         found = sum((drop.reason, drop.evaluation_file) == kind for drop in self.examples)
@@ -65,6 +81,8 @@ class Ledger(Struct, frozen=True):
         """Adds the accounts of a later part of the source, whose files start at `first_file`."""
         _add_counts(self.dropped, other.dropped)
         _add_counts(self.counted, other.counted)
+        for step, tally in other.steps.items():
+            self.tally(step, tally)
         for drop in other.examples:
             if self.wants_example(drop.reason, drop.evaluation_file):
                 self.examples.append(msgspec.structs.replace(drop, file=first_file + drop.file))

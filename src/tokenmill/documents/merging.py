@@ -37,12 +37,13 @@ def merge_small(batches: Iterable[DocumentBatch]) -> Iterator[DocumentBatch]:
 
 
 def _merged(batches: list[DocumentBatch]) -> DocumentBatch:
-    """Takes batches that have one origin each. Only the last may have drops."""
+    """Returns one batch with the documents, the drops and the notices of all, in order."""
     if len(batches) == 1:
         return batches[0]
     counts = list(map(len, batches))
     shifts = np.arange(len(batches)) << 40  # No position within one file reaches this.
     shifted = list(zip(batches, shifts.tolist(), strict=True))
+    first_origins = np.cumsum([0, *(len(batch.origins) for batch in batches[:-1])], dtype=np.int32)
     return DocumentBatch(
         [origin for batch in batches for origin in batch.origins],
         pa.concat_arrays([batch.texts for batch in batches]),
@@ -54,5 +55,5 @@ def _merged(batches: list[DocumentBatch]) -> DocumentBatch:
         },
         [(shift + at, drop) for batch, shift in shifted for at, drop in batch.drops],
         [(shift + at, notice) for batch, shift in shifted for at, notice in batch.notices],
-        np.repeat(np.arange(len(batches), dtype=np.int32), counts),
+        np.repeat(first_origins, counts) + np.concatenate([b.numbered_origins() for b in batches]),
     )

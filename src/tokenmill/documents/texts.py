@@ -18,6 +18,9 @@ BLANK = re.compile(
     rb"(?:[\t-\r\x1c- ]|\xc2[\x85\xa0]|\xe1\x9a\x80|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]"
     rb"|\xe2\x81\x9f|\xe3\x80\x80)*+"
 )
+_MAY_START_A_SPACE = np.isin(np.arange(256), [*range(0x21), 0xC2, 0xE1, 0xE2, 0xE3])
+_MAY_BE_IN_A_SPACE = _MAY_START_A_SPACE | np.isin(np.arange(256), range(0x80, 0xB0))
+_SAMPLED_BYTES = 4
 
 # With this error handler, bytes that cannot be decoded become a lone surrogate. That is not valid
 # UTF-8 either, so the record that holds them is found to be bad, and the rest of its file is read.
@@ -30,6 +33,12 @@ def texts_of(documents: Sequence[bytes]) -> Texts:
     offsets = array.array("q", itertools.accumulate(map(len, documents), initial=0))
     parts = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(documents))]
     return pa.Array.from_buffers(pa.large_binary(), len(documents), parts)
+
+
+def texts_from(data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> Texts:
+    """Makes an array of the start of a kernel's output, which it copies."""
+    parts = [None, pa.py_buffer(offsets), pa.py_buffer(data[: offsets[-1]].copy())]
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, parts)
 
 
 def buffers(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
@@ -48,6 +57,35 @@ def batches(texts: Texts, size: int) -> Iterator[Texts]:
         stop = max(start + 1, int(np.searchsorted(offsets, offsets[start] + size, "right")) - 1)
         yield texts[start:stop]
         start = stop
+
+
+def blank_rows(texts: Texts) -> list[int]:
+    """Returns the rows that are empty or hold only white space."""
+    data, offsets = buffers(texts)
+    if not len(data):
+        return list(range(len(texts)))
+    # Most documents are cleared by their first byte, and most others by a few more.
+    starts, sizes = offsets[:-1], np.diff(offsets)
+    rows = np.flatnonzero(_MAY_START_A_SPACE[data.take(starts, mode="clip")] | (sizes == 0))
+    for step in range(1, _SAMPLED_BYTES + 1 if len(rows) > _SAMPLED_BYTES else 0):
+        sampled = starts[rows] + (sizes[rows] - 1) * step // _SAMPLED_BYTES
+        rows = rows[_MAY_BE_IN_A_SPACE[data.take(sampled, mode="clip")] | (sizes[rows] == 0)]
+    view = data.data
+    return [n for n in rows.tolist() if BLANK.fullmatch(view[offsets[n] : offsets[n + 1]])]
+
+
+def matching_rows(texts: Texts, pattern: str) -> list[int]:
+    """Returns the rows in which RE2 finds a pattern. It takes linear time, whatever that is."""
+    import pyarrow.compute as pc  # This is slow to import, and few recipes need it.
+
+    matches = pc.match_substring_regex(texts.view(pa.large_string()), pattern)
+    return list(pc.indices_nonzero(matches).to_pylist())
+
+
+def differing_rows(first: Texts, second: Texts) -> list[int]:
+    import pyarrow.compute as pc
+
+    return list(pc.indices_nonzero(pc.not_equal(first, second)).to_pylist())
 
 
 def is_utf8(texts: Texts) -> bool:

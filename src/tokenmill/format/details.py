@@ -1,5 +1,6 @@
 """Defines a version's detail files: chunk hashes, statistics, origins and examples of drops."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
@@ -42,13 +43,14 @@ class Statistics(Struct, frozen=True):
     length_counts: list[int]
 
 
-class Origins(Struct, frozen=True):
+class Origins(Struct, frozen=True, omit_defaults=True):
     """Says where a shard's documents came from. Each entry is a run of consecutive records."""
 
     file: list[int]  # The source's files are numbered from the shard's `first_file`.
     member: list[str | None]  # This is the name inside the file, if that is an archive.
     record: list[int]  # This is the run's first line or row, counted from 1.
     count: list[int]
+    ids: list[str | None] = []  # With `id_field`, this has an entry for each document.
 
     def find(self, document: int) -> tuple[int, str | None, int]:
         """Returns the file, member and record of a document, given its number in the shard."""
@@ -59,15 +61,18 @@ class Origins(Struct, frozen=True):
 
 
 def origins_of(
-    files: NDArray[np.int64], members: NDArray[np.object_], records: NDArray[np.int64]
+    files: NDArray[np.int64],
+    members: NDArray[np.object_],
+    records: NDArray[np.int64],
+    ids: Sequence[str | None] = (),
 ) -> Origins:
     """Compresses the file, member and record of each document into runs."""
     breaks = (np.diff(files) != 0) | (np.diff(records) != 1) | (members[1:] != members[:-1])
     firsts = np.flatnonzero(np.concatenate([[True], breaks]))
     counts = np.diff(firsts, append=len(files))
-    return Origins(
-        files[firsts].tolist(), members[firsts].tolist(), records[firsts].tolist(), counts.tolist()
-    )
+    runs = (files[firsts], members[firsts], records[firsts], counts)
+    file, member, record, count = (column.tolist() for column in runs)
+    return Origins(file, member, record, count, list(ids))
 
 
 class DropExample(Struct, frozen=True):
@@ -89,6 +94,7 @@ class DropNote(Struct, frozen=True, omit_defaults=True):
     length: int | None = None  # This counts the bytes from the excerpt's start to the text's end.
     failed_test: str = ""
     copy_of: str = ""  # This names the source, file and record of the copy that was kept.
+    copy_excerpt: str = ""  # This is the start of that copy, if it is only a near one.
 
 
 def decode(data: bytes, kind: type[T], where: str) -> T:

@@ -58,7 +58,19 @@ class InputFile(Struct, frozen=True):
     sha256: Hash
 
 
-class SourceRecord(Struct, frozen=True):
+class StepRecord(Struct, frozen=True):
+    """What went into one of a source's cleaning steps, and what came out."""
+
+    name: str
+    sha256: Hash | None  # This is the hash of its model or its code.
+    documents_before: Count
+    bytes_before: Count
+    documents_after: Count
+    bytes_after: Count
+    documents_changed: Count
+
+
+class SourceRecord(Struct, frozen=True, omit_defaults=True):
     """A source's files and its accounts. Every record read is either published or dropped."""
 
     name: str
@@ -69,6 +81,7 @@ class SourceRecord(Struct, frozen=True):
     dropped: dict[str, Count]
     counted: dict[str, Count]  # These things were noticed in documents, but dropped none.
     files: list[InputFile]
+    steps: list[StepRecord] = []
 
 
 class Overlap(Struct, frozen=True):

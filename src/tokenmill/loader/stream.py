@@ -17,22 +17,28 @@ _TARGET_PAGE_COUNT = 8192
 _LARGEST_PAGE = 512 << 10
 
 
-class Origin(NamedTuple):
-    """Where a document came from.
-
-    Attributes:
-        source: The source's name in the recipe.
-        file: The file's path within the source.
-        member: The name inside the file if that is an archive, and otherwise None.
-        record: The number of the line or row, from 1.
-        document: The document's number in the split.
-    """
-
+class _OriginTuple(NamedTuple):
     source: str
     file: str
     member: str | None
     record: int
     document: int
+
+
+class Origin(_OriginTuple):
+    """Where a document came from.
+
+    Attributes:
+        source: The source's name in the recipe.
+        file: The file's path within the source.
+        member: The name inside the file if that is an archive, a page's URL in WARC, and
+            otherwise None.
+        record: The number of the line or row, from 1.
+        document: The document's number in the split.
+        id: The value of the source's `id_field`, or None. It is not one of the tuple's five items.
+    """
+
+    id: str | None = None
 
 
 class TokenStream:
@@ -128,10 +134,10 @@ class TokenStream:
     def origin(self, document: int) -> Origin:
         number = bisect_right(self.document_starts, document) - 1
         shard = self.shards[number]
-        file, member, record = self.files.origins(shard).find(
-            document - self.document_starts[number]
-        )
+        origins, in_shard = self.files.origins(shard), document - self.document_starts[number]
+        file, member, record = origins.find(in_shard)
         source = next(source for source in self.manifest.sources if source.name == shard.source)
-        return Origin(
-            source.name, source.files[shard.first_file + file].path, member, record, document
-        )
+        path = source.files[shard.first_file + file].path
+        origin = Origin(source.name, path, member, record, document)
+        origin.id = origins.ids[in_shard] if origins.ids else None
+        return origin

@@ -5,11 +5,13 @@ from copy import deepcopy
 
 from msgspec import structs
 
+from tokenmill.cleaning.running import step_records
 from tokenmill.display import record_location
 from tokenmill.documents.ledger import BAD, EXAMPLES_PER_REASON, DropRecord, Ledger
 from tokenmill.format.details import DropExample, DropNote, Origins
 from tokenmill.format.manifest import InputFile, SourceRecord
 from tokenmill.pipeline.build import Build
+from tokenmill.selectors.near.rounds import NEAR_DUPLICATE
 from tokenmill.selectors.selector import Selection
 from tokenmill.sources.corpus import ExtractedSource
 from tokenmill.stages.encode import EncodedShard
@@ -81,6 +83,7 @@ def source_records(
             dict(sorted(ledger.dropped.items())),
             dict(sorted(ledger.counted.items())),
             [InputFile(file.name, file.blob.size, file.blob.sha256) for file in source.files],
+            step_records(source.listing.steps, ledger, source.documents, source.text_bytes_read),
         )
         for source, ledger, documents in zip(sources, ledgers, published, strict=True)
     ]
@@ -112,4 +115,9 @@ def _note_on(drop: DropRecord, selection: Selection) -> DropNote:
         source = selection.sources[kept.source]
         location = record_location(source.files[kept.file].name, kept.member, kept.record)
         copy_of = f"{source.name}, {location}"
-    return DropNote(drop.length, drop.failed_test, copy_of)
+    return DropNote(
+        drop.length,
+        drop.failed_test,
+        copy_of,
+        kept.excerpt if kept and drop.reason == NEAR_DUPLICATE else "",
+    )

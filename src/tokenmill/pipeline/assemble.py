@@ -145,7 +145,9 @@ def _origins_of_kept(store: Store, shard: EncodedShard) -> bytes:
         np.repeat(planned.record - np.cumsum(counts) + counts, counts) + np.arange(counts.sum()),
     )
     dropped = shard.dropped_documents()
-    return msgspec.json.encode(origins_of(*(np.delete(column, dropped) for column in columns)))
+    files, members, records = (np.delete(column, dropped) for column in columns)
+    ids = np.delete(np.array(planned.ids, object), dropped).tolist() if planned.ids else []
+    return msgspec.json.encode(origins_of(files, members, records, ids))
 
 
 def _rejects_file(store: Store, selection: Selection, shards: list[EncodedShard]) -> bytes:

@@ -1,6 +1,6 @@
 """A reader for each file format. None of them guesses: each follows a `ReadSpec`."""
 
-from tokenmill.readers import arrow, code, csv, json, parquet, text, wikiextractor
+from tokenmill.readers import arrow, code, csv, html, json, parquet, text, warc, wikiextractor
 from tokenmill.readers.reader import Reader
 
 # The keys are the values that a source's `format` takes.
@@ -12,4 +12,6 @@ READERS: dict[str, Reader] = {
     "text": text.TextReader(),
     "code": code.CodeReader(),
     "wikiextractor": wikiextractor.WikiExtractorReader(),
+    "warc": warc.WarcReader(),
+    "html": html.HtmlReader(),
 }

@@ -37,6 +37,10 @@ class ArrowReader(Reader):
             schema, tables = _open(stream.as_file())
             return columns.sample_of(schema, first_rows)
 
+    def count_records(self, stream: ByteStream) -> int:
+        with columns.reporting_damage("Arrow"):
+            return sum(map(len, _open(stream.as_file())[1]))
+
     def read(
         self, stream: ByteStream, spec: ReadSpec, origin: FileOrigin
     ) -> Iterator[DocumentBatch]:

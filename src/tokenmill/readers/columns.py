@@ -10,7 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenmill.display import quoted
-from tokenmill.documents.batch import DocumentBatch, FileOrigin, Timestamp
+from tokenmill.documents.batch import DocumentBatch, FileOrigin
+from tokenmill.documents.fields import Timestamp
 from tokenmill.documents.texts import MARK_UNDECODABLE, Texts, buffers, texts_of, with_nulls
 from tokenmill.readers.errors import UnreadableFile, damaged_file
 from tokenmill.readers.reader import BATCH_RECORDS, FieldSample
@@ -56,13 +57,13 @@ def column_paths(schema: pa.Schema, spec: ReadSpec) -> list[ColumnPath]:
     """Returns the path of the text's column, and then those of the fields that steps ask for."""
     leaves = list(_leaf_columns(schema))
     by_name = {".".join(path): (path, kind) for path, kind in leaves}
-    names = [spec.text_field, *spec.fields]
+    names = [spec.text_field, *spec.fields] if spec.has_text else spec.fields
     for name in names:
         if name not in by_name:
             raise UnreadableFile(spec.missing_field_cause(name, list(by_name)))
         if [path for path, _ in leaves].count(by_name[name][0]) > 1:
             raise UnreadableFile(f"two columns are named {quoted(name)}. Rename one.")
-    kind = by_name[spec.text_field][1]
+    kind = by_name[spec.text_field][1] if spec.has_text else pa.null()
     if not (_is_text(kind) or _is_list_of_strings(kind) or pa.types.is_null(kind)):
         raise UnreadableFile(
             f"column {quoted(spec.text_field)} holds {kind}, not text. Set text_field."
@@ -76,10 +77,13 @@ def document_batches(
     """Yields the rows of Arrow batches as documents, and returns how many there were."""
     count = 0
     for table in tables:
-        for text, *others in _slices([_column(table, path) for path in paths]):
-            texts = _texts(text, spec)
+        for columns in _slices([_column(table, path) for path in paths]):
+            if spec.has_text:
+                texts = _texts(columns.pop(0), spec)
+            else:
+                texts = texts_of([b""] * len(columns[0]))
             rows = np.arange(count + 1, count + len(texts) + 1)
-            fields = dict(zip(spec.fields, map(_values, others), strict=True))
+            fields = dict(zip(spec.fields, map(_values, columns), strict=True))
             yield DocumentBatch([origin], texts, rows, rows, fields)
             count += len(texts)
     return count
@@ -183,7 +187,7 @@ def _values(column: pa.Array) -> list[Any]:
     """Returns a field's values as the Python objects that steps see."""
     if _is_text(column.type):
         texts = _as_bytes(column).to_pylist()
-        return [None if text is None else text.decode(errors="replace") for text in texts]
+        return [None if text is None else text.decode(errors="surrogateescape") for text in texts]
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("ms"))
     if pa.types.is_timestamp(column.type):

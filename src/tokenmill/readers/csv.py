@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenmill.display import counted, quoted
-from tokenmill.documents.batch import MAX_RECORD_BYTES, TOO_LARGE, CsvCell
+from tokenmill.documents.batch import MAX_RECORD_BYTES, TOO_LARGE
+from tokenmill.documents.fields import CsvCell
 from tokenmill.readers.csv_quotes import QuoteChecker
 from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.reader import Record, RecordReader
@@ -40,7 +41,8 @@ class CsvReader(RecordReader):
     def records(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
         if (layout := spec.csv_layout) is None:
             return
-        text_column, *columns = (_column(n, layout, spec) for n in (spec.text_field, *spec.fields))
+        text_column = _column(spec.text_field, layout, spec) if spec.has_text else None
+        columns = [_column(name, layout, spec) for name in spec.fields]
         width, least_width = len(layout.names), _named_width(layout.names)
         for line, row in _rows(stream, layout, spec):
             if _is_blank(row, width) or _repeats_header(row, layout):
@@ -53,8 +55,9 @@ class CsvReader(RecordReader):
                     "Mend its quotes, or set `delimiter` on the source.",
                 )
             else:
-                text = row[text_column].encode(errors="surrogateescape")
-                yield Record(line, text, [CsvCell(row[column]) for column in columns])
+                text = "" if text_column is None else row[text_column]
+                values = [CsvCell(row[column]) for column in columns]
+                yield Record(line, text.encode(errors="surrogateescape"), values)
 
 
 def _rows(stream: ByteStream, layout: CsvLayout, spec: ReadSpec) -> Iterator[tuple[int, list[str]]]:

@@ -86,7 +86,7 @@ class JsonReader(RecordReader):
         takes_bare_strings = not (others or spec.settings.text_field)
         for number, value in _values(stream, spec):
             if type(value) is dict:
-                text = value[name] if name in value else _field(value, name)
+                text = _field(value, name) if spec.has_text else ""
                 values = [_field(value, other) for other in others] if others else ()
                 if text is _ABSENT or _ABSENT in values:
                     absent = name if text is _ABSENT else others[values.index(_ABSENT)]

@@ -5,9 +5,8 @@ a mistake, makes it give up on the whole run of lines, which is then parsed reco
 """
 
 import numpy as np
-import pyarrow as pa
 
-from tokenmill.documents.texts import Texts
+from tokenmill.documents.texts import Texts, texts_from
 from tokenmill.kernels import Bytes, Ints, inline_kernel, kernel, to_int64
 
 _GIVE_UP = -1
@@ -176,5 +175,4 @@ def scan_lines(lines: bytes, line_count: int, field: str) -> tuple[Texts, Ints] 
     offsets, numbers = np.zeros(line_count + 1, np.int64), np.empty(line_count, np.int64)
     if (count := _scan_lines(data, name, out, offsets, numbers)) == _GIVE_UP:
         return None
-    parts = [None, pa.py_buffer(offsets), pa.py_buffer(out[: offsets[count]].copy())]
-    return pa.Array.from_buffers(pa.large_binary(), count, parts), numbers[:count]
+    return texts_from(out, offsets[: count + 1]), numbers[:count]

@@ -40,6 +40,10 @@ class ParquetReader(Reader):
             file = _open(stream)
             return columns.sample_of(file.schema_arrow, first_rows)
 
+    def count_records(self, stream: ByteStream) -> int:
+        with columns.reporting_damage("Parquet"):
+            return int(_open(stream).metadata.num_rows)
+
     def split(self, file: ChunkedFile, spec: ReadSpec, size: int) -> list[FilePart]:
         with columns.reporting_damage("Parquet"):
             metadata = pq.read_metadata(file)

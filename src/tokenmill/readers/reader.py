@@ -49,6 +49,10 @@ class Reader(ABC):
         """Says what a record's number counts."""
         return "line"
 
+    def count_records(self, stream: ByteStream) -> int | None:
+        """Returns how many records a file has, if it says so itself."""
+        return None
+
     def split(self, file: ChunkedFile, spec: ReadSpec, size: int) -> list[FilePart]:
         """Cuts a file into parts of about `size` bytes of text, or returns none if it cannot.
 
@@ -72,6 +76,7 @@ class Record(Struct, gc=False):
     values: Sequence[Any] = ()
     reason: str = ""
     cause: str = ""
+    member: str | None = None  # This is its own name inside the file, such as a page's URL.
 
     @classmethod
     def bad(cls, number: int, cause: str) -> "Record":
@@ -118,7 +123,7 @@ class _BatchBuilder:
         if self._new_notices:
             self._collect_notices(self._position)
         if record.reason:
-            drop = self._origin.drop(record.number, record.reason, record.cause)
+            drop = self._origin_of(record).drop(record.number, record.reason, record.cause)
             self._drops.append((self._position, drop))
             if record.cause == TOO_LARGE:
                 return True  # The build may stop here, and need not read the rest of that record.
@@ -127,6 +132,12 @@ class _BatchBuilder:
             self._positions.append(self._position)
             self._size += len(record.text or b"")
         return self._size >= BATCH_BYTES or self._position % BATCH_RECORDS == 0
+
+    def _origin_of(self, record: Record) -> FileOrigin:
+        if record.member is None:
+            return self._origin
+        names = filter(None, (self._origin.member, record.member))
+        return self._origin._replace(member=" ".join(names))
 
     def _collect_notices(self, position: int) -> None:
         self._notices += [(position, notice) for notice in self._new_notices]
@@ -147,5 +158,8 @@ class _BatchBuilder:
         batch = DocumentBatch(
             [self._origin], texts, records, positions, fields, self._drops, self._notices
         )
+        if any(document.member for document in documents):
+            origins, numbers = list(map(self._origin_of, documents)), np.arange(len(documents))
+            batch = batch.replace(origins=origins, origin_numbers=numbers.astype(np.int32))
         self._clear()
         return batch

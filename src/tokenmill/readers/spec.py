@@ -8,7 +8,7 @@ from msgspec import Struct
 from pydantic import BeforeValidator, Field, field_validator
 
 from tokenmill.display import listed, quoted
-from tokenmill.documents.batch import CsvCell
+from tokenmill.documents.fields import CsvCell
 from tokenmill.readers.parts import FilePart
 from tokenmill.settings import Name, Section, Text, TextOrEmpty
 
@@ -53,6 +53,8 @@ class ReadSettings(Section):
     """Whether CSV has a header. Without one, its columns are named 1, 2 and so on."""
     escape: Literal["backslash"] | None = None
     """Whether a backslash escapes quotes and delimiters in CSV, as Spark and MySQL write it."""
+    html: Literal["resiliparse", "trafilatura"] | None = None
+    """What turns web pages into text. Default: resiliparse in WARC, and nothing for .html files."""
 
     @field_validator("encoding")
     @classmethod
@@ -69,6 +71,10 @@ class ReadSettings(Section):
     def label(self) -> str:
         """This is the source's name, which a recipe always fills in."""
         return self.name or "source"
+
+    def filters_by(self, field: str) -> bool:
+        """Says whether `where` or `join` names a field. A source's settings know."""
+        return False
 
     def undecodable_cause(self) -> str:
         """Says what is wrong with a record whose bytes are not valid text."""
@@ -98,6 +104,7 @@ class ReadSpec(Struct, frozen=True, kw_only=True):
     fields: Sequence[str]  # The steps ask for these fields beside the text.
     format: str = "auto"
     text_field: str = "text"
+    has_text: bool = True  # Otherwise each text is left empty, for a step to make out of fields.
     text_field_was_chosen: bool = False  # Detection chose it, since the recipe names none.
     line_end: bytes = b"\n"
     json_lines: bool = True  # Otherwise a JSON file is an array, or values one after another.
@@ -126,7 +133,11 @@ class ReadSpec(Struct, frozen=True, kw_only=True):
         return separator.join(text for text in strings if text is not None)
 
     def missing_field_cause(self, name: str, present: Sequence[str]) -> str:
-        remedy = "Correct where or join" if name in self.fields else "Set text_field"
+        remedy = "Set text_field"
+        if name in self.fields:
+            remedy = (
+                "Correct where or join" if self.settings.filters_by(name) else "Correct its name"
+            )
         return (
             f"no field {quoted(name)} (it has {listed(present)}). "
             f"{remedy} on source {quoted(self.settings.label)}."

@@ -25,7 +25,9 @@ class TextReader(RecordReader):
 
     def records(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
         if spec.fields:
-            raise UnreadableFile("plain text has no fields for `where` or `join.by`. Remove those.")
+            raise UnreadableFile(
+                "plain text has no fields for `where`, `join.by` or any other key. Remove those."
+            )
         documents, keep_crlf = spec.settings.documents, spec.settings.keep_crlf
         chunks = stream if keep_crlf else without_crlf(stream)
         if isinstance(documents, Separator):

@@ -4,7 +4,8 @@ import html
 import re
 from collections.abc import Iterator
 
-from tokenmill.documents.batch import TOO_LARGE, CsvCell
+from tokenmill.documents.batch import TOO_LARGE
+from tokenmill.documents.fields import CsvCell
 from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.reader import Record, RecordReader
 from tokenmill.readers.spec import ReadSpec

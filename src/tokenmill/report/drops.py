@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tokenmill import storage
+from tokenmill.cleaning import CLEANING_STEPS
 from tokenmill.display import counted, quoted
 from tokenmill.documents.ledger import BAD, EXCERPT_BYTES
 from tokenmill.errors import DatasetError
@@ -26,8 +27,16 @@ _REASONS = {
     "too_long": ("The text has more bytes than its source allows.", "max_length"),
     "contaminated": ("The document shares a run of words with evaluation data.", "decontaminate"),
     "duplicate": ("The document is an exact copy of another.", "dedup"),
+    "near_duplicate": ("The document has most of its text in common with another.", "dedup"),
+    "not_a_page": (
+        "The record is a request, an error, a redirect or another kind of file.",
+        "path",
+    ),
+    "unreadable_page": ("The page's HTTP response is damaged or cut off.", "path"),
+    "page_too_large": ("The page is larger than 16 MiB.", "html"),
     "no_tokens": ("The tokenizer gives the text no tokens.", "tokenizer"),
 }
+_REASONS |= {step.name: (step.meaning, "steps") for step in CLEANING_STEPS}
 _LIMITS = {"too_short": "min_length", "too_long": "max_length"}
 # An excerpt ends before a character that does not fit, so only a shorter one is surely whole.
 _SURELY_WHOLE_BYTES = EXCERPT_BYTES - 4
@@ -40,6 +49,7 @@ class ExplainedExample(NamedTuple):
     why: str
     excerpt: str
     is_cut: bool
+    kept_excerpt: str = ""  # This is the start of the near copy that was kept.
 
 
 class ReasonDrops(NamedTuple):
@@ -64,7 +74,7 @@ def drops_by_reason(
     notes = _read_notes(folder, manifest, len(examples))
     groups = []
     for reason, records in (dropped + kept).most_common():
-        meaning, key = _REASONS.get(reason, ("", ""))
+        meaning, key = _REASONS.get(reason.partition(":")[0], ("", ""))
         explained = [
             _explain(manifest, example, note)
             for example, note in zip(examples, notes, strict=True)
@@ -92,8 +102,8 @@ def _explain(manifest: Manifest, example: DropExample, note: DropNote) -> Explai
         length = shown
     why = note.failed_test or _why(manifest.recipe, example, length)
     if note.copy_of:
-        why = f"It is a copy of {note.copy_of}."
-    return ExplainedExample(example, why, example.text, length != shown)
+        why = f"It is a {'near ' if note.copy_excerpt else ''}copy of {note.copy_of}."
+    return ExplainedExample(example, why, example.text, length != shown, note.copy_excerpt)
 
 
 def _why(recipe: dict[str, Any], example: DropExample, length: int | None) -> str:

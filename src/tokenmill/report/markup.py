@@ -6,7 +6,7 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup
 
-from tokenmill.display import counted, printable, record_location
+from tokenmill.display import byte_size, counted, printable, record_location
 
 # These stay on one line if they can: a long name, and a count such as "3 too short".
 _UNIT = re.compile(r"(\S{20,}|\d[\d,]* (?:too short|too long|no tokens),?)")
@@ -24,7 +24,7 @@ def page_template() -> jinja2.Template:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters.update(
-        number="{:,}".format, counted=counted, percent=percent, wrapped=wrapped
+        number="{:,}".format, counted=counted, byte_size=byte_size, percent=percent, wrapped=wrapped
     )
     environment.globals["record_location"] = record_location
     return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))

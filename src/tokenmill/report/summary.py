@@ -1,5 +1,6 @@
 """Puts a version's figures into small tables, for a terminal, the Prefect UI and the report."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -42,7 +43,12 @@ def source_table(manifest: Manifest) -> Table:
 
 
 def _format_counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in counts.items()) or "-"
+    """Adds up the rules of each step, of which there can be dozens."""
+    totals: Counter[str] = Counter()
+    for what, count in counts.items():
+        is_rule = not what.startswith(("python:", "redact:"))
+        totals[what.partition(":")[0].replace("_", " ") if is_rule else what] += count
+    return ", ".join(f"{count:,} {what}" for what, count in totals.items()) or "-"
 
 
 def tokenizer_line(manifest: Manifest) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tokenmill.display import counted, quoted
 from tokenmill.format.manifest import Manifest
 
+_NEARLY_ALL, _LEAST_JUDGED = 0.95, 10
 # Each counter in a source's `counted` has the noun that it counts and the rest of its sentence.
 _CONCERNS = {
     "already_utf8": ("file", "in UTF-8, to which its `encoding` does not apply."),
@@ -14,6 +15,8 @@ _CONCERNS = {
         "plain text file",
         "that may hold many documents, and were read as one each. Set `documents`.",
     ),
+    "guessed_encoding": ("page", "in an encoding that was not declared rightly, and was guessed."),
+    "null_in_template": ("document", "in which a null field of the template was left empty."),
     "recurring_keys": (
         "document",
         "whose `join.by` key has come before, so the rows are not grouped and give fragments. "
@@ -36,6 +39,13 @@ def _source_warnings(manifest: Manifest) -> Iterator[str]:
             yield f"{name} gave no documents. Check its files and filters."
         if bad := source.dropped.get("bad"):
             yield f"{name} has {counted(bad, 'bad record')}, listed in {manifest.rejects_path}."
+        for step in source.steps:
+            before, after = step.documents_before, step.documents_after
+            if before >= _LEAST_JUDGED and after <= (1 - _NEARLY_ALL) * before:
+                yield (
+                    f"{name} loses {before - after:,} of {before:,} documents in the step "
+                    f"{step.name}. Check its settings with `tokenmill preview`."
+                )
         for what, (noun, remark) in _CONCERNS.items():
             if count := source.counted.get(what):
                 if count == 1:

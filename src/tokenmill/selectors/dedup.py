@@ -13,11 +13,13 @@ from tokenmill.jobs.runner import MapJobs
 from tokenmill.selectors.copies import ENTRY, Copies, find_copies, read_entries
 from tokenmill.selectors.dropping import (
     DocumentNumbers,
-    DropListedJob,
     SourceStarts,
+    drop_in_groups,
     drop_listed,
 )
 from tokenmill.selectors.groups import MOST_PARTITIONS, block_groups
+from tokenmill.selectors.near.rounds import drop_near_copies
+from tokenmill.selectors.near.settings import NearDedup
 from tokenmill.selectors.selector import Selection, Selector, VerdictJob
 from tokenmill.selectors.verdicts import SelectedBlock, VerdictChanges
 from tokenmill.store.partitions import Partitions, put_partitions, ranges_of, read_partition
@@ -29,13 +31,18 @@ DUPLICATE = "duplicate"
 class DedupSelector(Selector):
     released_keys = ("dedup",)
 
-    dedup: bool = False
-    """Drop exact copies of a document, across all sources."""
+    dedup: bool | NearDedup = False
+    """Drop exact copies of a document, across all sources. With `near`, drop near ones too."""
 
     def select(self, selection: Selection, map_jobs: MapJobs) -> None:
+        self._find_exact_copies(selection, map_jobs)
+        if isinstance(self.dedup, NearDedup):
+            drop_near_copies(selection, self.dedup, map_jobs)
+
+    def _find_exact_copies(self, selection: Selection, map_jobs: MapJobs) -> None:
         blocks, groups = selection.blocks, block_groups(selection.blocks, MOST_PARTITIONS)
         if len(groups) == 1:
-            selection.apply(*map_jobs([DedupJob(blocks, self.dedup)]))
+            selection.apply(*map_jobs([DedupJob(blocks, bool(self.dedup))]))
             return
         numbers = DocumentNumbers(blocks)
         firsts = [numbers.first_in(group) for group in groups]
@@ -53,14 +60,9 @@ class DedupSelector(Selector):
                 selection.apply(copies.counts)
             return
         pairs = np.array([pair for copies in found for pair in copies.examples], np.int64)
-        examples = numbers.examples(pairs.reshape(-1, 2))
-        redundant = [copies.redundant for copies in found]
-        jobs = [
-            DropListedJob.of_group(numbers, group, ranges_of(redundant, n), examples, DUPLICATE)
-            for n, group in enumerate(groups)
-        ]
-        for group, changes in zip(groups, map_jobs(jobs), strict=True):
-            selection.apply(changes, group.start)
+        written = [copies.redundant for copies in found]
+        documents = [ranges_of(written, number) for number in range(len(groups))]
+        drop_in_groups(selection, map_jobs, groups, documents, pairs.reshape(-1, 2), DUPLICATE)
 
 
 class DedupJob(VerdictJob, frozen=True):

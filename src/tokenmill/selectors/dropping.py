@@ -1,14 +1,14 @@
 """Drops documents that are given by their numbers in the corpus, as copies of others."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill.documents.ledger import EXAMPLES_PER_REASON, KeptCopy, Ledger
-from tokenmill.selectors.selector import VerdictJob
+from tokenmill.jobs.runner import MapJobs
+from tokenmill.selectors.selector import Selection, VerdictJob
 from tokenmill.selectors.verdicts import OpenBlock, SelectedBlock, VerdictChanges, judge_blocks
 from tokenmill.store.partitions import read_partition
 from tokenmill.store.store import BlobRange, Store
@@ -68,19 +68,6 @@ class DropListedJob(VerdictJob, frozen=True):
     examples: list[CopyExample]
     reason: str
 
-    @classmethod
-    def of_group(
-        cls,
-        numbers: DocumentNumbers,
-        group: slice,
-        documents: list[BlobRange],
-        examples: Sequence[CopyExample],
-        reason: str,
-    ) -> Self:
-        start, stop = numbers.starts[[group.start, group.stop]].tolist()
-        own = [example for example in examples if start <= example.document < stop]
-        return cls(numbers.blocks[group], start, documents, own, reason)
-
     def describe(self) -> str:
         return f"drop copies from document {self.first_document:,}"
 
@@ -89,6 +76,26 @@ class DropListedJob(VerdictJob, frozen=True):
         return drop_listed(
             store, self.blocks, self.first_document, documents, self.examples, self.reason
         )
+
+
+def drop_in_groups(
+    selection: Selection,
+    map_jobs: MapJobs,
+    groups: list[slice],
+    documents: list[list[BlobRange]],
+    pairs: NDArray[np.int64],
+    reason: str,
+) -> None:
+    """Drops each group's `documents`. Examples come from `pairs` of a dropped and a kept one."""
+    numbers = DocumentNumbers(selection.blocks)
+    examples, jobs = numbers.examples(pairs), {}
+    for group, ranges in zip(groups, documents, strict=True):
+        start, stop = numbers.starts[[group.start, group.stop]].tolist()
+        own = [example for example in examples if start <= example.document < stop]
+        if ranges:
+            jobs[group.start] = DropListedJob(selection.blocks[group], start, ranges, own, reason)
+    for first_block, changes in zip(jobs, map_jobs(list(jobs.values())), strict=True):
+        selection.apply(changes, first_block)
 
 
 def drop_listed(
@@ -109,7 +116,8 @@ def drop_listed(
         for example in examples:
             if start <= example.document - first_document < stop:
                 kept = OpenBlock(store, 0, example.kept_block, Ledger())
-                copy_of = KeptCopy(kept.selected.source, *kept.origin(example.kept_row))
+                where = kept.selected.source, *kept.origin(example.kept_row)
+                copy_of = KeptCopy(*where, kept.excerpt(example.kept_row))
                 block.add_example(
                     example.document - first_document - start, reason, copy_of=copy_of
                 )

@@ -10,9 +10,14 @@ GROUP_BLOCKS = 512
 MOST_PARTITIONS = 1024
 
 
-def block_groups(blocks: Sequence[SelectedBlock], most_groups: int | None = None) -> list[slice]:
-    """Returns groups of consecutive blocks. They are larger if there may be only so many."""
-    sizes = [max(found.block.count, GROUP_DOCUMENTS // GROUP_BLOCKS) for found in blocks]
+def block_groups(
+    blocks: Sequence[SelectedBlock], most_groups: int | None = None, entries: int = 1
+) -> list[slice]:
+    """Returns groups of consecutive blocks. They are larger if there may be only so many.
+
+    A job that holds several `entries` for each document gets fewer documents.
+    """
+    sizes = [max(entries * found.block.count, GROUP_DOCUMENTS // GROUP_BLOCKS) for found in blocks]
     limit = max(GROUP_DOCUMENTS, sum(sizes) // most_groups + 1 if most_groups else 0)
     groups, start, total = [], 0, 0
     for number, size in enumerate(sizes, 1):

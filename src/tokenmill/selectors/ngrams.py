@@ -17,6 +17,8 @@ Hashes = NDArray[np.uint64]
 _BREAK, _IGNORED = 0, 1
 _WHOLE_WORD = 1 << 21  # This marks the characters of scripts that have no spaces.
 _UNSPACED = ((0x3040, 0x30FF), (0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x3FFFF))
+# Thai, Lao, Myanmar and Khmer have no spaces either, but spell a word with several letters.
+_UNSPACED_LETTERS = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF))
 _INSIDE_WORDS = "'`\u2018\u2019\u02bc\u00ad"  # These are apostrophes and the soft hyphen.
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 
@@ -39,14 +41,14 @@ class NgramMatches(NamedTuple):
 
 
 @functools.cache
-def _folding() -> NDArray[np.int32]:
+def _folding(every_script: bool) -> NDArray[np.int32]:
     """Maps each letter, digit and mark to its lower case, and all else to _BREAK or _IGNORED."""
     table = np.zeros(0x110000, np.int32)
     for point in range(0x40000):
         if unicodedata.category(letter := chr(point))[0] in "LNM":
             folded = letter.casefold()
             table[point] = ord(folded if len(folded) == 1 else letter.lower()[0])
-    for first, last in _UNSPACED:
+    for first, last in _UNSPACED + _UNSPACED_LETTERS * every_script:
         table[first : last + 1] |= (table[first : last + 1] > 0) * np.int32(_WHOLE_WORD)
     table[list(map(ord, _INSIDE_WORDS))] = _IGNORED
     return table
@@ -100,9 +102,17 @@ def _rolling_hashes(words: Hashes, bounds: Ints, length: int) -> Hashes:
     return hashes
 
 
-def ngrams_of(texts: Texts, length: int) -> Ngrams:
+def words_of(texts: Texts, every_script: bool = False) -> tuple[Hashes, Ints, Ints]:
+    """Returns the first three fields of `Ngrams`.
+
+    With `every_script`, each letter of a script such as Thai is a word too.
+    """
     data, offsets = buffers(texts)
-    words, word_starts, first_words = _hash_words(read_only(data), read_only(offsets), _folding())
+    return _hash_words(read_only(data), read_only(offsets), _folding(every_script))
+
+
+def ngrams_of(texts: Texts, length: int) -> Ngrams:
+    words, word_starts, first_words = words_of(texts)
     return Ngrams(words, word_starts, first_words, _rolling_hashes(words, first_words, length))
 
 

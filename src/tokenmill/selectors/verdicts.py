@@ -85,6 +85,10 @@ class OpenBlock:
             int(self.table.records[row]),
         )
 
+    def excerpt(self, row: int, start: int = 0) -> str:
+        text = self.selected.block.read_texts(self._store, row, row + 1)[0].as_buffer()
+        return str(text[start : start + EXCERPT_BYTES].to_pybytes().decode(errors="ignore"))
+
     def add_example(
         self,
         row: int,
@@ -96,12 +100,10 @@ class OpenBlock:
         """Keeps an excerpt from the byte `start` on, unless the ledger has enough of its kind."""
         if not self.ledger.wants_example(reason, evaluation_file):
             return
-        text = self.selected.block.read_texts(self._store, row, row + 1)[0]
-        excerpt = text.as_buffer()[start : start + EXCERPT_BYTES].to_pybytes()
         example = DropRecord(
             reason,
             *self.origin(row),
-            excerpt=excerpt.decode(errors="ignore"),
+            excerpt=self.excerpt(row, start),
             evaluation_file=evaluation_file,
             length=int(self.table.lengths[row]) - start,
             copy_of=copy_of,

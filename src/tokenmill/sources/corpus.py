@@ -119,8 +119,12 @@ class ExtractedSource:
         return self.listing.source.label
 
     @property
+    def documents(self) -> int:
+        return sum(part.block.count for part in self.blocks)
+
+    @property
     def records_read(self) -> int:
-        return sum(part.block.count for part in self.blocks) + sum(self.ledger.dropped.values())
+        return self.documents + sum(self.ledger.dropped.values())
 
     @property
     def text_bytes_read(self) -> int:

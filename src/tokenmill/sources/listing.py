@@ -1,12 +1,13 @@
 """Lists each source's files, in order, under names that do not depend on where they lie."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from json.encoder import encode_basestring_ascii as json_string
 from typing import NamedTuple
 
 from msgspec import Struct, structs
 
+from tokenmill.cleaning.running import ReadyStep
 from tokenmill.detect import filenames, splits
 from tokenmill.display import counted, listed, quoted
 from tokenmill.errors import InputError
@@ -41,6 +42,7 @@ class Listing(NamedTuple):
     pattern: str = ""  # This hashes how the paths pick files, wherever their folders lie.
     folder_split: str | None = None  # Its folder is named for this held-out split.
     is_evaluation: bool = False
+    steps: Sequence[ReadyStep] = ()  # A build adds these once it has found their files.
 
     def seems_to_be_code(self) -> bool:
         """Says whether a source that leaves its format open is to be read as source code."""
@@ -144,7 +146,7 @@ def _list_on_hub(source: Source, dataset: Hub) -> Listing:
 def _list_at_paths(source: Source, store: str) -> Listing:
     login = login_of(source)
     if source.url_list:
-        hashes = read_url_list(source.url_list, login)
+        hashes = read_url_list(source.url_list, source.base_url, login)
     else:
         hashes = dict.fromkeys([source.path] if isinstance(source.path, str) else source.path or ())
     if not hashes:

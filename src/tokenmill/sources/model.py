@@ -5,11 +5,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from tokenmill.cleaning.entry import ListedStep, step_in
+from tokenmill.cleaning.step import CleaningStep
 from tokenmill.display import quoted
 from tokenmill.readers import READERS
 from tokenmill.readers.spec import ReadSettings
 from tokenmill.settings import Location, Name, Section, Sha256, Size, Text, with_keys_of
 from tokenmill.steps import STEPS
+from tokenmill.steps.join import JoinStep
+from tokenmill.steps.template import TemplateStep
+from tokenmill.steps.where import WhereStep
 
 
 class Hub(Section):
@@ -41,6 +46,8 @@ class SourceLocation(Section):
     """A file, folder or glob, or a list of these: local, s3://, https:// or any fsspec URL."""
     url_list: Location | None = None
     """A text file with one URL a line, each optionally followed by its SHA-256."""
+    base_url: Location | None = None
+    """Where the relative paths in that list start. Default: the list's own folder."""
     hub: Hub | None = None
     """A dataset on the Hugging Face Hub."""
     sha256: Sha256 | dict[str, Sha256] | None = None
@@ -62,10 +69,16 @@ class DocumentSettings(ReadSettings):
     format: Literal["auto", *READERS] = "auto"  # type: ignore[valid-type]
     """How to read the files. Default: by their content."""
 
+    def filters_by(self, field: str) -> bool:
+        filters = (WhereStep.taken_from(self), JoinStep.taken_from(self))
+        return any(field in step.wanted_fields() for step in filters)
+
 
 class Source(DocumentSettings, SourceLocation):
     """A set of files that are read the same way."""
 
+    steps: Annotated[list[ListedStep], Field(max_length=100)] = Field(default=[])
+    """Filters and changes, which run in this order on each document."""
     min_length: Size | None = None
     """Drop documents with fewer bytes of text than this."""
     max_length: Size | None = None
@@ -83,6 +96,10 @@ class Source(DocumentSettings, SourceLocation):
             raise ValueError("documents is for plain text. Remove it, or text_field and format")
         if self.text_field and self.format in ("text", "code"):
             raise ValueError(f"the format {self.format} has no fields. Remove text_field or format")
+        if TemplateStep.taken_from(self).template and (self.text_field or self.documents):
+            raise ValueError("template makes the text. Remove it, or text_field and documents")
+        if self.base_url and not self.url_list:
+            raise ValueError("base_url is for the lines of a url_list. Remove it, or give a list")
         if self.anonymous and (self.profile or self.requester_pays):
             raise ValueError(
                 "anonymous uses no AWS account. Remove it, or profile and requester_pays"
@@ -91,11 +108,16 @@ class Source(DocumentSettings, SourceLocation):
             raise ValueError("min_length is greater than max_length")
         return self
 
+    def cleaning_steps(self) -> list[CleaningStep]:
+        return list(map(step_in, self.steps))
+
     def whereabouts(self) -> dict[str, Any]:
         """Returns the settings that stay out of the manifest, since they may hold signed URLs."""
         names = {"path", "url_list", "profile", "endpoint"}
         # Stores hold a hash of the result, so these enter it only when they are set.
-        names |= {name for name in ("anonymous", "requester_pays") if getattr(self, name)}
+        names |= {
+            name for name in ("anonymous", "requester_pays", "base_url") if getattr(self, name)
+        }
         return self.model_dump(mode="json", include=names)
 
     def settings(self) -> dict[str, Any]:
@@ -103,7 +125,10 @@ class Source(DocumentSettings, SourceLocation):
         hidden = {*self.whereabouts(), "sha256"}
         # These only settle a doubt in favour of the default, so they change no version.
         hidden |= {name for name in ("quoting", "header") if getattr(self, name) is True}
-        return self.model_dump(mode="json", exclude=hidden, exclude_defaults=True)
+        settings = self.model_dump(mode="json", exclude=hidden, exclude_defaults=True)
+        if steps := self.cleaning_steps():
+            settings["steps"] = [{step.name: step.published_settings()} for step in steps]
+        return settings
 
 
 def _list_validators(name_prefix: str) -> Any:

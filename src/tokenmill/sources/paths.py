@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from fsspec.utils import glob_translate
@@ -13,6 +13,8 @@ from tokenmill import storage
 from tokenmill.detect import filenames
 from tokenmill.display import quoted
 from tokenmill.errors import InputError
+from tokenmill.readers.compression import compression_of, decompressed
+from tokenmill.readers.errors import UnreadableFile
 from tokenmill.sources.s3_glob import Unlisted, first_wildcard_is_no_name, walk_glob
 from tokenmill.storage import FileInfo, S3Login, access, urls
 from tokenmill.store import layout
@@ -125,10 +127,24 @@ def _store_folders(store: str) -> tuple[str, ...]:
     return tuple(urls.join(store, name, "") for name in layout.STORE_FOLDERS)
 
 
-def read_url_list(url: str, login: S3Login) -> dict[str, str | None]:
+def _within_limit(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    size = 0
+    for chunk in chunks:
+        if (size := size + len(chunk)) > _MAX_LIST_BYTES:
+            raise UnreadableFile(f"it holds over {_MAX_LIST_BYTES:,} bytes, the limit. Split it.")
+        yield chunk
+
+
+def read_url_list(url: str, base: str | None, login: S3Login) -> dict[str, str | None]:
     """Returns each URL in a list, with its SHA-256 if the list gives one."""
     access.require("SOURCES", url)
     data = storage.read_small(url, _MAX_LIST_BYTES, "list of URLs", login)
+    if compression := compression_of(data):
+        try:
+            data = b"".join(_within_limit(decompressed([data], compression)))
+        except UnreadableFile as error:
+            raise InputError(f"{url}: {error}") from None
+    base = base.rstrip("/") if base else urls.split(url)[0]
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
@@ -137,8 +153,8 @@ def read_url_list(url: str, login: S3Login) -> dict[str, str | None]:
     for written in re.split(r"[\r\n]", text):
         if line := re.split(r"(?:^|\s)#", written)[0].strip():
             hashed = re.fullmatch(r"(.*\S)\s+([0-9a-fA-F]{64})", line)
-            location = urls.absolute(hashed[1] if hashed else line, urls.split(url)[0])
-            if "\0" in location or (urls.is_local(location) and not urls.is_local(url)):
+            location = urls.absolute(hashed[1] if hashed else line, base)
+            if "\0" in location or (urls.is_local(location) and not urls.is_local(base)):
                 raise InputError(f"{url} lists {quoted(line)}, which is not a URL. Correct it.")
             known, pinned = listed.get(location), hashed[2].lower() if hashed else None
             if known and pinned and known != pinned:

@@ -1,6 +1,6 @@
 """The way from a raw file to its documents: unpack, detect, read, and run the steps."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple, cast
 
@@ -38,11 +38,19 @@ class FileDocuments(NamedTuple):
 class DocumentReader:
     """Reads the files of one source. Its errors name the file, the line and the source."""
 
-    def __init__(self, settings: DocumentSettings, unpack: bool, notes: ReadingNotes) -> None:
+    def __init__(
+        self,
+        settings: DocumentSettings,
+        unpack: bool,
+        notes: ReadingNotes,
+        later_fields: Sequence[str] = (),
+    ) -> None:
         """`unpack` is False for a folder of code, whose archives are fixtures and not data."""
         self._settings, self._unpack, self._notes = settings, unpack, notes
         self._steps = steps_of(settings)
-        self._fields = list(dict.fromkeys(n for step in self._steps for n in step.wanted_fields()))
+        wanted = (name for step in self._steps for name in step.wanted_fields())
+        self._fields = list(dict.fromkeys([*wanted, *later_fields]))
+        self._has_text = not any(step.makes_text for step in self._steps)
 
     def read(
         self,
@@ -64,7 +72,7 @@ class DocumentReader:
         ) -> Iterator[DocumentBatch]:
             reader = READERS[spec.format]
             detail = spec.binary_kind and f"This seems to be {spec.binary_kind}, and not text."
-            origin = FileOrigin(number, member, reader.unit(spec), detail or "")
+            origin = FileOrigin(number, member, reader.unit(spec), detail or "", name)
             if part and reader.is_text:
                 content = ByteStream(chunks_in(stream.as_file(), part))
             try:
@@ -77,7 +85,7 @@ class DocumentReader:
         try:
             for member, content in self._unpacked(stream, name, size):
                 path = f"{name}/{member}" if member else name
-                spec, content = detect(content, path, self._settings, self._fields)
+                spec, content = detect(content, path, self._settings, self._fields, self._has_text)
                 spec = replace(spec, part=part) if part else spec
                 try:
                     yield FileDocuments(member, spec, batches(content, spec, member))
@@ -100,7 +108,7 @@ class DocumentReader:
         if is_packed(head) or any(step.spans_batches for step in self._steps):
             return []
         with suppress(UnreadableFile):  # Reading the whole file will say where the fault is.
-            spec, _ = detect(stream, name, settings, self._fields)
+            spec, _ = detect(stream, name, settings, self._fields, self._has_text)
             is_utf8 = settings.encoding in (None, "utf-8") and not has_wide_characters(head, None)
             if is_utf8 or not READERS[spec.format].is_text:
                 return READERS[spec.format].split(file, spec, size)

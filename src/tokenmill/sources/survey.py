@@ -1,20 +1,17 @@
 """Reads the start of a source under trial settings, to find those that `tokenmill init` writes."""
 
-import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tokenmill import storage
 from tokenmill.detect import filenames
 from tokenmill.detect.separators import guess_documents
 from tokenmill.detect.text_field import USUAL_FIELDS
 from tokenmill.documents.ledger import BAD
 from tokenmill.errors import InputError
 from tokenmill.readers.errors import UnreadableFile
-from tokenmill.readers.stream import ByteStream
 from tokenmill.sources.listing import Listing
 from tokenmill.sources.model import Source
 from tokenmill.sources.notes import ReadingNotes
@@ -23,7 +20,7 @@ from tokenmill.sources.reading import (
     FileDocuments,
     describe_bad_record,
 )
-from tokenmill.storage import urls
+from tokenmill.sources.sampling import opened
 
 _MOST_FILES = 20
 _MOST_BYTES = 16 << 20
@@ -146,7 +143,7 @@ def survey_source(listing: Listing, settings: Mapping[str, Any]) -> Survey:
     reader = DocumentReader(listing.document_settings(), listing.unpacks_archives(), survey.notes)
     for number in range(0, len(listing.files), -(-len(listing.files) // _MOST_FILES)):
         name, info = listing.files[number].name, listing.files[number].info
-        with _opened(info) as stream:
+        with opened(listing, listing.files[number]) as (stream, _):
             try:
                 with closing(reader.read(stream, name, info.url, info.size or 1, number)) as parts:
                     for part in parts:
@@ -158,12 +155,3 @@ def survey_source(listing: Listing, settings: Mapping[str, Any]) -> Survey:
                 return survey
     survey.is_complete = len(listing.files) <= _MOST_FILES
     return survey
-
-
-@contextmanager
-def _opened(file: storage.FileInfo) -> Iterator[ByteStream]:
-    if urls.is_local(file.url) and os.access(file.url, os.R_OK):
-        with open(file.url, "rb") as content:
-            yield ByteStream.from_file(content)
-    else:
-        yield ByteStream(storage.stream(file))

@@ -7,7 +7,9 @@ from contextlib import closing
 from msgspec.structs import astuple
 
 from tokenmill import progress
+from tokenmill.cleaning.running import ReadyStep, fields_wanted_by, run_cleaning
 from tokenmill.documents.batch import DocumentBatch
+from tokenmill.documents.fields import ID
 from tokenmill.documents.ledger import BAD, DropRecord, Ledger
 from tokenmill.errors import InputError
 from tokenmill.jobs.job import Job, describe_files, group_by_content
@@ -20,6 +22,7 @@ from tokenmill.sources.model import DocumentSettings
 from tokenmill.sources.notes import ReadingNotes
 from tokenmill.sources.raw import RawFile, open_raw_files
 from tokenmill.sources.reading import DocumentReader, FileDocuments, describe_bad_record
+from tokenmill.stages.clean import clean_wave, stored_fields
 from tokenmill.store.blocks import BlockWriter
 from tokenmill.store.store import Blob, Store
 
@@ -39,6 +42,8 @@ class ExtractJob(Job[ExtractResult], frozen=True):
     budget: int | None  # This much is left of the source's max_bytes.
     is_evaluation: bool
     most_bad_records: int | None  # With more than this the build must fail, so the job stops early.
+    kept_fields: list[str]  # The blocks hold these.
+    steps: list[ReadyStep]  # Only with a budget does this job itself run the cleaning steps.
 
     def describe(self) -> str:
         return describe_files([file.name for file in self.files])
@@ -61,13 +66,14 @@ class SplitFileJob(Job[list[FilePart]], frozen=True):
     file: RawFile
     settings: DocumentSettings
     part_bytes: int
+    fields: list[str]
 
     def describe(self) -> str:
         return f"split {self.file.name}"
 
     def run(self, store: Store) -> list[FilePart]:
         assert self.file.chunks
-        reader = DocumentReader(self.settings, True, ReadingNotes())
+        reader = DocumentReader(self.settings, True, ReadingNotes(), self.fields)
         with store.open_chunked(self.file.blob, self.file.chunks) as content:
             return reader.split(content, self.file.name, self.part_bytes)
 
@@ -93,6 +99,10 @@ class ExtractPartJob(ExtractJob, frozen=True):
             raise
 
 
+def _fields_to_read(job: ExtractJob) -> list[str]:
+    return [name for name in job.kept_fields if name != ID] + fields_wanted_by(job.steps)
+
+
 def extract_wave(
     recipe: Recipe, cursors: list[SourceCursor], fetched: list[list[RawFile]], map_jobs: MapJobs
 ) -> None:
@@ -101,21 +111,25 @@ def extract_wave(
     pieces = _in_parts([job for jobs in wave for job in jobs], map_jobs)
     results = iter(map_jobs([piece for job_pieces in pieces for piece in job_pieces]))
     counts = iter(map(len, pieces))
-    for cursor, jobs in zip(cursors, wave, strict=True):
-        extracted = []
+    extracted: list[list[ExtractedFiles]] = [[] for _ in wave]
+    for done, jobs in zip(extracted, wave, strict=True):
         for job in jobs:
             parts = list(itertools.islice(results, next(counts)))
             whole = ExtractResult.of_parts(parts) if len(parts) > 1 else parts[0]
-            extracted.append(ExtractedFiles(job.files, whole))
-        cursor.advance(extracted)
+            done.append(ExtractedFiles(job.files, whole))
+    for cursor, done in zip(cursors, clean_wave(cursors, extracted, map_jobs), strict=True):
+        cursor.advance(done)
 
 
 def _plan_source(recipe: Recipe, cursor: SourceCursor, files: list[RawFile]) -> list[ExtractJob]:
     listing, allowed = cursor.listing, recipe.max_bad_records
     settings, unpack = listing.document_settings(), listing.unpacks_archives()
     most_bad_records = allowed if isinstance(allowed, int) else None
+    limits = cursor.budget, listing.is_evaluation, most_bad_records
+    # max_bytes counts the text that the steps leave, so reading must see what they do.
+    now, later = ([], listing.steps) if cursor.budget is None else (list(listing.steps), [])
     return [
-        ExtractJob(group, settings, unpack, cursor.budget, listing.is_evaluation, most_bad_records)
+        ExtractJob(group, settings, unpack, *limits, stored_fields(settings, later), now)
         for group in group_by_content(((file, file.blob) for file in files), _JOB_BYTES)
     ]
 
@@ -123,7 +137,7 @@ def _plan_source(recipe: Recipe, cursor: SourceCursor, files: list[RawFile]) -> 
 def _in_parts(jobs: list[ExtractJob], map_jobs: MapJobs) -> list[Sequence[ExtractJob]]:
     """Returns for each job the jobs of its file's parts, or else the job itself."""
     large = {
-        number: SplitFileJob(job.files[0], job.settings, PART_BYTES)
+        number: SplitFileJob(job.files[0], job.settings, PART_BYTES, _fields_to_read(job))
         for number, job in enumerate(jobs)
         if len(job.files) == 1 and job.files[0].chunks and job.input_bytes() > PART_BYTES // 2
         if job.budget is None  # Only reading from the start shows where max_bytes ends.
@@ -158,16 +172,21 @@ class _Extractor:
 
     def __init__(self, job: ExtractJob, store: Store, part: FilePart | None = None) -> None:
         self._job, self._store, self._part, self._budget = job, store, part, job.budget
-        self._writer, self._ledger, self._notes = BlockWriter(store), Ledger(), ReadingNotes()
-        self._reader = DocumentReader(job.settings, job.unpack, self._notes)
+        self._writer, self._ledger, self._notes = (
+            BlockWriter(store, job.kept_fields),
+            Ledger(),
+            ReadingNotes(),
+        )
+        self._reader = DocumentReader(job.settings, job.unpack, self._notes, _fields_to_read(job))
         self._rejects: list[DropRecord] = []
         self._reject_blobs: list[Blob] = []
-        self._is_full, self._files_reached = False, 0
+        self._is_full, self._files_reached, self._bad_records = False, 0, 0
 
     def read(self) -> ExtractResult:
         with closing(self._writer), closing(self._read_files()) as files:
             # With a budget, no file may be looked at beyond the one in which that ends.
-            for batch in self._reader.documents(files, merge=self._budget is None):
+            batches = self._reader.documents(files, merge=self._budget is None)
+            for batch in run_cleaning(self._job.steps, batches):
                 self._add(self._within_budget(batch))
                 if self._is_full:
                     break
@@ -200,11 +219,9 @@ class _Extractor:
 
     def _add(self, batch: DocumentBatch) -> None:
         for drop in batch.drops_in_order():
-            self._ledger.add(drop)
             if drop.reason == BAD:
                 self._reject(drop)
-        for _, notice in batch.notices:
-            self._ledger.notice(notice)
+        batch.enter_into(self._ledger)
         self._writer.add(batch)
 
     def _reject(self, drop: DropRecord) -> None:
@@ -215,7 +232,8 @@ class _Extractor:
                 "train would go unnoticed."
             )
             raise InputError(describe_bad_record(source, file.name, file.url, drop, reason))
-        count, allowed = self._ledger.dropped[BAD], self._job.most_bad_records
+        self._bad_records += 1
+        count, allowed = self._bad_records, self._job.most_bad_records
         if allowed is not None and count > allowed:
             raise too_many_bad_records(source, file, drop, count, allowed)
         self._rejects.append(drop)

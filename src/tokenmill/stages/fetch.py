@@ -11,16 +11,19 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from tokenmill import progress, storage
+from tokenmill.cleaning.running import make_ready
+from tokenmill.cleaning.step import FetchFile, StepFile
 from tokenmill.display import redact
 from tokenmill.errors import InputError
 from tokenmill.format.hashing import sha256
 from tokenmill.jobs.job import Job, describe_files
-from tokenmill.jobs.runner import Runner
+from tokenmill.jobs.runner import JobTask, Runner
 from tokenmill.recipe import Recipe
 from tokenmill.sources.corpus import Corpus, SourceCursor
 from tokenmill.sources.listing import Listing, SourceFile, list_source, login_of
+from tokenmill.sources.model import Source
 from tokenmill.sources.raw import RawFile
-from tokenmill.storage import S3Login, urls
+from tokenmill.storage import S3Login, access, urls
 from tokenmill.store import layout
 from tokenmill.store.chunks import ChunkTableWriter
 from tokenmill.store.packs import Pack, PackedAt, put_pack
@@ -35,12 +38,28 @@ _LARGEST_PACKED_FILE = 256 << 10
 _RAW_FOLDER = layout.RAW_FILE.folder()
 
 
-def list_corpus(recipe: Recipe, store: Store) -> Corpus:
-    listings = [list_source(source, store.url) for source in recipe.sources]
-    for selector in recipe.selectors():
-        sources = selector.evaluation_sources()
-        listings += [list_source(source, store.url, is_evaluation=True) for source in sources]
-    return Corpus(listings)
+def list_corpus(recipe: Recipe, store: Store, fetch_file: FetchFile) -> Corpus:
+    """Lists the sources. It first finds their steps' models and code, which may be mistaken."""
+    evaluation = [source for each in recipe.selectors() for source in each.evaluation_sources()]
+    sources = [*recipe.sources, *evaluation]
+    steps = [make_ready(source.label, source.cleaning_steps(), fetch_file) for source in sources]
+    return Corpus(
+        [
+            list_source(source, store.url, number >= len(recipe.sources))._replace(steps=ready)
+            for number, (source, ready) in enumerate(zip(sources, steps, strict=True))
+        ]
+    )
+
+
+def fetch_model(runner: Runner, task: JobTask | None, refresh: bool, location: str) -> StepFile:
+    """Copies a step's model into the store as it would a source's file, and reuses it likewise."""
+    access.require("SOURCES", location)
+    if storage.stat(location) is None:
+        raise InputError(f"there is no model at {location}. Check the path.")
+    listing = list_source(Source(name="model", path=location, format="code"), runner.store.url)
+    planned = plan_fetch(runner, SourceCursor(listing, None, listing.files, None), refresh)
+    (file,) = planned.raw_files(runner.map(planned.jobs, task, rerun=planned.jobs))
+    return StepFile(file.blob.sha256, stored=(runner.store, file.blob))
 
 
 class StoredCopy(NamedTuple):

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from tokenmill import progress
 from tokenmill.display import byte_size
+from tokenmill.documents.fields import ID
 from tokenmill.documents.texts import Texts, filter_texts
 from tokenmill.format.details import origins_of
 from tokenmill.jobs.job import Job
@@ -77,6 +78,7 @@ class _DocumentTable(NamedTuple):
     files: NDArray[np.int64]
     members: NDArray[np.object_]
     records: NDArray[np.int64]
+    ids: NDArray[np.object_]  # This is empty if the source has no `id_field`.
 
     def between(self, start: int, stop: int | None) -> "_DocumentTable":
         return _DocumentTable._make(column[start:stop] for column in self)
@@ -117,6 +119,7 @@ class ShardJob(Job[list[ShardPlan]], frozen=True):
         selected = self.blocks[number]
         table = selected.block.read_table(store)
         rows = np.flatnonzero(selected.read_verdicts(store) == self.split)
+        ids = selected.block.read_fields(store).get(ID)
         progress.advance(selected.block.size)
         return _DocumentTable(
             table.hashes[rows],
@@ -126,6 +129,7 @@ class ShardJob(Job[list[ShardPlan]], frozen=True):
             table.files[rows].astype(np.int64) + selected.first_file,
             selected.block.read_members(store, table)[rows],
             table.records[rows],
+            np.array(ids, object)[rows] if ids else np.empty(0, object),
         )
 
     def _plan(self, store: Store, number: int, shard: _DocumentTable) -> ShardPlan:
@@ -133,7 +137,9 @@ class ShardJob(Job[list[ShardPlan]], frozen=True):
         lasts = np.append(firsts[1:], len(shard.rows)) - 1
         spans = np.transpose([shard.blocks[firsts], shard.rows[firsts], shard.rows[lasts] + 1])
         first_file = int(shard.files[0])
-        origins = origins_of(shard.files - first_file, shard.members, shard.records)
+        origins = origins_of(
+            shard.files - first_file, shard.members, shard.records, shard.ids.tolist()
+        )
         return ShardPlan(
             f"{self.label}, shard {number}",
             self.blocks[0].source,

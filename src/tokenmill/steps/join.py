@@ -11,7 +11,7 @@ from pydantic import model_validator
 
 from tokenmill.documents.batch import MAX_RECORD_BYTES, TOO_LARGE, DocumentBatch
 from tokenmill.documents.ledger import BAD, JOINED
-from tokenmill.documents.texts import Texts, texts_of
+from tokenmill.documents.texts import Texts, matching_rows, texts_of
 from tokenmill.settings import Positive, Section, Text, TextOrEmpty
 from tokenmill.steps.step import Step
 
@@ -40,13 +40,8 @@ class Join(Section):
             raise ValueError(f"start: {error}") from None
         return self
 
-    def find_starts(self, texts: Texts) -> list[bool]:
-        """Says which rows match `start`. RE2 takes linear time, whatever the pattern."""
-        if self.start is None:
-            return [False] * len(texts)
-        import pyarrow.compute as pc  # This is slow to import, and few recipes need it.
-
-        return list(pc.match_substring_regex(texts.view(pa.large_string()), self.start).to_pylist())
+    def find_starts(self, texts: Texts) -> set[int]:
+        return set(matching_rows(texts, self.start) if self.start else ())
 
 
 class JoinStep(Step):
@@ -90,7 +85,7 @@ class _RowJoiner:
         complete, drops, notices = [], list(batch.drops), list(batch.notices)
         starts = self._rule.find_starts(batch.texts)
         for row, text in enumerate(batch.texts.to_pylist()):
-            if self._open and not (starts[row] or self._ends_before(self._open, batch, row)):
+            if self._open and not (row in starts or self._ends_before(self._open, batch, row)):
                 drop = batch.origin(row).drop(batch.records[row], JOINED)
                 drops.append((batch.positions[row], drop))
             else:

@@ -13,6 +13,8 @@ class Step(Section):
 
     # A step that carries anything from one batch to the next needs a file to be read in one piece.
     spans_batches: ClassVar[bool] = False
+    # With a step that makes the text out of fields, a reader looks for no text of its own.
+    makes_text: ClassVar[bool] = False
 
     @classmethod
     def for_source(cls, source: ReadSettings) -> Self | None:

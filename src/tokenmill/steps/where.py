@@ -7,11 +7,11 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
 from tokenmill.display import quoted
-from tokenmill.documents.batch import CsvCell, DocumentBatch, Timestamp
+from tokenmill.documents.batch import DocumentBatch
+from tokenmill.documents.fields import CsvCell, Timestamp
 from tokenmill.documents.ledger import BAD, EXAMPLES_PER_REASON
 from tokenmill.settings import Section, Text, TextOrEmpty
 from tokenmill.steps.step import Step
@@ -105,7 +105,7 @@ class WhereStep(Step):
 
 def _shown(found: Any) -> str:
     if isinstance(found, Timestamp):
-        return str(np.datetime_as_string(np.datetime64(found // 10**9, "s"), timezone="UTC"))
+        return found.as_text()
     return quoted(found) if isinstance(found, str) else json.dumps(found, default=str)
 
 

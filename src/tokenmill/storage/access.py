@@ -1,6 +1,7 @@
 """The operator's allow-lists, which limit what a run may read, write and connect to."""
 
 import os
+from contextvars import ContextVar
 from typing import Literal
 from urllib.parse import unquote
 
@@ -10,24 +11,60 @@ from tokenmill.storage import urls
 AllowList = Literal["SOURCES", "STORES", "EXECUTORS"]
 _ALLOW_LISTS: tuple[AllowList, ...] = ("SOURCES", "STORES", "EXECUTORS")
 
+is_deployed_run: ContextVar[bool] = ContextVar("is_deployed_run", default=False)
+
 
 def require(kind: AllowList, *locations: str) -> None:
     """Refuses a location that is not under a prefix in TOKENMILL_ALLOW_<kind>.
 
     Once any of the lists is set, one that is not set allows nothing.
     """
-    if not any(f"TOKENMILL_ALLOW_{name}" in os.environ for name in _ALLOW_LISTS):
+    if not _has_allow_lists():
         return
     variable = f"TOKENMILL_ALLOW_{kind}"
-    prefixes = [prefix.strip() for prefix in os.environ.get(variable, "").split(",")]
-    roots = [_resolve(urls.absolute(prefix)) for prefix in prefixes if prefix]
+    roots = _roots(_entries_of(variable))
     for url in locations:
-        place = _resolve(url)
-        if not (place and any(root and place.startswith(root) for root in roots)):
+        if not _is_under(roots, url):
             raise UsageError(
                 f"{url} is not allowed on this worker. "
                 f"Use a location under {variable}, or ask the operator to add it there."
             )
+
+
+def require_code(place: str) -> None:
+    """Refuses a Python file or module that TOKENMILL_ALLOW_CODE does not cover.
+
+    The list applies to every deployed run, and to any other once some allow-list is set.
+    """
+    variable = "TOKENMILL_ALLOW_CODE"
+    if not (is_deployed_run.get() or variable in os.environ or _has_allow_lists()):
+        return
+    entries = _entries_of(variable)
+    if place.endswith(".py"):
+        is_allowed = _is_under(_roots([entry for entry in entries if "/" in entry]), place)
+    else:
+        is_allowed = any(f"{place}.".startswith(f"{entry}.") for entry in entries)
+    if not is_allowed:
+        raise UsageError(
+            f"this worker may not run the code in {place}. Ask the operator to add its folder or "
+            f"its package to {variable}."
+        )
+
+
+def _has_allow_lists() -> bool:
+    return any(f"TOKENMILL_ALLOW_{name}" in os.environ for name in _ALLOW_LISTS)
+
+
+def _entries_of(variable: str) -> list[str]:
+    return list(filter(None, map(str.strip, os.environ.get(variable, "").split(","))))
+
+
+def _roots(prefixes: list[str]) -> tuple[str, ...]:
+    return tuple(filter(None, (_resolve(urls.absolute(prefix)) for prefix in prefixes)))
+
+
+def _is_under(roots: tuple[str, ...], url: str) -> bool:
+    return (_resolve(url) or "").startswith(roots)
 
 
 def _resolve(url: str) -> str | None:

@@ -3,9 +3,11 @@
 Selecting and sharding read only the table, which has 36 bytes for each document.
 """
 
+import json
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill.documents.batch import DocumentBatch
+from tokenmill.documents.fields import encode_fields
 from tokenmill.documents.hashes import hash_prefixes
 from tokenmill.documents.texts import Texts, buffers
 from tokenmill.store import frames
@@ -43,6 +46,7 @@ class Block(Struct, frozen=True, omit_defaults=True):
     count: int
     size: int
     frames: FrameTable | None = None  # In a block of tokenmill-v1, the text is one frame.
+    fields: Blob | None = None  # This has the ids, and the fields that cleaning steps ask for.
 
     def read_texts(self, store: Store, start: int = 0, stop: int | None = None) -> Texts:
         """Returns the documents from row `start` up to `stop`."""
@@ -52,6 +56,9 @@ class Block(Struct, frozen=True, omit_defaults=True):
 
     def read_table(self, store: Store) -> BlockTable:
         return BlockTable._make(store.get_arrays(self.rows))
+
+    def read_fields(self, store: Store) -> dict[str, list[Any]]:
+        return dict(json.loads(store.get(self.fields))) if self.fields else {}
 
     def read_members(self, store: Store, table: BlockTable) -> NDArray[np.object_]:
         """Returns each document's name inside its archive, or None."""
@@ -64,7 +71,8 @@ class Block(Struct, frozen=True, omit_defaults=True):
 class _OpenBlock:
     """The documents of a block that has not been written. Each list has an entry for each batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, fields: Sequence[str]) -> None:
+        self.fields: dict[str, list[Any]] = {name: [] for name in fields}
         self.texts: list[Texts] = []
         self.records: list[NDArray[np.int64]] = []
         self.files: list[NDArray[np.int32]] = []
@@ -73,15 +81,15 @@ class _OpenBlock:
         self.size = self.count = 0
 
     def add(self, batch: DocumentBatch, start: int, stop: int) -> None:
-        numbers = np.zeros(stop - start, np.int32)
-        if batch.origin_numbers is not None:
-            numbers = batch.origin_numbers[start:stop]
+        numbers = batch.numbered_origins()[start:stop]
         origins, numbers = batch.origins[numbers[0] : numbers[-1] + 1], numbers - numbers[0]
         members = [self._number_of(origin.member) for origin in origins]
         self.files.append(np.array([origin.file for origin in origins], np.int32)[numbers])
         self.members.append(np.array(members, np.int32)[numbers])
         self.texts.append(batch.texts.slice(start, stop - start))
         self.records.append(batch.records[start:stop])
+        for name, values in self.fields.items():
+            values += batch.fields[name][start:stop]
         self.size += int(batch.buffers[1][stop] - batch.buffers[1][start])
         self.count += stop - start
 
@@ -102,7 +110,9 @@ class _OpenBlock:
         names = list(self.member_names)
         members = store.put_record(names) if len(names) > _MOST_INLINE_MEMBERS else names
         text, frame_table = frames.put_frames(store, texts)
-        return Block(text, store.put_arrays(*table), members, self.count, self.size, frame_table)
+        fields = store.put(encode_fields(self.fields)) if self.fields else None
+        rows = store.put_arrays(*table)
+        return Block(text, rows, members, self.count, self.size, frame_table, fields)
 
 
 class BlockWriter:
@@ -111,8 +121,8 @@ class BlockWriter:
     A full block is hashed and written on another thread, while the next one is read.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._open = store, _OpenBlock()
+    def __init__(self, store: Store, fields: Sequence[str] = ()) -> None:
+        self._store, self._fields, self._open = store, fields, _OpenBlock(fields)
         self._thread = ThreadPoolExecutor(1)
         self._written: list[Future[Block]] = []
 
@@ -134,7 +144,7 @@ class BlockWriter:
         if self._open.count:
             write = self._open.write
             self._written.append(self._thread.submit(copy_context().run, write, self._store))
-            self._open = _OpenBlock()
+            self._open = _OpenBlock(self._fields)
 
     def finish(self) -> list[Block]:
         """Writes the last block, and returns all of them."""

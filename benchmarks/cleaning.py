@@ -1,0 +1,118 @@
+"""The quality rules, MinHash and a whole pipeline from WET, beside datatrove and Daft."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from bench import Bench, stage_seconds
+from contenders import SPECIAL, batches, files
+from measure import medians, megabytes, row, table
+from support.cleaning import verdicts, wet
+from tokenmill.cleaning import models
+from tokenmill.documents import texts
+from tokenmill.selectors.near.minhash import signatures_of
+
+_RULES = ["gopher_repetition", "gopher_quality", "fineweb_quality"]
+_PEER_BYTES = 500_000  # datatrove takes about ten seconds for each megabyte.
+_OWN_BYTES = 30 * 10**6
+
+
+def _sample(bench: Bench, size: int) -> list[str]:
+    """Takes evenly spaced documents, each of which is no longer than a long web page."""
+    found = [text for batch in batches(files(bench.corpus)[:3]) for text in batch.to_pylist()]
+    found = [text for text in found if text.strip() and len(text) < 50_000]
+    return found[:: max(1, sum(len(text.encode()) for text in found) // size)]
+
+
+def _speed(work: Callable[[list[str]], object], documents: list[str]) -> float:
+    """Returns megabytes for each second of CPU, after a first call that loads what is needed."""
+    work(documents[:2])
+    started = time.process_time()
+    work(documents)
+    return sum(len(text.encode()) for text in documents) / 1e6 / (time.process_time() - started)
+
+
+def _datatrove_filters() -> dict[str, Any]:
+    from support.datatrove_oracle import FILTERS
+
+    return {name: kind() for name, kind in FILTERS.items()}
+
+
+def rules(bench: Bench) -> None:
+    from datatrove.data import Document
+
+    documents, theirs = _sample(bench, _PEER_BYTES), _datatrove_filters()
+    table("Rules on one core, in MB/s", "step", "tokenmill", "datatrove", "times")
+    seconds = [0.0, 0.0]
+    for name in [*_RULES, "c4"]:
+        speeds = [
+            _speed(partial(verdicts, name), documents * 10),
+            _speed(lambda some: [theirs[name].filter(Document(t, "")) for t in some], documents),  # noqa: B023
+        ]
+        row(name, *speeds, speeds[0] / speeds[1])
+        if name in _RULES:
+            seconds = [total + 1 / speed for total, speed in zip(seconds, speeds, strict=True)]
+    row("the first three", 1 / seconds[0], 1 / seconds[1], seconds[1] / seconds[0])
+
+
+def minhash(bench: Bench) -> None:
+    import daft
+
+    def ours(documents: list[str]) -> None:
+        for batch in texts.batches(pa.array(documents, pa.large_binary()), 1 << 20):
+            signatures_of(batch, 7)
+
+    def theirs(documents: list[str]) -> None:
+        signatures = daft.col("text").minhash(num_hashes=112, ngram_size=5, hash_function="xxhash")
+        daft.from_pydict({"text": documents}).select(signatures).collect()
+
+    documents = _sample(bench, _OWN_BYTES)
+    speeds = _speed(ours, documents), _speed(theirs, documents)
+    table("MinHash, in MB for each CPU second", "tokenmill, 256 minima", "Daft, 112", "times")
+    row(*speeds, speeds[0] / speeds[1])
+
+
+def near(bench: Bench) -> None:
+    build = partial(bench.build, server=bench.prefect_url)
+    runs = medians({"plain": build, "near": partial(build, dedup={"near": 0.8})}, bench.repeats)
+    table("A build with near-dedup", "build", "stages, s", "times plain", "select, s", "memory")
+    for name, found in runs.items():
+        seconds, select = stage_seconds(found), found.result["stages"]["select"]["seconds"]
+        row(name, seconds, seconds / stage_seconds(runs["plain"]), select, megabytes(found.peak))
+
+
+def crawl(bench: Bench) -> None:
+    """datatrove is spared reading WET, and all of MinHash after its signatures."""
+    from datatrove.data import Document
+    from datatrove.pipeline.dedup.minhash import MinhashConfig, MinhashDedupSignature
+    from datatrove.pipeline.tokens.tokenizer import DocumentTokenizer
+    from datatrove.utils.hashing import HashConfig
+
+    language = models.Language(keep=["en"])
+    model, filters = models._load(language.find_file(None)), _datatrove_filters()
+
+    def theirs(documents: list[str]) -> None:
+        english = (text for text in documents if models._scores(model, text).get("en", 0) > 0.65)
+        kept = [
+            document
+            for document in (Document(text, "") for text in english)
+            if all(filters[name].filter(document) is True for name in _RULES)
+        ]
+        config = MinhashConfig(hash_config=HashConfig(hash_fc="sha1"))
+        MinhashDedupSignature(str(bench.empty("peer")), config).run(iter(kept))
+        DocumentTokenizer(str(bench.empty("peer")), str(bench.gpt2), eos_token=SPECIAL).run(kept)
+
+    folder, documents = bench.empty("input"), _sample(bench, 5 * _OWN_BYTES)
+    for part in range(4):
+        (folder / f"{part}.warc.wet.gz").write_bytes(wet(documents[part::4]))
+    source = {"path": str(folder), "steps": [{"language": {"keep": ["en"]}}, *_RULES]}
+    build = partial(bench.build, server=bench.prefect_url, sources=[source], dedup={"near": 0.8})
+    found = medians({"ours": build}, bench.repeats)["ours"]
+    ours = sum(len(text.encode()) for text in documents) / 1e6 / found.cpu
+    peer = _speed(theirs, _sample(bench, 4 * _PEER_BYTES))
+    header = "tokenmill, with start-up", "datatrove", "times", "our stages, s"
+    table("From WET to tokens, in MB for each CPU second", *header)
+    row(ours, peer, ours / peer, stage_seconds(found))

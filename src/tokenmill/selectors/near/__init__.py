@@ -1,0 +1,1 @@
+"""Near-deduplication: MinHash finds candidates, which are verified and then settled in order."""
