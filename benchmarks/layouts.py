@@ -92,8 +92,27 @@ def small_files(bench: Bench) -> None:
 
 def small_shards(bench: Bench) -> None:
     build = partial(bench.build, server=bench.prefect_url)
-    cases = {size: partial(build, shard_size=size) for size in ("256MB", "8MB", "150kB")}
+    cases = {size: partial(build, shard_size=size) for size in ("256MB", "8MB")}
     _compare("Shard sizes", medians(cases, bench.repeats))
+
+
+def many_shards(bench: Bench) -> None:
+    """One file's text, cut into documents of 2 kB, in up to about 10,000 shards."""
+    source = bench.empty("input") / "a.parquet"
+    pq.write_table(pa.table({"text": pieces_of(bench)}), source)
+    table("The cost of a shard", "shards", "stages, s", "milliseconds more for each")
+    for size in ("256MB", "120kB", "12kB"):
+        found = bench.build(server=bench.prefect_url, sources=[str(source)], shard_size=size)
+        count, seconds = len(shard_urls(found)), stage_seconds(found)
+        if size == "256MB":
+            base = seconds
+        row(count, seconds, 1000 * (seconds - base) / count)
+
+
+def pieces_of(bench: Bench) -> list[str]:
+    texts = (text for batch in batches(files(bench.corpus)[:1]) for text in batch.to_pylist())
+    whole = "".join(texts)[: 60 * 10**6]
+    return [whole[at : at + 2000] for at in range(0, len(whole), 2000)]
 
 
 def on_s3(bench: Bench) -> None:

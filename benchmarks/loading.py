@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 
 import tokenmill
 from bench import Bench, shard_urls
-from contenders import batches, files
+from contenders import files
+from layouts import pieces_of
 from measure import contender, row, table
 from support import web
 from tokenmill import storage
@@ -96,14 +97,11 @@ def loader(bench: Bench) -> None:
 
 def mixture(bench: Bench) -> None:
     """Ten sources with the same text in all, in more and more shards."""
-    folder = bench.empty("input")
-    texts = [text for batch in batches(files(bench.corpus)[:1]) for text in batch.to_pylist()]
-    whole = "".join(texts)[: 60 * 10**6]
-    pieces = [whole[at : at + 2000] for at in range(0, len(whole), 2000)]
+    folder, pieces = bench.empty("input"), pieces_of(bench)
     for number in range(10):
         pq.write_table(pa.table({"text": pieces[number::10]}), folder / f"{number}.parquet")
     table("A mixture of ten sources", "shards", "microseconds a row")
-    for shard_size in ("1MB", "100kB", "10kB"):
+    for shard_size in ("1MB", "100kB", "12kB"):
         built = bench.build(sources=list(map(str, files(folder))), shard_size=shard_size)
         train = tokenmill.open_dataset(built.result["manifest"])["train"]
         mixed = iter(tokenmill.mix({train.source(n): 1 for n in train.sources}).loader(256, BATCH))

@@ -9,14 +9,15 @@ from bench import Bench
 from building import build, datatrove, options, startup, train
 from cleaning import crawl, minhash, near, rules
 from encoding import tokenizers
-from layouts import on_s3, one_file, short, small_files, small_shards
+from layouts import many_shards, on_s3, one_file, short, small_files, small_shards
 from loading import loader, loader_on_s3, mixture
 from planning import planner
 from scaling import scale
 
 USUAL = (
     *(planner, train, tokenizers, build, startup, options),
-    *(short, one_file, small_files, small_shards, on_s3, loader, mixture, loader_on_s3),
+    *(short, one_file, small_files, small_shards, many_shards, on_s3),
+    *(loader, mixture, loader_on_s3),
     *(rules, minhash, near, crawl),
 )
 SECTIONS = {section.__name__: section for section in (*USUAL, datatrove, scale)}

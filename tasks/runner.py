@@ -104,10 +104,10 @@ class PrefectRunner(Runner):
                     self._submit(pool, *followers.popleft(), TaskProgress(self._meter, 0))
             with closing(as_completed(list(self._running))) as finished:
                 for future in itertools.islice(finished, pool.refill_after if waiting else 1):
-                    jobs = self._running[future]
+                    done = self._running[future]
                     followers.extend(self._collect(future))
                     size = sum(
-                        job.input_bytes() for job in jobs if unfinished.pop(name_of(job), None)
+                        job.input_bytes() for job in done if unfinished.pop(name_of(job), None)
                     )
                     reporters.pop(future, TaskProgress(self._meter, size)).advance(size)
 

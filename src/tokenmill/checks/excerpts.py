@@ -28,7 +28,7 @@ def excerpt_problem(
     for size in _EXCERPT_BYTES:
         is_whole = len(text) <= size
         excerpt = bytes(text[:size]).decode(errors="ignore")
-        wanted = spec.reference.encode(excerpt, add_special_tokens=False).ids
+        wanted = spec.encode([excerpt])[0].ids
         if is_whole:
             count = len(wanted) + 1  # One more token shows if the document is too long.
         else:

@@ -33,10 +33,9 @@ class C4(CleaningStep):
     def judge(self, batch: DocumentBatch, file: StepFile | None) -> Judgement:
         from tokenmill.cleaning.measures.c4 import LineRules, clean_lines
 
-        limits = {"min_words_in_line": self.min_words_in_line or 0}
-        limits["max_word_length"] = -1 if self.max_word_length is None else self.max_word_length
-        rules = LineRules(**self.model_dump(exclude={"min_sentences"}) | limits)
-        texts, sentences, found = clean_lines(batch.texts, rules)
+        settings = self.model_dump(exclude={"min_sentences"})
+        settings = {key: -1 if value is None else value for key, value in settings.items()}
+        texts, sentences, found = clean_lines(batch.texts, LineRules(**settings))
         few = Rule.of(self, "too_few_sentences", "min_sentences", "number of sentences", sentences)
         drops, _, _, explain = first_broken([few])
         return Judgement(

@@ -1,5 +1,6 @@
 """Defines the roles of special tokens, their usual spellings, and the framings that use them."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -121,6 +122,7 @@ def with_added_tokens(roles: SpecialTokens, file: bytes) -> SpecialTokens:
     return SpecialTokens(roles.ids, roles.spellings, others)
 
 
+@functools.lru_cache(maxsize=4)  # Every job of a shard opens the tokenizer.
 def added_token_ids(file: bytes) -> dict[str, int]:
     """Returns the id that a tokenizer.json states for each of its added tokens."""
     added = msgspec.json.decode(file, type=_TokenizerFile).added_tokens

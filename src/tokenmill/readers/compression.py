@@ -22,6 +22,7 @@ _SIGNATURES = re.compile(
     rb"|(?P<bz2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\0)"
 )
 
+_FAULTS: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP),
     # `zstd --long=31` needs a larger window than the default allows.
@@ -47,7 +48,7 @@ def decompressed(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
                 member = _DECOMPRESSORS[kind]()
             try:
                 out, data = member.decompress(data, CHUNK_BYTES), b""
-            except (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError) as error:
+            except _FAULTS as error:
                 raise damaged_file(kind, error) from None
             if member.eof:
                 data, member = member.unused_data, None

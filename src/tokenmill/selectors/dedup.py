@@ -42,7 +42,7 @@ class DedupSelector(Selector):
     def _find_exact_copies(self, selection: Selection, map_jobs: MapJobs) -> None:
         blocks, groups = selection.blocks, block_groups(selection.blocks, MOST_PARTITIONS)
         if len(groups) == 1:
-            selection.apply(*map_jobs([DedupJob(blocks, bool(self.dedup))]))
+            selection.apply(map_jobs([DedupJob(blocks, bool(self.dedup))])[0])
             return
         numbers = DocumentNumbers(blocks)
         firsts = [numbers.first_in(group) for group in groups]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 
-from msgspec.structs import astuple
+from msgspec.structs import asdict
 
 from tokenmill import progress
 from tokenmill.cleaning.running import ReadyStep, fields_wanted_by, run_cleaning
@@ -145,7 +145,7 @@ def _in_parts(jobs: list[ExtractJob], map_jobs: MapJobs) -> list[Sequence[Extrac
     pieces: list[Sequence[ExtractJob]] = [[job] for job in jobs]
     for number, parts in zip(large, map_jobs(list(large.values())), strict=True):
         if len(parts) > 1:
-            pieces[number] = [ExtractPartJob(*astuple(jobs[number]), part) for part in parts]
+            pieces[number] = [ExtractPartJob(**asdict(jobs[number]), part=part) for part in parts]
     return pieces
 
 

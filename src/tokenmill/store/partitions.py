@@ -20,6 +20,10 @@ class Partitions(Struct, frozen=True):
     offsets: list[int]  # These say at which byte each partition starts, and where the last ends.
     checksums: list[str]
 
+    def range_of(self, number: int) -> BlobRange:
+        start, stop = self.offsets[number : number + 2]
+        return BlobRange(self.blob, start, stop, self.checksums[number])
+
 
 def put_partitions(
     store: Store, records: NDArray[Any], partition_of: NDArray[np.integer[Any]], count: int
@@ -37,7 +41,7 @@ def put_partitions(
 def ranges_of(written: Iterable[Partitions], number: int) -> list[BlobRange]:
     """Returns where the records of one partition lie."""
     return [
-        BlobRange(found.blob, *found.offsets[number : number + 2], found.checksums[number])
+        found.range_of(number)
         for found in written
         if found.offsets[number] < found.offsets[number + 1]
     ]

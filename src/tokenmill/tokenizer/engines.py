@@ -128,7 +128,7 @@ class GigatokenEngine:
         before, after = tokens.split(text), tokens.split(normal)
         if len(before) == len(after) == 1:
             return False
-        return normalized(self._spec, texts_of(before)).to_pylist() != after
+        return list(normalized(self._spec, texts_of(before)).to_pylist()) != after
 
     def _disputed_rows(self, texts: Texts) -> list[int]:
         lacking = np.flatnonzero(lacking_byte_counts(self._spec, texts))

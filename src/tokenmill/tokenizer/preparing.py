@@ -26,7 +26,7 @@ def normalization_changes(spec: TokenizerSpec, texts: Texts) -> dict[int, bytes]
     form: Any = spec.normalizers[0]
     rows = np.flatnonzero(np.diff(offsets))
     for row in rows[np.maximum.reduceat(data, offsets[rows]) >= _FIRST_UNSTABLE_BYTE[form]]:
-        text = str(data[offsets[row] : offsets[row + 1]], "utf-8")
+        text = str(data.data[offsets[row] : offsets[row + 1]], "utf-8")
         if not unicodedata.is_normalized(form, text):
             changes[int(row)] = "\n".join(
                 line if unicodedata.is_normalized(form, line) else spec.normalize(line)

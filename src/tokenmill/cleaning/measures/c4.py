@@ -31,7 +31,7 @@ _LOWER_CASE = np.frombuffer(bytes(range(256)).lower(), np.uint8)
 
 
 class LineRules(NamedTuple):
-    """The settings of `C4`. A `max_word_length` of -1 is no limit."""
+    """The settings of `C4`. A limit of -1 is none."""
 
     min_words_in_line: int
     max_word_length: int
@@ -134,7 +134,8 @@ def _clean(
                 continue
             while at < last:
                 may_cite = rules.remove_citations and data[at] == _OPEN
-                if may_cite and (cited := _after_citation(data, at, last, table)) > at:
+                cited = _after_citation(data, at, last, table) if may_cite else at
+                if cited > at:
                     at = cited
                 else:
                     out[line_stop] = data[at]
