@@ -1,4 +1,4 @@
-"""The build-dataset flow, and train-tokenizer, which stops after train."""
+"""The build-dataset flow, and the two flows about tokenizers, which stop after train."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,13 +15,20 @@ from tokenmill.pipeline.repair import Repair
 from tokenmill.pipeline.result import BuildResult, TokenizerResult, build_result, tokenizer_result
 from tokenmill.recipe import Recipe
 from tokenmill.sources.corpus import Corpus
+from tokenmill.stages.compare import Comparison
 from tokenmill.storage import access, urls
 from tokenmill.tasks.artifacts import announce_build, announce_report_link, announce_tokenizer
+from tokenmill.tasks.compare import (
+    compare,
+    load_candidates,
+    settings_of_candidates,
+    train_candidates,
+)
 from tokenmill.tasks.encode import encode
 from tokenmill.tasks.extract import check_extracted, extract
 from tokenmill.tasks.fetch import fetch, list_sources
 from tokenmill.tasks.outcome import completed
-from tokenmill.tasks.parameters import filling_nulls, open_build, require_absolute
+from tokenmill.tasks.parameters import filling_nulls, local_caller, open_build, require_absolute
 from tokenmill.tasks.publish import publish
 from tokenmill.tasks.select import select
 from tokenmill.tasks.shard import shard
@@ -39,7 +46,7 @@ def all_stages(build: Build, held: Lease, repair: Repair) -> Outcome:
     selection = select(build, corpus)
     tokenizer = train(build, selection, before.manifest)
     plans = shard(build, selection)
-    shards = encode(build, plans, tokenizer.ref)
+    shards = encode(build, plans, tokenizer)
     validated = validate(build, shards)
     version = assemble(build, selection, tokenizer, shards, validated)
     return publish(build, version, corpus, before, held, repair)
@@ -141,3 +148,27 @@ def train_tokenizer(
     result = tokenizer_result(build, tokenizer, output)
     announce_tokenizer(build.recipe.name, result)
     return result
+
+
+@flow(name="compare-tokenizers", validate_parameters=False, persist_result=False)
+@failing_clearly
+def compare_tokenizers(
+    recipe: str | Recipe,
+    sample_bytes: int,
+    store: str | None = None,
+    executor: str = "auto",
+    workers: int | None = None,
+) -> Comparison:
+    """Measures the tokenizers that the command line names. It has no deployment."""
+    caller = local_caller.get()
+    names = list(caller.locations if caller else ())
+
+    def stages(build: Build, held: Lease, repair: Repair) -> Comparison:
+        candidates = settings_of_candidates(build, names)
+        refs = load_candidates(build, candidates)  # A wrong name fails before any long work.
+        selection = select(build, read_corpus(build))
+        refs |= train_candidates(build, selection, candidates)
+        return compare(build, selection, {name: refs[name] for name in names}, sample_bytes)
+
+    with open_build(recipe, store, executor, workers, BuildOptions()) as build:
+        return run_with_restarts(build, stages)

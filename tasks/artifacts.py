@@ -14,27 +14,17 @@ from prefect.events import emit_event
 
 from tokenmill.checks.shards import CHECKS
 from tokenmill.checks.verify import Verification
-from tokenmill.display import counted, listed, printable, redact
+from tokenmill.display import counted, listed, markdown_text, printable, redact
 from tokenmill.errors import TokenmillError
+from tokenmill.format import summary
 from tokenmill.history.diff import diff
 from tokenmill.pipeline.commit import Outcome
 from tokenmill.pipeline.result import BuildResult, TokenizerResult
-from tokenmill.report import summary
 from tokenmill.storage import urls
 from tokenmill.store.datasets import version_url
 from tokenmill.tasks.artifact_order import create_in_order
 
 PUBLISHED = "tokenmill.dataset.published"
-
-
-def _escaped(text: str) -> str:
-    """Keeps the names of files and the causes of errors from turning into Markdown or HTML."""
-    return re.sub(r"[\\`*_\[\]<>|&!~#\n]", lambda found: f"&#{ord(found[0])};", text)
-
-
-def _markdown_table(table: summary.Table) -> str:
-    rows = [table.header, ["---"] * len(table.header), *table.rows]
-    return "\n".join("| " + " | ".join(map(_escaped, row)) + " |" for row in rows)
 
 
 def _key(name: str, what: str) -> str:
@@ -66,7 +56,7 @@ def _create_link(name: str, what: str, url: str) -> None:
         key=_key(name, what),
         type="markdown",
         description=what.capitalize(),
-        data=f"[{_escaped(url)}]({_link(what, url)})",
+        data=f"[{markdown_text(url)}]({_link(what, url)})",
         metadata_={what: url},
         flow_run_id=runtime.flow_run.id,
     )
@@ -93,12 +83,12 @@ def _changes(outcome: Outcome) -> list[str]:
     parts = [
         f"Since version {found.version.old[:12]}: {counted(found.new_shards, 'new shard')}, "
         f"and {found.shared_shards:,} kept.",
-        _markdown_table(summary.Table(header, rows)),
+        summary.markdown_table(summary.Table(header, rows)),
     ]
     if found.tokenizer:
         parts.append("**The tokenizer changed**, so ids may differ from the last version's.")
     if found.settings:
-        parts.append(f"These settings changed: {_escaped(listed(found.settings))}.")
+        parts.append(f"These settings changed: {markdown_text(listed(found.settings))}.")
     return parts
 
 
@@ -109,7 +99,10 @@ def summarizing_failure(name: str) -> Iterator[None]:
         yield
     except Exception as error:
         cause = str(error) if isinstance(error, TokenmillError) else repr(error)
-        parts = [f"### {_escaped(name or 'The run')}: failed", _escaped(printable(redact(cause)))]
+        parts = [
+            f"### {markdown_text(name or 'The run')}: failed",
+            markdown_text(printable(redact(cause))),
+        ]
         with suppress(Exception):  # A server that refuses the artifact must not hide the cause.
             _create_markdown(name, "summary", parts)
         raise
@@ -139,16 +132,15 @@ def announce_build(result: BuildResult, outcome: Outcome) -> None:
         for stage, figures in result.stages.items()
     ]
     parts = [
-        f"### {_escaped(name)}: {result.status}, version {result.version[:12]}",
+        f"### {markdown_text(name)}: {result.status}, version {result.version[:12]}",
         f"[Open the report]({_link('report', result.report)}), or "
         f"[the manifest]({_link('manifest', pinned)}), which is at:",
         _code_block(pinned),
-        *(f"**Warning:** {_escaped(warning)}" for warning in result.warnings),
+        *(f"**Warning:** {markdown_text(warning)}" for warning in result.warnings),
         *_changes(outcome),
-        _markdown_table(summary.split_table(manifest)),
-        _markdown_table(summary.source_table(manifest)),
+        *map(summary.markdown_table, summary.tables(manifest)),
         f"Tokenizer {manifest.tokenizer_sha256[:12]}: {summary.tokenizer_line(manifest)}",
-        _markdown_table(summary.Table(["stage", "seconds", "ran", "reused"], stages)),
+        summary.markdown_table(summary.Table(["stage", "seconds", "ran", "reused"], stages)),
     ]
     _create_markdown(name, "summary", parts)
     checks = summary.Table(["check", "result"], [[check, "passed"] for check in CHECKS])
@@ -156,7 +148,7 @@ def announce_build(result: BuildResult, outcome: Outcome) -> None:
     _create_markdown(
         name,
         "validation",
-        [f"{shards}, each read back when it was written.", _markdown_table(checks)],
+        [f"{shards}, each read back when it was written.", summary.markdown_table(checks)],
     )
     _create_link(name, "manifest", pinned)
     _create_link(name, "report", result.report)
@@ -169,7 +161,7 @@ def announce_verification(name: str, found: Verification) -> None:
     headline = f"Version {found.version[:12]}: {counted(len(found.damaged), 'damaged object')}."
     get_run_logger().info("%s", headline)
     _create_markdown(
-        name, "verification", [headline, _markdown_table(damage) if found.damaged else ""]
+        name, "verification", [headline, summary.markdown_table(damage) if found.damaged else ""]
     )
 
 
@@ -178,4 +170,4 @@ def announce_tokenizer(name: str, result: TokenizerResult) -> None:
     for warning in result.warnings:
         get_run_logger().warning("%s", warning)
     get_run_logger().info("%s", headline)
-    _create_markdown(name, "tokenizer", map(_escaped, [headline, *result.warnings]))
+    _create_markdown(name, "tokenizer", map(markdown_text, [headline, *result.warnings]))

@@ -5,7 +5,7 @@ from prefect import task
 from tokenmill.pipeline.build import Build
 from tokenmill.stages.encode import EncodedShard, EncodeJob, EncodeResult, plan_encoding
 from tokenmill.stages.shard import ShardPlan
-from tokenmill.stages.train import TokenizerRef
+from tokenmill.stages.tokenizer import BuildTokenizer
 from tokenmill.stages.validate import ValidateJob, plan_validation
 from tokenmill.store.store import Store
 from tokenmill.tasks.states import JOB_OPTIONS, run_jobs
@@ -22,12 +22,12 @@ def _validation_of(job: EncodeJob, result: EncodeResult) -> list[ValidateJob]:
     return plan_validation([EncodedShard(job, result)])
 
 
-def encode(build: Build, plans: list[ShardPlan], tokenizer: TokenizerRef) -> list[EncodedShard]:
+def encode(build: Build, plans: list[ShardPlan], tokenizer: BuildTokenizer) -> list[EncodedShard]:
     with build.runner.timed("encode"):
         jobs = plan_encoding(build.recipe, plans, tokenizer, build.runner.workers)
         build.runner.follow_with("encode", _validation_of, validate_shard)
         results = build.runner.map(jobs, encode_shard)
-    if reason := results[0].fallback_reason:
+    for reason in filter(None, dict.fromkeys(result.fallback_reason for result in results)):
         build.warn(
             f"This tokenizer is encoded by `tokenizers`, many times slower, because {reason}."
         )

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -34,6 +34,7 @@ class LocalCaller(NamedTuple):
 
     recipe: Recipe  # It may be large, or hold signed URLs.
     display: ProgressDisplay | None
+    locations: Sequence[str] = ()  # These may be signed too.
 
 
 local_caller: ContextVar[LocalCaller | None] = ContextVar("local_caller", default=None)

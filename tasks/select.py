@@ -22,4 +22,8 @@ def run_selector(jobs: list[Job[Any]], store: Store) -> list[Any]:
 
 def select(build: Build, corpus: Corpus) -> Selection:
     with build.runner.timed("select"):
-        return select_documents(build.recipe, corpus, partial(build.runner.map, task=run_selector))
+        map_jobs = partial(build.runner.map, task=run_selector)
+        selection = select_documents(build.recipe, corpus, map_jobs)
+    for warning in selection.warnings:
+        build.warn(warning)
+    return selection

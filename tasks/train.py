@@ -10,14 +10,14 @@ from tokenmill.jobs.job import Job
 from tokenmill.jobs.runner import JobTask
 from tokenmill.pipeline.build import Build
 from tokenmill.selectors.selector import Selection
+from tokenmill.stages.rendering import rendering_warnings
+from tokenmill.stages.tokenizer import BuildTokenizer, prepare_tokenizer
 from tokenmill.stages.train import (
-    BuildTokenizer,
     CountWordsJob,
     LearnMergesJob,
     LoadTokenizerJob,
     TokenizerRef,
     TrainOnSampleJob,
-    open_checked,
     plan_training,
     plan_word_counts,
     require_same_ids,
@@ -58,30 +58,37 @@ def learn_merges(jobs: list[LearnMergesJob], store: Store) -> list[TokenizerRef]
 def train(build: Build, selection: Selection, current: Manifest | None) -> BuildTokenizer:
     """Keeps the current version's tokenizer if its settings stand, and otherwise makes one."""
     with build.runner.timed("train"):
-        key, dataset = tokenizer_key(build.recipe.tokenizer), build.recipe.name
-        if current is None or current.tokenizer_key != key or build.options.retrain:
-            ref = _make_tokenizer(build, selection)
-        elif kept := reuse_published(build.runner, dataset, current):
-            ref = kept
-        else:
-            ref = _make_tokenizer(build, selection)
-            require_same_ids(build.folder, current, ref)
-        for doubt in review_loaded(
-            build.runner, build.recipe.tokenizer, ref, build.options.retrain
+        settings, kept_from = build.recipe.tokenizer_settings(), None
+        if (
+            current
+            and current.tokenizer_key == tokenizer_key(settings)
+            and not build.options.retrain
         ):
-            build.warn(doubt)
+            kept_from = current
+        ref = reuse_published(build.runner, build.recipe.name, kept_from) if kept_from else None
+        if ref is None:
+            ref = _make_tokenizer(build, selection)
+            if kept_from:
+                require_same_ids(build.folder, kept_from, ref)
+        warnings = review_loaded(build.runner, settings, ref, build.options.retrain)
         if current and current.tokenizer_sha256 != ref.file.sha256:
-            build.warn(
-                "The tokenizer has changed: models trained on earlier versions have other ids."
-            )
-        return BuildTokenizer(open_checked(build.store, build.recipe, ref), ref, key)
+            warnings = [
+                *warnings,
+                "The tokenizer has changed: models trained on earlier versions have other ids.",
+            ]
+        chosen = prepare_tokenizer(build.store, build.recipe, ref, ref.open(build.store), kept_from)
+        for rendering in filter(None, chosen.renderings):
+            warnings = warnings + rendering_warnings(chosen.tokenizer, rendering)
+        for warning in warnings:
+            build.warn(warning)
+        return chosen
 
 
 def _make_tokenizer(build: Build, selection: Selection) -> TokenizerRef:
     def fan_out(jobs: Sequence[Job[R]], job_task: JobTask) -> list[R]:
         return build.runner.map(jobs, job_task, rerun=jobs if build.options.retrain else ())
 
-    settings = build.recipe.tokenizer
+    settings = build.recipe.tokenizer_settings()
     if settings.load:
         return fan_out([LoadTokenizerJob(settings)], load_tokenizer)[0]
     whole = plan_training(selection, settings)

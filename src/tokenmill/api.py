@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.display import printable, redact
@@ -39,12 +41,12 @@ def build(
 
     `recipe` is a file's path or URL, a mapping or a `Recipe`. The other arguments are the flags of
     `tokenmill build`. Threads are the default, since processes need the calling script to guard
-    its `__main__`.
+    its `__main__`. In a notebook it shows progress bars and a summary, and not Prefect's log.
     """
-    result: BuildResult = run_flow(
+    run: Callable[[ProgressDisplay | None], BuildResult] = partial(
+        run_flow,
         "build_dataset",
         load_recipe(recipe),
-        display=None,
         store=os.fspath(store) if store else None,
         executor=executor,
         workers=workers,
@@ -53,16 +55,35 @@ def build(
         allow_shrink=allow_shrink,
         repair=repair,
     )
+    if not _is_in_notebook():
+        return run(None)
+    from tokenmill.notebook import NotebookDisplay, without_prefect_log
+
+    display = NotebookDisplay()
+    with without_prefect_log():
+        result = run(display)
+    display.show_result(result)
     return result
 
 
-def run_flow(name: str, recipe: Recipe, display: ProgressDisplay | None, **parameters: Any) -> Any:
+def _is_in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def run_flow(
+    name: str,
+    recipe: Recipe,
+    display: ProgressDisplay | None,
+    locations: Sequence[str] = (),
+    **parameters: Any,
+) -> Any:
     """Runs a flow of `tokenmill.flows.build`. The server starts while Prefect is imported."""
     embedded.start_if_needed()
     from tokenmill.flows import build as flows
     from tokenmill.tasks.parameters import LocalCaller, local_caller
 
-    token = local_caller.set(LocalCaller(recipe, display))
+    token = local_caller.set(LocalCaller(recipe, display, locations))
     try:
         with embedded.prefect_api():
             return getattr(flows, name)(_as_parameter(recipe), **parameters)

@@ -22,6 +22,12 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def markdown_text(text: str) -> str:
+    """Keeps a name or a message from turning into Markdown or HTML."""
+    special = r"[\\`*\[\]<>|&!~#$\n]|(?<![^\W_])_|_(?![^\W_])"  # Inside a word, _ is plain.
+    return re.sub(special, lambda found: f"&#{ord(found[0])};", printable(text))
+
+
 def quoted(text: str, limit: int = 80) -> str:
     """Returns text in double quotes, with escapes, and cut off after `limit` characters."""
     shown = json.dumps(text if len(text) <= limit else text[:limit] + "…", ensure_ascii=False)

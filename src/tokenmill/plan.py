@@ -17,11 +17,13 @@ from tokenmill import storage
 from tokenmill.cleaning.step import StepFile
 from tokenmill.display import counted, listed
 from tokenmill.format.manifest import Manifest
+from tokenmill.format.mixture import PhaseShare, phase_shares, phases_in, train_tokens
 from tokenmill.history.diff import changed_settings
 from tokenmill.jobs.runner import DryRunner, JobsPending
 from tokenmill.pipeline.build import Build, BuildOptions
 from tokenmill.pipeline.commit import read_state
 from tokenmill.recipe import Recipe
+from tokenmill.report.warnings import epoch_warnings
 from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.listing import Listing
 from tokenmill.stages.encode import plan_encoding
@@ -29,8 +31,10 @@ from tokenmill.stages.extract import extract_wave
 from tokenmill.stages.fetch import SourceFetch, fetch_model, list_corpus, plan_fetch
 from tokenmill.stages.select import select_documents
 from tokenmill.stages.shard import cut_into_shards
+from tokenmill.stages.tokenizer import prepare_tokenizer
 from tokenmill.stages.train import find_published, tokenizer_key
 from tokenmill.store.store import Store
+from tokenmill.tokenizer.model import Tokenizer
 
 
 class PlannedFetch(Struct, frozen=True):
@@ -52,13 +56,15 @@ class PlannedEncoding(Struct, frozen=True):
     reason: str
 
 
-class BuildPlan(Struct, frozen=True):
+class BuildPlan(Struct, frozen=True, omit_defaults=True):
     dataset: str
     version: str | None  # This is the current version.
     held: bool
     fetch: list[PlannedFetch]
     tokenizer: PlannedTokenizer
     encode: PlannedEncoding
+    mixture: list[PhaseShare] = []  # Its epochs are by the sizes in the current version.
+    warnings: list[str] = []
 
 
 def plan(recipe: Recipe, store: Store, retrain: bool = False, refresh: bool = False) -> BuildPlan:
@@ -82,7 +88,10 @@ def plan(recipe: Recipe, store: Store, retrain: bool = False, refresh: bool = Fa
     if counts:
         encoding = _exact_encoding(*counts, encoding)
     version, is_held = current.version if current else None, bool(head and head.held)
-    return BuildPlan(build.folder, version, is_held, fetches, tokenizer, encoding)
+    sizes = train_tokens(current) if current and tokenizer.action == "keep" else Counter()
+    shares = phase_shares(phases_in(recipe.settings()), sizes)
+    warnings = list(epoch_warnings(shares))
+    return BuildPlan(build.folder, version, is_held, fetches, tokenizer, encoding, shares, warnings)
 
 
 def _stored_model(build: Build, location: str) -> StepFile:
@@ -98,7 +107,11 @@ def _count_encode_jobs(build: Build, corpus: Corpus, current: Manifest) -> tuple
         return None
     selection = select_documents(build.recipe, corpus, build.runner.map)
     plans = cut_into_shards(build.recipe, selection, build.runner.map)
-    jobs = plan_encoding(build.recipe, plans, found[0], build.runner.workers)
+    ref, file = found
+    chosen = prepare_tokenizer(
+        build.store, build.recipe, ref, Tokenizer(file, ref.special_tokens), current
+    )
+    jobs = plan_encoding(build.recipe, plans, chosen, build.runner.workers)
     try:
         build.runner.map(jobs)
     except JobsPending as pending:
@@ -144,7 +157,7 @@ def _files_in(current: Manifest | None, listing: Listing) -> list[str]:
 
 
 def _plan_tokenizer(build: Build, current: Manifest | None) -> PlannedTokenizer:
-    settings = build.recipe.tokenizer
+    settings = build.recipe.tokenizer_settings()
     action: Literal["train", "load"] = "load" if settings.load else "train"
     if current is None:
         return PlannedTokenizer(action, "the dataset has no version yet")
@@ -169,7 +182,7 @@ def _estimate_encoding(
     changes = list(changed_settings(current.recipe, build.recipe.settings()))
     total = len(current.shards())
     # A source's settings change only its own shards. Most others can change any shard.
-    local = ("name", "sources", "tokenizer", "max_bad_records")
+    local = ("name", "sources", "tokenizer", "max_bad_records", "mixture")
     if shared := [name for name in changes if name.partition(".")[0] not in local]:
         return PlannedEncoding(None, total, False, f"{listed(shared)} changed")
     shards, causes = 0, Counter[str]()

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from tokenmill import storage
-from tokenmill.cleaning.running import ReadyStep, fields_wanted_by, make_ready
+from tokenmill.cleaning.running import ReadyStep, fields_wanted_by
 from tokenmill.cleaning.step import StepFile
 from tokenmill.display import record_location
 from tokenmill.documents.batch import DocumentBatch
@@ -82,7 +82,7 @@ class SampledDocument(NamedTuple):
 
 def preview(recipe: Recipe, documents: int) -> tuple[Preview, list[SampledDocument]]:
     """Returns what the steps make of up to `documents` documents of each source, and those."""
-    steps = [make_ready(s.label, s.cleaning_steps(), _read_model) for s in recipe.sources]
+    steps = [source.ready_steps(_read_model) for source in recipe.sources]
     count_tokens, sampled, sources = _token_counter(recipe), list[SampledDocument](), []
     for source, ready in zip(recipe.sources, steps, strict=True):
         listing = list_source(

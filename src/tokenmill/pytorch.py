@@ -1,6 +1,7 @@
 """Wraps splits and loaders as PyTorch datasets. Nothing else in tokenmill imports PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
@@ -8,9 +9,12 @@ from torch.utils import data
 
 from tokenmill.errors import UsageError
 from tokenmill.loader import Batch, Loader, Split
-from tokenmill.loader.loader import EvaluationLoader
+from tokenmill.loader.loader import EvaluationLoader, batches_from, samples_left
 
 Device: TypeAlias = str | int | torch.device | None
+
+_ENDLESS = 2**53
+_MOST_JUMPS = 8
 
 
 def _tensors(batch: Batch, hf: bool, device: Device) -> dict[str, Any]:
@@ -82,3 +86,63 @@ class Batches(data.IterableDataset):  # type: ignore[misc]
         """Returns `batch_size` random rows of inputs and targets, as `Loader.get_batch` does."""
         inputs, targets = self._loader.get_batch(batch_size)
         return torch.from_numpy(inputs).to(self._device), torch.from_numpy(targets).to(self._device)
+
+
+class Samples(data.Dataset):  # type: ignore[misc]
+    """A map-style dataset of a loader's samples in their order, for Hugging Face's `Trainer`.
+
+    Set `train_sampling_strategy="sequential"`. The `Trainer` then shares each batch among its
+    processes, and resumes without reading what it skips. Items have the keys of `Batch.as_hf`.
+
+    Args:
+        loader: A loader whose `global_batch_size` is the `Trainer`'s over all processes. Its last
+            batch is filled with masked rows, since the `Trainer` would fill it with repeats.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._start = loader, loader.start
+        left, size = samples_left(loader), loader.global_batch_size
+        self._count = _ENDLESS if left is None else -(-left // size) * size
+        self._real_count = self._count if left is None else left
+        self._batches: Generator[Batch, None, None] | None = None
+        self._latest = self._stride = self._rows = self._jumps = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_batches": None}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        number = range(self._count)[number]
+        batch = self._loader.sample(self._start + min(number, self._real_count - 1))
+        return _rows_of(batch if number < self._real_count else _masked(batch))[0]
+
+    def __getitems__(self, numbers: list[int]) -> list[dict[str, Any]]:
+        """Reads a batch. Batches that come at a steady stride are planned and prefetched."""
+        first, rows = numbers[0], len(numbers)
+        stride, self._latest = first - self._latest, first
+        is_steady = self._batches and (stride, rows) == (self._stride, self._rows)
+        self._jumps = 0 if is_steady or first < self._loader.global_batch_size else self._jumps + 1
+        if numbers != list(range(first, first + rows)) or self._jumps > _MOST_JUMPS:
+            raise UsageError(
+                'Samples must be read in order. Set train_sampling_strategy="sequential", and give '
+                "the loader the global batch size of the Trainer."
+            )
+        if first >= self._real_count:
+            return [self[number] for number in numbers]
+        if not (is_steady and self._batches):
+            self._stride, self._rows = max(stride, rows), rows
+            self._batches = batches_from(self._loader, self._start + first, rows, self._stride)
+        return _rows_of(next(self._batches))
+
+
+def _masked(batch: Batch) -> Batch:
+    return replace(batch, lengths=batch.lengths * 0, loss_mask=None)
+
+
+def _rows_of(batch: Batch) -> list[dict[str, Any]]:
+    tensors = _tensors(batch, True, None)
+    return [
+        {name: tensor[row] for name, tensor in tensors.items()} for row in range(len(batch.inputs))
+    ]

@@ -19,6 +19,7 @@ from tokenmill.stages import encode
 from tokenmill.stages.train import TokenizerRef
 from tokenmill.store.datasets import read_manifest
 from tokenmill.tokenizer import engines
+from tokenmill.tokenizer.engines import GigatokenEngine
 
 EOS = 3
 
@@ -165,13 +166,13 @@ def test_the_last_block_of_a_shard_is_compared_with_the_reference(refused, monke
 
 
 def test_an_id_that_would_wrap_around_fails(store, data, monkeypatch):
-    whole = encode.ShardEncoder._encode_or_drop
+    whole = GigatokenEngine.encode
 
-    def wrapping(*arguments):
-        ids, offsets = whole(*arguments)
-        return ids + np.uint32(1 << 16), offsets
+    def wrapping(self, texts, parallel):
+        found = whole(self, texts, parallel)  # One text alone is the engine's own trial.
+        return found._replace(ids=found.ids + np.uint32((len(texts) > 1) << 16))
 
-    monkeypatch.setattr(encode.ShardEncoder, "_encode_or_drop", wrapping)
+    monkeypatch.setattr(GigatokenEngine, "encode", wrapping)
     with pytest.raises(RuntimeError, match="past the vocabulary"):
         build(store, write(data, {"a.jsonl": jsonl(texts(30))}))
 

@@ -18,7 +18,7 @@ from tokenmill.export import export
 def exported(shared, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.export.formats.FILE_TOKENS", 50_000)
     monkeypatch.setattr("tokenmill.export.formats._ROW_GROUP_TOKENS", 20_000)
-    monkeypatch.setattr("tokenmill.export.source._BATCH_TOKENS", 7000)
+    monkeypatch.setattr("tokenmill.export.source.BATCH_TOKENS", 7000)
 
     def folder(format, **options):
         export(shared.folder, format, target := tmp_path / f"{format}{options}", **options)
@@ -161,4 +161,4 @@ def test_splits_whose_names_do_not_suit_a_format(store, data, tmp_path):
     for format in ("nanogpt", "llmc", "datatrove", "olmo"):
         with pytest.raises(UsageError, match=r'called "(val|tokenizer)" in this format'):
             export(folder, format, tmp_path / format)
-    assert "dev_a-00000-of-00001.parquet" in [f.name for f in export(folder, "hf", tmp_path / "hf")]
+    assert "data/dev_a-00000-of-00001.parquet" in export(folder, "hf", tmp_path / "hf").files

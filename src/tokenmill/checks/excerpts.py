@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from tokenmill import storage
+from tokenmill.documents.rendered import RenderedText
 from tokenmill.format.manifest import token_type_for
 from tokenmill.format.roles import Framing
+from tokenmill.tokenizer.controls import ControlEncoder
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.spec import TokenizerSpec, spec_of
 
@@ -42,6 +44,36 @@ def excerpt_problem(
         if is_whole:
             break
     return "does not have the ids that `tokenizers` gives its text"
+
+
+def rendered_problem(
+    url: str,
+    mask_url: str | None,
+    start: int,
+    stop: int,
+    rendered: RenderedText,
+    encoder: ControlEncoder,
+    framing: Framing,
+) -> str | None:
+    """Does the same for a document with control tokens, and compares its mask too."""
+    tokenizer = encoder.tokenizer
+    is_plain = rendered.controls is None
+    if is_plain and (mask_url is None or len(rendered.text) > _EXCERPT_BYTES[-1]):
+        return excerpt_problem(
+            url, start, stop, memoryview(rendered.text.encode()), tokenizer, framing
+        )
+    before, after = tokenizer.special_tokens.frame(framing)
+    ids, mask = encoder.by_reference(rendered)
+    found = _read_ids(url, start, stop, token_type_for(tokenizer.vocab_size))
+    if found != [*before, *ids.tolist(), *after]:
+        return "does not have the ids that `tokenizers` gives its text"
+    if mask_url:
+        stored = np.frombuffer(storage.read(mask_url, start // 8, -(-stop // 8)), np.uint8)
+        if not np.array_equal(
+            np.unpackbits(stored, bitorder="little")[start % 8 :][: len(ids)], mask
+        ):
+            return "does not have the mask that the offsets of `tokenizers` give it"
+    return None
 
 
 def _read_ids(url: str, start: int, stop: int, token_type: np.dtype[Any]) -> list[int]:

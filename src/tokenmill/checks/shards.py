@@ -5,7 +5,7 @@ one returns None if all is well.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from tokenmill.format import details
 from tokenmill.format.details import Statistics
 from tokenmill.format.hashing import sha256
 from tokenmill.format.index import decode_index
-from tokenmill.format.manifest import token_type_for
+from tokenmill.format.manifest import mask_size, token_type_for
 from tokenmill.format.roles import Framing
 from tokenmill.threads import prefetch_map
 from tokenmill.tokenizer.model import Tokenizer, reserved_ids
@@ -31,7 +31,7 @@ CHECKS = (
     "Each role has its declared id and spelling",
     "Sizes, hashes and indexes agree",
     "Every id is in the vocabulary",
-    "Each document has exactly its framing, and no other special id",
+    "Each document has exactly its framing, and no special id that its source does not allow",
     "Excerpts of every shard have the ids that tokenizers gives them",
     "Records read equal documents published plus records dropped",
 )
@@ -44,6 +44,7 @@ class ExpectedShard(NamedTuple):
     index_sha256: str
     token_count: int
     document_count: int
+    control_ids: Collection[int] = ()  # Its source allows these inside a document.
 
 
 class ShardScan(NamedTuple):
@@ -79,7 +80,7 @@ def scan_shard(
     token_type = token_type_for(tokenizer.vocab_size)
     size = expected.token_count * token_type.itemsize
     offsets, index_problem = _read_index(index_url, expected, token_type.itemsize)
-    checker = _TokenChecker(tokenizer, framing, offsets)
+    checker = _TokenChecker(tokenizer, framing, offsets, expected.control_ids)
     chunks = []
     file = storage.stat(url)
     problem = size_problem(file.size if file else None, size)
@@ -102,6 +103,20 @@ def scan_shard(
     length_counts = np.bincount(np.ceil(np.log2(np.diff(offsets))).astype(np.int64))
     statistics = Statistics(checker.counts.tolist(), length_counts.tolist())
     return ShardScan(problems, offsets, b"".join(chunks), statistics)
+
+
+def scan_mask(url: str, wanted: str, token_count: int, trained: int) -> tuple[str | None, bytes]:
+    """Checks a mask against its hash and its counts, and returns its problem and chunk hashes."""
+    data = storage.read_if_present(url)
+    problem = size_problem(None if data is None else len(data), mask_size(token_count))
+    if problem := problem or content_problem(data, wanted):
+        return problem, b""
+    assert data
+    if data[-1] >> (token_count % 8 or 8):
+        return "marks tokens past the shard's end", b""
+    if (found := int(np.bitwise_count(np.frombuffer(data, np.uint8)).sum())) != trained:
+        return f"marks {found:,} tokens, not {trained:,}", b""
+    return None, details.chunk_hashes(data, details.chunk_size(len(data)))
 
 
 def _read_index(
@@ -145,7 +160,13 @@ def _count_ids(tokens: NDArray[Any], vocab_size: int) -> NDArray[np.int64]:
 class _TokenChecker:
     """Checks the framing and the ids of a shard piece by piece, and counts each id in `counts`."""
 
-    def __init__(self, tokenizer: Tokenizer, framing: Framing, offsets: NDArray[np.int64]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        framing: Framing,
+        offsets: NDArray[np.int64],
+        allowed: Collection[int],
+    ) -> None:
         self._offsets, self._spellings = offsets, reserved_ids(tokenizer)
         before, after = tokenizer.special_tokens.frame(framing)
         # Each mark says what a document must do, at which positions, and with which id.
@@ -153,6 +174,7 @@ class _TokenChecker:
         self._frame_marks += [("end with eos", offsets[1:] - 1, token) for token in after]
         self._forbidden = spec_of(tokenizer.file).unassigned_ids.copy()
         self._forbidden[list(self._spellings)] = True
+        self._forbidden[list(allowed)] = False
         self.counts = np.zeros(tokenizer.vocab_size, np.int64)
 
     def problem(self, tokens: NDArray[Any], first: int) -> str | None:

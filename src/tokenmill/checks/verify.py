@@ -7,7 +7,13 @@ import msgspec
 from msgspec import Struct
 
 from tokenmill import storage
-from tokenmill.checks.shards import ExpectedShard, content_problem, scan_shard, size_problem
+from tokenmill.checks.shards import (
+    ExpectedShard,
+    content_problem,
+    scan_mask,
+    scan_shard,
+    size_problem,
+)
 from tokenmill.display import counted
 from tokenmill.errors import DatasetError
 from tokenmill.format.hashing import sha256
@@ -126,11 +132,11 @@ def _check_shard(
     folder: str, manifest: Manifest, tokenizer: Tokenizer, shard: ShardRecord
 ) -> list[Damage]:
     """Checks a shard and its index, and then that its detail files are the ones that it gives."""
-    expected = ExpectedShard(
-        shard.sha256, shard.index_sha256, shard.token_count, shard.document_count
-    )
+    source = next(source for source in manifest.sources if source.name == shard.source)
+    counts = shard.token_count, shard.document_count
+    expected = ExpectedShard(shard.sha256, shard.index_sha256, *counts, source.control_token_ids)
     url, index_url = urls.join(folder, shard.path), urls.join(folder, shard.index_path)
-    scan = scan_shard(url, index_url, expected, tokenizer, manifest.framing)
+    scan = scan_shard(url, index_url, expected, tokenizer, manifest.framing_of(source.name))
     if scan.problems:
         paths = {url: shard.path, index_url: shard.index_path}
         return [Damage(paths[where], problem) for where, problem in scan.problems.items()]
@@ -138,6 +144,12 @@ def _check_shard(
         shard.chunks_path: scan.chunks,
         shard.statistics_path: msgspec.json.encode(scan.statistics),
     }
+    if mask := shard.mask:
+        problem, details[mask.chunks_path] = scan_mask(
+            urls.join(folder, mask.path), mask.sha256, shard.token_count, mask.trained_token_count
+        )
+        if problem:
+            return [Damage(mask.path, problem)]
     return [
         Damage(path, "does not describe its shard")
         for path, data in details.items()

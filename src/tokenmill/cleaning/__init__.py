@@ -1,6 +1,6 @@
 """The steps that a source lists under `steps`. Each filters or changes documents."""
 
-from tokenmill.cleaning import c4, code, fineweb, gopher, models, patterns, python, redact
+from tokenmill.cleaning import c4, code, fim, fineweb, gopher, models, patterns, python, redact
 from tokenmill.cleaning.step import CleaningStep
 
 # Each one's `name` is its key in that list.
@@ -16,4 +16,5 @@ CLEANING_STEPS: tuple[type[CleaningStep], ...] = (
     patterns.Replace,
     redact.Redact,
     python.Python,
+    fim.Fim,
 )

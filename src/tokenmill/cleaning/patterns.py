@@ -45,6 +45,7 @@ class DropMatching(_PatternStep):
 class _Replace(_PatternStep):
     name = "replace"
     meaning = "Replacing a pattern left no text."
+    edits_text = True
 
     def _judge(self, texts: Texts) -> Judgement:
         import pyarrow.compute as pc  # This is slow to import, and few recipes need it.

@@ -49,6 +49,7 @@ class Redact(CleaningStep):
 
     name = "redact"
     meaning = "Removing its addresses left no text."
+    edits_text = True
 
     email: TextOrEmpty | None = None
     """What replaces an e-mail address."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from msgspec import Struct
 
+from tokenmill.cleaning.chats import judge_chats
 from tokenmill.cleaning.step import CleaningStep, FetchFile, Judgement, StepFailure, StepFile
 from tokenmill.display import quoted, record_location
 from tokenmill.documents.batch import MAX_RECORD_BYTES, DocumentBatch, StepEffect
@@ -22,17 +23,21 @@ class ReadyStep(Struct, frozen=True):
     number: int
     step: CleaningStep
     file: StepFile | None
+    on_chats: bool = False
 
     def fingerprint(self) -> object:
         step, file_hash = self.step, self.file and self.file.sha256
         # Python's version of Unicode decides what a letter is.
         versions = step.revision, unicodedata.unidata_version
-        return self.number, step.name, step.published_settings(), file_hash, versions
+        return self.number, step.name, step.published_settings(), file_hash, versions, self.on_chats
 
     def judge(self, batch: DocumentBatch) -> Judgement:
         """Asks the step, and makes sure that the texts it leaves are fit to be documents."""
         try:
-            judgement = self.step.judge(batch, self.file)
+            if self.on_chats:
+                judgement = judge_chats(self.step, batch, self.file)
+            else:
+                judgement = self.step.judge(batch, self.file)
             return judgement if judgement.texts is None else _with_checked_texts(judgement)
         except StepFailure as failure:
             origin, record = batch.origin(failure.row), int(batch.records[failure.row])
@@ -92,12 +97,14 @@ def _with_checked_texts(judgement: Judgement) -> Judgement:
     )
 
 
-def make_ready(source: str, steps: Sequence[CleaningStep], fetch: FetchFile) -> list[ReadyStep]:
+def make_ready(
+    source: str, steps: Sequence[CleaningStep], fetch: FetchFile, on_chats: bool = False
+) -> list[ReadyStep]:
     """Finds each step's model or code, so that a mistake in either stops a build at its start."""
     ready = []
     for number, step in enumerate(steps):
         try:
-            ready.append(ReadyStep(number, step, step.find_file(fetch)))
+            ready.append(ReadyStep(number, step, step.find_file(fetch), on_chats))
         except (UsageError, InputError) as error:
             place = f"Source {quoted(source)}, steps[{number}].{step.name}"
             raise UsageError(f"{place}: {error}") from None

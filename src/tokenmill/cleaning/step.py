@@ -56,6 +56,8 @@ class CleaningStep(Section):
     meaning: ClassVar[str]  # The report says this of a document that it has dropped.
     # What a slow step gives is stored, so that changing a later step does not run it again.
     is_slow: ClassVar[bool] = False
+    # Such a step drops nothing, and so can edit each message of a chat by itself.
+    edits_text: ClassVar[bool] = False
     # Raise this whenever the same settings would give another result.
     revision: ClassVar[int] = 1
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli import build, history, inspect, preview, serve
+from tokenmill.cli import build, compare, history, inspect, preview, serve, sharing
 from tokenmill.errors import TokenmillError
 
 app = typer.Typer(
@@ -25,10 +25,14 @@ for command in (
     build.plan,
     build.build,
     build.train_tokenizer,
+    compare.compare_tokenizers,
     inspect.verify,
     inspect.inspect,
     inspect.report,
-    inspect.export,
+    sharing.find,
+    sharing.export,
+    sharing.copy,
+    sharing.card,
     history.versions,
     history.diff,
     history.rollback,

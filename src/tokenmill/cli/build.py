@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from tokenmill.cli.options import Json, Store
-from tokenmill.cli.output import progress_bars, say, say_json, say_summary, warn
+from tokenmill.cli.output import progress_bars, say, say_json, say_summary, say_table, warn
 from tokenmill.display import byte_size, counted, listed, quoted
 from tokenmill.errors import UsageError
 from tokenmill.service import NO_TELEMETRY
@@ -96,6 +96,7 @@ def plan(
 
     recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
     found = plan(recipe, open_store(store, recipe.store), retrain, refresh)
+    warn(found.warnings)
     if json:
         say_json(found)
     else:
@@ -122,6 +123,11 @@ def _say_plan(plan: "BuildPlan") -> None:
     say(f"encode     {amount}: {plan.encode.reason}")
     if plan.held:
         say("publish    nothing: the dataset is held")
+    if plan.mixture:
+        from tokenmill.format.summary import share_table
+
+        say()
+        say_table(*share_table(plan.mixture))
 
 
 def build(
@@ -146,7 +152,7 @@ def build(
     verbose: Verbose = False,
 ) -> None:
     """Build a dataset and publish it."""
-    _configure_prefect(verbose)
+    configure_prefect(verbose)
     from tokenmill.store.datasets import locate, read_manifest, version_url
 
     recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
@@ -156,7 +162,7 @@ def build(
         "allow_shrink": allow_shrink,
         "repair": repair,
     }
-    result = _run(
+    result = run(
         "build_dataset", recipe, store=store, workers=workers, executor=executor, **switches
     )
     if json:
@@ -186,10 +192,10 @@ def train_tokenizer(
     verbose: Verbose = False,
 ) -> None:
     """Train a recipe's tokenizer and save it, without building the dataset."""
-    _configure_prefect(verbose)
+    configure_prefect(verbose)
     recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
     options = {"store": store, "workers": workers, "executor": executor}
-    result = _run(
+    result = run(
         "train_tokenizer", recipe, output=output, retrain=retrain, refresh=refresh, **options
     )
     if json:
@@ -199,7 +205,7 @@ def train_tokenizer(
         say(f"SHA-256 {result.sha256}")
 
 
-def _configure_prefect(verbose: bool) -> None:
+def configure_prefect(verbose: bool) -> None:
     """Sets Prefect up through the environment, so that worker processes follow."""
     from tokenmill.service import embedded
 
@@ -209,7 +215,7 @@ def _configure_prefect(verbose: bool) -> None:
     embedded.start_early()
 
 
-def _run(flow: str, recipe: "Recipe", **parameters: Any) -> Any:
+def run(flow: str, recipe: "Recipe", **parameters: Any) -> Any:
     from tokenmill.api import run_flow
 
     with progress_bars() as display:

@@ -93,6 +93,8 @@ def _say_diff(found: "VersionDiff") -> None:
     say(f"version    {found.version.old[:12]} -> {found.version.new[:12]}")
     if found.tokenizer:
         say(f"tokenizer  {found.tokenizer.old[:12]} -> {found.tokenizer.new[:12]}")
+    elif found.tokenizer_config:
+        say("tokenizer  the same ids, with another config or chat template")
     else:
         say("tokenizer  unchanged")
     say(f"shards     {found.new_shards:,} new, {found.shared_shards:,} shared")
@@ -100,6 +102,8 @@ def _say_diff(found: "VersionDiff") -> None:
         say(f"setting    {name}: {json_text.dumps(change.old)} -> {json_text.dumps(change.new)}")
     for name, change in found.splits.items():
         say(f"split      {name}: {_token_change(change)}")
+    if found.trained_tokens:
+        say(f"trained on {_token_change(found.trained_tokens)}")
     for name, source in found.sources.items():
         say(f"source     {name}: {_token_change(source.tokens)}")
         for what, files in (

@@ -1,13 +1,14 @@
-"""Defines the commands that read a dataset: verify, inspect, report and export."""
+"""Defines the commands that read a dataset: verify, inspect and report."""
 
 import sys
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
-from tokenmill.cli.options import Dataset, Json, Quick, Version, one_version
+from tokenmill.cli.options import Dataset, Json, Quick, Version, open_version
 from tokenmill.cli.output import say, say_json, say_summary, warn
-from tokenmill.display import byte_size, counted, printable, record_location
+from tokenmill.display import counted, printable, record_location
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
@@ -24,19 +25,8 @@ class _TokenView(NamedTuple):
     title: str
     origins: list["Origin"]
     ids: list[int]
+    mask: list[bool]
     length: int  # This is how many ids there would be without --limit.
-
-
-def _open(dataset: str, version: str | None) -> tuple[str, "Manifest"]:
-    from tokenmill.store.datasets import locate, read_manifest, version_named_by
-
-    folder, url = locate(dataset)
-    if version is None:
-        return folder, read_manifest(url)
-    from tokenmill.history.versions import find_manifest
-
-    one_version(version_named_by(url), version)
-    return folder, find_manifest(folder, version)
 
 
 def verify(
@@ -45,7 +35,7 @@ def verify(
     """Check a published version, and name every damaged object."""
     from tokenmill.history.versions import audit
 
-    folder, manifest = _open(dataset, version)
+    folder, manifest = open_version(dataset, version)
     found = audit(folder, manifest, quick)
     if json:
         say_json(found)
@@ -61,7 +51,10 @@ def verify(
 def inspect(
     dataset: Dataset,
     version: Version = None,
-    split: Annotated[str, Option(help="The split to look in.")] = "train",
+    split: Annotated[
+        str | None,
+        Option(help="The split to look in. Default: train, or for a loader any mixture."),
+    ] = None,
     document: Annotated[int | None, Option(help="Show the document with this number.")] = None,
     token: Annotated[int | None, Option(help="Show the text around this token offset.")] = None,
     sample: Annotated[int | None, Option(help="Show a loader's sample with this number.")] = None,
@@ -80,28 +73,33 @@ def inspect(
     asked = [number for number in (document, token, sample, step) if number is not None]
     if len(asked) > 1:
         raise UsageError("Give only one of --document, --token, --sample and --step.")
-    folder, manifest = _open(dataset, version)
+    folder, manifest = open_version(dataset, version)
     if not asked:
         _say_overview(manifest, json)
         return
 
-    opened = open_dataset(version_url(folder, manifest.version), cache_size=0)[split]
+    whole = open_dataset(version_url(folder, manifest.version), cache_size=0)
+    opened, is_mixed = whole[split or "train"], split is None and "mixture" in manifest.recipe
+    samples_of = whole.mixture() if is_mixed else opened
+    label = " of the mixture" if is_mixed else ""
     if document is not None:
         views = [_document_view(opened, document, limit)]
     elif token is not None:
         views = [_document_view(opened, opened.document_at(token), limit, around=token)]
     elif sample is not None and seq_len is not None:
-        loader = opened.loader(seq_len, 1, seed=seed, packing=packing)
-        views = [_sample_view(loader, sample, limit)]
+        loader = samples_of.loader(seq_len, 1, seed=seed, packing=packing)
+        views = [_sample_view(loader, sample, limit, label)]
     elif step is not None and seq_len is not None and global_batch_size is not None:
-        loader = opened.loader(seq_len, global_batch_size, seed=seed, packing=packing)
+        loader = samples_of.loader(seq_len, global_batch_size, seed=seed, packing=packing)
         samples = range(step * global_batch_size, (step + 1) * global_batch_size)
-        views = [_sample_view(loader, number, limit) for number in samples]
+        if is_mixed:  # Its last batch may be short. Past that, the first sample gives the error.
+            samples = samples[: max(1, loader.samples_per_epoch - samples.start)]
+        views = [_sample_view(loader, number, limit, label) for number in samples]
     else:
         raise UsageError(
             "--sample needs the loader's --seq-len, and --step needs its --global-batch-size too."
         )
-    _say_views(folder, manifest, views, json)
+    _say_views(whole.tokenizer, manifest, views, json)
 
 
 def _say_overview(manifest: "Manifest", json: bool) -> None:
@@ -125,20 +123,22 @@ def _document_view(
     if first > start:
         title += f", shown from {first:,}"
     ids = split.tokens(first, min(stop, first + limit)).tolist()
-    return _TokenView(title, [split.origin(document)], ids, stop - first)
+    mask = split.loss_mask(document)[first - start :][:limit].tolist()
+    return _TokenView(title, [split.origin(document)], ids, mask, stop - first)
 
 
-def _sample_view(loader: "Loader", number: int, limit: int) -> _TokenView:
+def _sample_view(loader: "Loader", number: int, limit: int, label: str) -> _TokenView:
     batch = loader.sample(number)
     ids = batch.inputs[0, : batch.lengths[0]].tolist()
-    return _TokenView(f"sample {number:,}", loader.origins(number), ids[:limit], len(ids))
+    mask = [True] * len(ids) if batch.loss_mask is None else batch.loss_mask[0, : len(ids)].tolist()
+    return _TokenView(
+        f"sample {number:,}{label}", loader.origins(number), ids[:limit], mask[:limit], len(ids)
+    )
 
 
-def _say_views(folder: str, manifest: "Manifest", views: list[_TokenView], json: bool) -> None:
-    from tokenmill.loader.dataset import tokenizer_file
-    from tokenmill.tokenizer.model import Tokenizer
-
-    tokenizer = Tokenizer(tokenizer_file(folder, manifest), manifest.roles)
+def _say_views(
+    tokenizer: "Tokenizer", manifest: "Manifest", views: list[_TokenView], json: bool
+) -> None:
     if not json:
         for view in views:
             _say_view(view, tokenizer)
@@ -150,6 +150,7 @@ def _say_views(folder: str, manifest: "Manifest", views: list[_TokenView], json:
             "ids": view.ids,
             "text": tokenizer.decode(view.ids),
         }
+        | ({"loss_mask": view.mask} if manifest.has_masks() else {})
         for view in views
     ]
     say_json({"version": manifest.version, "shown": shown})
@@ -162,24 +163,30 @@ def _say_view(view: _TokenView, tokenizer: "Tokenizer") -> None:
         say(f"  from {origin.source}: {where} (document {origin.document:,})")
         if origin.id is not None:
             say(f"  id {origin.id}")
-    _say_tokens(view.ids, tokenizer)
+    if not all(view.mask):
+        say(f"  trained on the {sum(view.mask):,} tokens between « and »")
+    _say_tokens(view, tokenizer)
     if hidden := view.length - len(view.ids):
         print(f"[{counted(hidden, 'more token')}: raise --limit]", file=sys.stderr)
 
 
-def _say_tokens(ids: list[int], tokenizer: "Tokenizer") -> None:
+def _say_tokens(view: _TokenView, tokenizer: "Tokenizer") -> None:
     """Prints the text of some ids. On a terminal, the tokens have alternating colours."""
     from rich.console import Console
     from rich.text import Text
 
-    from tokenmill.report.tokens import decode_tokens
+    from tokenmill.report.tokens import decode_masked
 
     text = Text()
-    for number, token in enumerate(decode_tokens(tokenizer, ids)):
-        if token.special:
-            text.append(f"⟦{printable(token.text)}⟧", "bold reverse")
-        else:
-            text.append(printable(token.text), _TOKEN_STYLES[number % 2])
+    for trained, run in groupby(decode_masked(tokenizer, view.ids, view.mask), lambda t: t.trained):
+        opening, closing = "«»" if trained and not all(view.mask) else ("", "")
+        text.append(opening)
+        for number, token in enumerate(run):
+            if token.special:
+                text.append(f"⟦{printable(token.text)}⟧", "bold reverse" if trained else "dim")
+            else:
+                text.append(printable(token.text), _TOKEN_STYLES[number % 2] if trained else "dim")
+        text.append(closing)
     console = Console(soft_wrap=True)
     if console.is_terminal:
         console.print(text)
@@ -197,30 +204,8 @@ def report(
     from tokenmill.report.page import render
     from tokenmill.storage import urls
 
-    storage.write(urls.absolute(output), render(*_open(dataset, version)).encode())
+    storage.write(urls.absolute(output), render(*open_version(dataset, version)).encode())
     say(f"Wrote {output}")
-
-
-def export(
-    dataset: Dataset,
-    format: Annotated[str, Option(help="nanogpt, flat, llmc, datatrove, olmo, hf or megatron.")],
-    output: Annotated[str, Option(help="A local folder that is empty or does not exist.")],
-    version: Version = None,
-    shuffle_seed: Annotated[
-        int | None, Option(help="Shuffle the documents with this seed.")
-    ] = None,
-    seq_len: Annotated[int, Option(help="The length of a block, for hf.")] = 2048,
-) -> None:
-    """Write a dataset in another trainer's format."""
-    from tokenmill.export import export
-    from tokenmill.store.datasets import version_url
-
-    if version is not None:
-        folder, manifest = _open(dataset, version)
-        dataset = version_url(folder, manifest.version)
-    files = export(dataset, format, output, shuffle_seed, seq_len)
-    size = byte_size(sum(file.stat().st_size for file in files))
-    say(f"Wrote {counted(len(files), 'file')}, {size}, in {output}")
 
 
 def _origin_fields(origin: "Origin") -> dict[str, object]:

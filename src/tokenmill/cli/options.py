@@ -1,10 +1,13 @@
 """Defines the arguments and options that several commands share."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from tokenmill.errors import UsageError
+
+if TYPE_CHECKING:
+    from tokenmill.format.manifest import Manifest
 
 Dataset = Annotated[
     str,
@@ -33,3 +36,16 @@ def one_version(named: str | None, option: str | None) -> str | None:
     if named is not None and option is not None:
         raise UsageError("The version is named already. Give it only once: leave out --version.")
     return option if named is None else named
+
+
+def open_version(dataset: str, version: str | None) -> tuple[str, "Manifest"]:
+    """Returns a dataset's folder, and the manifest that the argument and `--version` name."""
+    from tokenmill.store.datasets import locate, read_manifest, version_named_by
+
+    folder, url = locate(dataset)
+    if version is None:
+        return folder, read_manifest(url)
+    from tokenmill.history.versions import find_manifest
+
+    one_version(version_named_by(url), version)
+    return folder, find_manifest(folder, version)

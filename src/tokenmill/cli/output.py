@@ -1,18 +1,17 @@
 """Writes results to standard output and progress to standard error, with no control characters."""
 
 import json
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tokenmill.display import byte_size, printable, redact
+from tokenmill.progress import ProgressDisplay
 
 if TYPE_CHECKING:
     from tokenmill.format.manifest import Manifest
-
-# A display is called with a stage's name, its bytes done, its total bytes and whether it has ended.
-Display = Callable[[str, int, int, bool], None]
 
 
 def say(line: str = "") -> None:
@@ -35,7 +34,7 @@ def say_table(header: list[str], rows: list[list[str]]) -> None:
     """Prints a table, with its columns of numbers aligned to the right."""
     columns = list(zip(header, *rows, strict=True))
     widths = [max(map(len, column)) for column in columns]
-    is_numeric = [all(cell.replace(",", "").isdigit() for cell in column[1:]) for column in columns]
+    is_numeric = [all(re.fullmatch(r"[\d,.]+", cell) for cell in column[1:]) for column in columns]
     for row in (header, *rows):
         cells = zip(row, widths, is_numeric, strict=True)
         say(
@@ -47,9 +46,9 @@ def say_table(header: list[str], rows: list[list[str]]) -> None:
 
 def say_summary(manifest: "Manifest") -> None:
     """Prints a version's splits, sources, overlaps and tokenizer."""
-    from tokenmill.report import summary
+    from tokenmill.format import summary
 
-    for table in (summary.split_table(manifest), summary.source_table(manifest)):
+    for table in summary.tables(manifest):
         say()
         say_table(*table)
     say()
@@ -60,7 +59,7 @@ def say_summary(manifest: "Manifest") -> None:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Display]:
+def progress_bars() -> Iterator[ProgressDisplay]:
     """Gives a progress callback, which draws a bar for each stage if standard error is a terminal.
 
     Elsewhere it prints one line when a stage ends.

@@ -10,7 +10,7 @@ from tokenmill.detect import binary, csv_header, filenames
 from tokenmill.detect.csv_layout import with_layout
 from tokenmill.detect.encoding import as_utf8, has_wide_characters, is_binary
 from tokenmill.detect.text_field import choose_text_field
-from tokenmill.display import quoted
+from tokenmill.display import listed, quoted
 from tokenmill.documents.fields import CsvCell
 from tokenmill.readers import READERS
 from tokenmill.readers.errors import UnreadableFile
@@ -26,7 +26,12 @@ _JSON_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 
 
 def detect(
-    stream: ByteStream, name: str, settings: ReadSettings, fields: Sequence[str], has_text: bool
+    stream: ByteStream,
+    name: str,
+    settings: ReadSettings,
+    fields: Sequence[str],
+    has_text: bool,
+    optional_fields: Sequence[str] = (),
 ) -> tuple[ReadSpec, ByteStream]:
     """Returns how to read a file, and the stream to read. A text format's stream is UTF-8.
 
@@ -38,6 +43,7 @@ def detect(
     spec = ReadSpec(
         settings=settings,
         fields=fields,
+        optional_fields=optional_fields,
         text_field=text_field,
         records=settings.records,
         has_text=has_text,
@@ -68,7 +74,7 @@ def detect(
         spec.warn("it is read with all its markup. Set `html` to take its text, or `format: text`.")
     if not settings.text_field and (sample := READERS[spec.format].sample_fields(stream, spec)):
         spec = choose_text_field(spec, sample)
-    return _with_partition_values(spec, stream, name), stream
+    return _without_absent_columns(_with_partition_values(spec, stream, name), stream), stream
 
 
 def _as_text(stream: ByteStream, name: str, spec: ReadSpec) -> tuple[ReadSpec, ByteStream]:
@@ -96,6 +102,8 @@ def _as_text(stream: ByteStream, name: str, spec: ReadSpec) -> tuple[ReadSpec, B
         start = quoted(head.decode(errors="replace"), 40)
         wanted = "WARC" if kind == "warc" else "Parquet or Arrow"
         raise UnreadableFile(f"this is not {wanted}: it starts with {start}. Get it again.")
+    if spec.optional_fields and kind != "json" and head.strip():
+        raise _no_chats_error(kind)
     spec = replace(spec, format=kind, line_end=_line_end(head))
     if kind == "json":
         spec = replace(spec, json_lines=_is_json_lines(head))
@@ -156,6 +164,28 @@ def _with_partition_values(spec: ReadSpec, stream: ByteStream, name: str) -> Rea
             key: None if text is None else CsvCell(text) for key, text in values.items()
         },
     )
+
+
+def _no_chats_error(kind: str) -> UnreadableFile:
+    return UnreadableFile(
+        f"`chat` reads JSON, Parquet and Arrow, and this is {kind}. Convert the file, or leave it "
+        "out of the source's path."
+    )
+
+
+def _without_absent_columns(spec: ReadSpec, stream: ByteStream) -> ReadSpec:
+    """Gives None for each optional field that a table has no column for."""
+    if not spec.optional_fields or READERS[spec.format].is_text:
+        return spec
+    if (sample := READERS[spec.format].sample_fields(stream, spec)) is None:
+        raise _no_chats_error(spec.format)
+    absent = [
+        name for name in spec.optional_fields if name in spec.fields and name not in sample.names
+    ]
+    if not (present := [name for name in spec.fields if name not in absent]):
+        raise UnreadableFile(f"it has no chat among {listed(sample.names)}. Set chat.field.")
+    constants = dict.fromkeys(absent) | spec.partition_values
+    return replace(spec, fields=present, partition_values=constants)
 
 
 def _line_end(head: bytes) -> bytes:

@@ -6,10 +6,13 @@ more text than it does. Anything less clear is an error that names the setting w
 
 import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
+from tokenmill.chat.conversation import BadChat
+from tokenmill.chat.records import has_chat_fields, read_conversation
 from tokenmill.display import listed, quoted
 from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.json import leaf_fields, sample_of
@@ -24,6 +27,28 @@ _SAMPLED_ITEMS = 100
 
 
 def choose_text_field(spec: ReadSpec, sample: FieldSample) -> ReadSpec:
+    try:
+        return _choose(spec, sample)
+    except UnreadableFile as error:
+        if spec.format == "csv" or not _holds_chats(sample):
+            raise
+        raise UnreadableFile(
+            f"it holds chats (its fields are {listed(sample.names)}). Set `chat: true` on source "
+            f"{quoted(spec.settings.label)}, or text_field or `template` to read plain text.",
+            suggestion={"chat": True},
+        ) from error
+
+
+def _holds_chats(sample: FieldSample) -> bool:
+    if not has_chat_fields(sample.names):
+        return False
+    for record in sample.read_records():
+        with suppress(BadChat):
+            return bool(read_conversation(record, None, set()).messages)
+    return False
+
+
+def _choose(spec: ReadSpec, sample: FieldSample) -> ReadSpec:
     usual = _with_usual_name(sample.names)
     if len(usual) == 1:
         if usual[0].lower() != "text" or sample.is_one_object:
@@ -98,7 +123,9 @@ def _from_list(
         remedy = f"Write the text that you want into a column, or set text_field {source}."
     if _SPEAKER_FIELDS.intersection(inner.names):
         raise UnreadableFile(
-            f"{problem} {quoted(name)}, which is a chat. Write each chat as one string. {remedy}"
+            f"{problem} {quoted(name)}, which is a chat. To read it as one, set "
+            f"`chat: {{field: {quoted(name)}}}`. {remedy}",
+            suggestion={"chat": {"field": name}} if _is_chat(fields.lists[name]) else {},
         )
     # A second list like it may be another split, and reading only one would lose it in silence.
     rivals = [
@@ -116,6 +143,12 @@ def _from_list(
         )
         return choose_text_field(replace(spec, records=path), inner)
     raise UnreadableFile(f"{problem} lists: {listed([name, *rivals])}. {remedy}")
+
+
+def _is_chat(items: list[Any]) -> bool:
+    with suppress(BadChat):
+        return bool(read_conversation({"messages": items}, None, set()).replies())
+    return False
 
 
 def _one_or_many_error(name: str) -> UnreadableFile:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 BAD = "bad"  # This is the reason for a record that cannot be read or encoded.
 JOINED = "joined"  # Such a row lives on inside a document, so it is no example of a loss.
+NOTHING_TO_TRAIN_ON = "nothing_to_train_on"  # This is a chat without a reply.
 EXAMPLES_PER_REASON = 3
 EXCERPT_BYTES = 240
 

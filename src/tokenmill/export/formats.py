@@ -13,17 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.checks.verify import verify
 from tokenmill.display import quoted
 from tokenmill.errors import UsageError
 from tokenmill.export.source import ExportSource, TokenBatch, Tokens, recut
 from tokenmill.format.manifest import Manifest
 from tokenmill.loader.batch import IGNORED, padding_id
-from tokenmill.storage import urls
+from tokenmill.report.card import card
 
 FILE_TOKENS = 250 * 10**6  # llm.c reads only files under 2 GiB.
 _ROW_GROUP_TOKENS = 4 << 20
-_VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 # llm.c's header starts with a magic number and a version, which depend on the bytes per token.
 _LLMC_HEADERS = {2: (20240520, 1), 4: (20240801, 7)}
 
@@ -50,7 +48,12 @@ def _metadata(source: ExportSource) -> dict[str, Any]:
         "tokenizer_sha256",
     )
     fields = {name: getattr(source.files.manifest, name) for name in names}
-    return fields | {"shuffle_seed": source.seed}
+    mixed = (
+        {"mixture": source.files.manifest.recipe["mixture"], "seq_len": source.seq_len}
+        if source.mixed
+        else {}
+    )
+    return fields | {"shuffle_seed": source.seed} | mixed
 
 
 def _short_name(split: str) -> str:
@@ -81,19 +84,20 @@ def nanogpt(source: ExportSource, folder: Path) -> None:
         )
     for split, name in _exported_names(source, _short_name).items():
         _write(folder / f"{name}.bin", source.tokens(split))
-    counts = {_short_name(name): split.token_count for name, split in manifest.splits.items()}
+    counts = {_short_name(name): source.token_count(name) for name in manifest.splits}
     _write_json(folder / "meta.json", _metadata(source) | {"token_counts": counts})
 
 
 def flat(source: ExportSource, folder: Path) -> None:
     """Writes one .bin file for each split, with a .json file that describes it."""
     manifest = source.files.manifest
-    for name, split in manifest.splits.items():
-        _write(folder / f"{name}.bin", source.tokens(name))
+    for name in manifest.splits:
+        written = _write_documents(folder / f"{name}.bin", source.batches(name))
+        documents = sum(len(offsets) - 1 for offsets in written)
         counts = {
             "split": name,
-            "token_count": split.token_count,
-            "document_count": split.document_count,
+            "token_count": source.token_count(name),
+            "document_count": documents,
         }
         _write_json(
             folder / f"{name}.json",
@@ -116,9 +120,8 @@ def llmc(source: ExportSource, folder: Path) -> None:
     """Writes llm.c's files, in equal sizes because it refuses one that is shorter than a batch."""
     manifest = source.files.manifest
     for name, short in _exported_names(source, _short_name).items():
-        split = manifest.splits[name]
-        count = -(-split.token_count // FILE_TOKENS)
-        sizes = [(split.token_count + number) // count for number in range(count)]
+        count = -(-source.token_count(name) // FILE_TOKENS)
+        sizes = [(source.token_count(name) + number) // count for number in range(count)]
         for number, slices in itertools.groupby(recut(source.tokens(name), sizes), itemgetter(0)):
             header = np.zeros(256, "<i4")
             header[:3] = *_LLMC_HEADERS[manifest.token_type.itemsize], sizes[number]
@@ -182,17 +185,35 @@ def _datatrove_metadata(source: ExportSource, token_count: int) -> str:
 def olmo(source: ExportSource, folder: Path) -> None:
     """Writes .npy files that have no NumPy header, since OLMo maps them as they are.
 
-    The .csv.gz beside each has a line for each document, with its first offset and its end.
+    The .csv.gz beside each has a line for each document, with its first offset and its end. A loss
+    mask has a byte for each token.
     """
     for split in _exported_names(source, str, ["tokenizer", "meta.json"]):
         (folder / split).mkdir()
         for number, batches in enumerate(_group_into_files(source.batches(split))):
             path = folder / split / f"part-{number:05}.npy"
+            if source.with_masks:
+                batches = _writing_masks(path.with_name(f"labels_mask-{number:05}.npy"), batches)
             with gzip.GzipFile(path.with_suffix(".csv.gz"), "xb", 1, mtime=0) as table:
                 for offsets in _write_documents(path, batches):
                     spans = itertools.pairwise(offsets.tolist())
                     table.write(b"".join(b"%d,%d\n" % span for span in spans))
     _write_json(folder / "meta.json", _metadata(source))
+
+
+def _writing_masks(path: Path, batches: Iterator[TokenBatch]) -> Iterator[TokenBatch]:
+    with path.open("xb") as file:
+        for batch in batches:
+            assert batch.mask is not None
+            file.write(batch.mask.data)
+            yield batch
+
+
+def _with_labels(batch: TokenBatch) -> Tokens:
+    """Returns each token beside its label."""
+    tokens = batch.tokens.astype(np.int64)
+    labels = tokens if batch.mask is None else np.where(batch.mask, tokens, IGNORED)
+    return np.stack([tokens, labels], axis=1)
 
 
 def hf(source: ExportSource, folder: Path) -> None:
@@ -207,11 +228,11 @@ def hf(source: ExportSource, folder: Path) -> None:
     groups_in_file = max(1, FILE_TOKENS // group_tokens)
 
     def row_group(slices: Iterable[tuple[int, Tokens]]) -> pa.Table:
-        tokens = np.concatenate([part for _, part in slices]).astype(np.int64)
+        tokens, labels = np.concatenate([part for _, part in slices]).T
         padding = (0, -len(tokens) % seq_len)
         input_ids = np.pad(tokens, padding, constant_values=padding_id(manifest))
         attention_mask = np.pad(np.ones_like(tokens), padding)
-        labels = np.pad(tokens, padding, constant_values=IGNORED)
+        labels = np.pad(labels, padding, constant_values=IGNORED)
         offsets = np.arange(0, len(input_ids) + 1, seq_len, dtype=np.int32)
         columns = [
             pa.ListArray.from_arrays(offsets, values)
@@ -219,45 +240,15 @@ def hf(source: ExportSource, folder: Path) -> None:
         ]
         return pa.table(columns, list(types)).cast(schema)
 
+    loading = 'from datasets import load_dataset\n\ndataset = load_dataset("path/of/this/folder")'
+    (folder / "README.md").write_text(card(manifest, loading), "utf-8")
     (folder / "data").mkdir()
     for split, name in _exported_names(source, lambda split: re.sub(r"\W", "_", split)).items():
-        file_count = -(-manifest.splits[split].token_count // (group_tokens * groups_in_file))
-        numbered = recut(source.tokens(split), itertools.repeat(group_tokens))
+        file_count = -(-source.token_count(split) // (group_tokens * groups_in_file))
+        numbered = recut(map(_with_labels, source.batches(split)), itertools.repeat(group_tokens))
         groups = itertools.groupby(numbered, itemgetter(0))
         for number in range(file_count):
             path = folder / "data" / f"{name}-{number:05}-of-{file_count:05}.parquet"
             with pq.ParquetWriter(path, schema, compression="zstd") as writer:
                 for _, slices in itertools.islice(groups, groups_in_file):
                     writer.write_table(row_group(slices))
-
-
-def megatron(source: ExportSource, folder: Path) -> None:
-    """Writes the lists of shards for --data-path and for --per-split-data-args-path.
-
-    Megatron reads the shards where they are. Each shard is weighted by its token count, so that
-    the sources mix as they are stored.
-    """
-    manifest, dataset = source.files.manifest, source.files.folder
-    if source.seed is not None:
-        raise UsageError(
-            "The megatron format copies nothing, so it cannot shuffle. "
-            "Leave out --shuffle-seed, since Megatron shuffles as it reads."
-        )
-    if any(map(str.isspace, dataset)):
-        raise UsageError(
-            f"Megatron splits its list of paths at spaces, and {dataset} has one. "
-            "Move the dataset to a path without spaces."
-        )
-    verify(dataset, manifest, quick=True).require_whole(dataset)
-    blends = {}
-    for name, split in manifest.splits.items():
-        pairs = [
-            f"{s.token_count} {urls.join(dataset, s.path.removesuffix('.bin'))}\n"
-            for s in split.shards
-        ]
-        blends[name] = "".join(pairs).split()
-        (folder / f"{name}.txt").write_text("".join(pairs), "utf-8", "surrogateescape")
-    # Megatron wants all three keys, and takes null for a split that there is not.
-    valid = next((blends[name] for name in _VALIDATION_NAMES if name in blends), None)
-    per_split = {"train": blends["train"], "valid": valid, "test": blends.get("test")}
-    _write_json(folder / "per_split_data_args.json", per_split)

@@ -1,6 +1,6 @@
 """Streams a split's documents for an export, in their stored order or shuffled by a seed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from tokenmill import progress, storage
 from tokenmill.loader.files import VersionFiles
+from tokenmill.loader.loader import Loader
 from tokenmill.loader.order import key_of, permute
 from tokenmill.loader.stream import TokenStream
 from tokenmill.threads import prefetch_map
 
 Tokens = NDArray[Any]
 
-_BATCH_TOKENS = 4 << 20
+BATCH_TOKENS = 4 << 20
 _SHUFFLED_AT_ONCE = 1 << 16
 
 
@@ -23,6 +24,7 @@ class TokenBatch(NamedTuple):
 
     tokens: Tokens
     lengths: NDArray[np.int64]
+    mask: NDArray[np.bool_] | None
 
 
 class ExportSource(NamedTuple):
@@ -32,26 +34,39 @@ class ExportSource(NamedTuple):
     seed: int | None
     seq_len: int
     tokenizer_folder: str  # The exported tokenizer will be here once the export is complete.
+    with_masks: bool
+    mixed: Loader | None = None  # If it is given, its samples stand for the train split.
 
     def batches(self, split: str) -> Iterator[TokenBatch]:
         """Yields all documents of a split, shuffled if there is a seed."""
         stream = TokenStream(self.files, split)
-        batches = _in_order(stream) if self.seed is None else _shuffled(stream, self.seed)
+        masks = self.with_masks
+        if self.mixed and split == "train":
+            batches = _mixed(self.mixed, stream, masks)
+        elif self.seed is None or self.mixed:
+            batches = _in_order(stream, masks)
+        else:
+            batches = _shuffled(stream, self.seed, masks)
         for batch in batches:
             yield batch
             progress.advance(batch.tokens.nbytes)
+
+    def token_count(self, split: str) -> int:
+        if self.mixed and split == "train":
+            return self.mixed.samples_per_epoch * self.seq_len
+        return self.files.manifest.splits[split].token_count
 
     def tokens(self, split: str) -> Iterator[Tokens]:
         return (batch.tokens for batch in self.batches(split))
 
 
 def _group_into_batches(lengths: NDArray[np.int64]) -> list[NDArray[np.int64]]:
-    """Returns the indexes of these documents, in groups of about `_BATCH_TOKENS` tokens."""
-    batch_numbers = (np.cumsum(lengths) - lengths) // _BATCH_TOKENS
+    """Returns the indexes of these documents, in groups of about `BATCH_TOKENS` tokens."""
+    batch_numbers = (np.cumsum(lengths) - lengths) // BATCH_TOKENS
     return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(batch_numbers)) + 1)
 
 
-def _in_order(stream: TokenStream) -> Iterator[TokenBatch]:
+def _in_order(stream: TokenStream, with_masks: bool) -> Iterator[TokenBatch]:
     def spans() -> Iterator[NDArray[np.int64]]:
         for shard, first in zip(stream.shards, stream.token_starts, strict=False):
             offsets = stream.files.offsets(shard) + first
@@ -60,14 +75,34 @@ def _in_order(stream: TokenStream) -> Iterator[TokenBatch]:
             )
 
     def read(offsets: NDArray[np.int64]) -> TokenBatch:
-        return TokenBatch(stream.tokens(int(offsets[0]), int(offsets[-1])), np.diff(offsets))
+        span = int(offsets[0]), int(offsets[-1])
+        return TokenBatch(
+            stream.tokens(*span), np.diff(offsets), stream.mask(*span) if with_masks else None
+        )
 
     return prefetch_map(read, spans(), min(4, storage.io_concurrency(stream.files.folder)))
 
 
-def _shuffled(stream: TokenStream, seed: int) -> Iterator[TokenBatch]:
+def _mixed(loader: Loader, stream: TokenStream, with_masks: bool) -> Iterator[TokenBatch]:
+    """Yields the inputs of each sample. A document that a sample cuts ends there."""
+    for batch in loader.share(0, 1):
+        assert batch.cu_seqlens is not None
+        count = int(batch.lengths.sum())  # The last batch may end in empty rows.
+        tokens = batch.inputs.ravel()[:count].astype(stream.token_type)
+        lengths = np.diff(batch.cu_seqlens[batch.cu_seqlens <= count]).astype(np.int64)
+        mask = np.ones(count, bool) if batch.loss_mask is None else batch.loss_mask.ravel()[:count]
+        yield TokenBatch(tokens, lengths, mask if with_masks else None)
+
+
+def _shuffled(stream: TokenStream, seed: int, with_masks: bool) -> Iterator[TokenBatch]:
     count, key = stream.document_starts[-1], key_of(seed, stream.name, "export")
     concurrency = storage.io_concurrency(stream.files.folder)
+
+    def gather(read: Callable[[int, int], Tokens], spans: NDArray[np.int64]) -> Tokens:
+        return np.concatenate(
+            list(prefetch_map(lambda span: read(*span), spans.tolist(), concurrency))
+        )
+
     for first in range(0, count, _SHUFFLED_AT_ONCE):
         documents = permute(np.arange(first, min(count, first + _SHUFFLED_AT_ONCE)), count, key)
         order = np.argsort(documents)  # Looking them up in order opens each index once.
@@ -75,10 +110,9 @@ def _shuffled(stream: TokenStream, seed: int) -> Iterator[TokenBatch]:
         spans[order] = [stream.document_span(document) for document in documents[order].tolist()]
         lengths = spans[:, 1] - spans[:, 0]
         for group in _group_into_batches(lengths):
-            tokens = prefetch_map(
-                lambda span: stream.tokens(*span), spans[group].tolist(), concurrency
-            )
-            yield TokenBatch(np.concatenate(list(tokens)), lengths[group])
+            tokens = gather(stream.tokens, spans[group])
+            mask = gather(stream.mask, spans[group]) if with_masks else None
+            yield TokenBatch(tokens, lengths[group], mask)
 
 
 def recut(arrays: Iterable[Tokens], sizes: Iterable[int]) -> Iterator[tuple[int, Tokens]]:

@@ -1,1 +1,1 @@
-"""Reads and writes the published format, tokenmill-v1, which docs/format.md describes."""
+"""Reads and writes the published formats, which docs/format.md describes."""

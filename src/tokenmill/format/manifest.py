@@ -20,6 +20,8 @@ from tokenmill.format.index import index_size
 from tokenmill.format.roles import Framing, SpecialTokens
 
 FORMAT = "tokenmill-v1"
+# A reader of the first format would train on prompts, so it must refuse a dataset with these.
+FORMAT_WITH_CONTROL_TOKENS = "tokenmill-v2"
 
 Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Count = Annotated[int, Meta(ge=0, le=2**60)]
@@ -28,7 +30,16 @@ Positive = Annotated[int, Meta(ge=1, le=2**60)]
 _RELATIVE_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 
-class ShardRecord(Struct, frozen=True, cache_hash=True):
+class MaskRecord(Struct, frozen=True):
+    """A shard's loss mask, which has one bit for each token."""
+
+    path: str
+    sha256: Hash
+    chunks_path: str
+    trained_token_count: Count
+
+
+class ShardRecord(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """One shard's files and counts. Its paths start at the dataset's folder."""
 
     source: str
@@ -44,6 +55,11 @@ class ShardRecord(Struct, frozen=True, cache_hash=True):
     chunks_path: str
     statistics_path: str
     origins_path: str
+    mask: MaskRecord | None = None  # Without one, every token is trained on.
+
+    @property
+    def trained_token_count(self) -> int:
+        return self.mask.trained_token_count if self.mask else self.token_count
 
 
 class SplitRecord(Struct, frozen=True):
@@ -82,6 +98,10 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
     counted: dict[str, Count]  # These things were noticed in documents, but dropped none.
     files: list[InputFile]
     steps: list[StepRecord] = []
+    # These three are only in tokenmill-v2.
+    control_token_ids: list[Count] = []  # Its documents may hold these inside them.
+    framing: Framing | None = None  # A source of chats has this in place of the dataset's.
+    trained_token_count: Count | None = None
 
 
 class Overlap(Struct, frozen=True):
@@ -140,6 +160,19 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def shards(self) -> list[ShardRecord]:
         return [shard for split in self.splits.values() for shard in split.shards]
 
+    def has_masks(self) -> bool:
+        return any(shard.mask for shard in self.shards())
+
+    def framing_of(self, name: str) -> Framing:
+        """Returns the framing of a source's documents."""
+        return (
+            next(source.framing for source in self.sources if source.name == name) or self.framing
+        )
+
+    def framing_tokens(self, shard: ShardRecord) -> int:
+        """Counts the tokens of a shard that `framing` has put around its documents."""
+        return shard.document_count * sum(map(len, self.roles.frame(self.framing_of(shard.source))))
+
     def objects(self) -> Iterator[StoredObject]:
         """Yields every file that this version needs, apart from the manifest itself."""
         yield StoredObject(self.tokenizer_path, self.tokenizer_sha256)
@@ -150,14 +183,26 @@ class Manifest(Struct, frozen=True, kw_only=True):
             yield detail_object(self.rejects_path)
         for shard in self.shards():
             size = shard.token_count * self.token_type.itemsize
-            chunks = -(-size // details.chunk_size(size))
             yield StoredObject(shard.path, shard.sha256, size)
             yield StoredObject(
                 shard.index_path, shard.index_sha256, index_size(shard.document_count)
             )
-            yield detail_object(shard.chunks_path, chunks * details.CHUNK_HASH_SIZE)
+            yield chunks_object(shard.chunks_path, size)
             yield detail_object(shard.statistics_path)
             yield detail_object(shard.origins_path)
+            if mask := shard.mask:
+                yield StoredObject(mask.path, mask.sha256, mask_size(shard.token_count))
+                yield chunks_object(mask.chunks_path, mask_size(shard.token_count))
+
+
+def mask_size(token_count: int) -> int:
+    return -(-token_count // 8)
+
+
+def chunks_object(path: str, file_size: int) -> StoredObject:
+    """Describes the file that has the chunk hashes of a shard or a mask of this size."""
+    chunks = -(-file_size // details.chunk_size(file_size))
+    return detail_object(path, chunks * details.CHUNK_HASH_SIZE)
 
 
 def token_type_for(vocab_size: int) -> np.dtype[Any]:
@@ -204,11 +249,11 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
 
 
 def _require_known_format(found: object, where: str) -> None:
-    if found == FORMAT:
+    if found in (FORMAT, FORMAT_WITH_CONTROL_TOKENS):
         return
     if isinstance(found, str) and re.fullmatch(r"tokenmill-v\d+", found):
         raise DatasetError(
-            f"{where} has the format {found}, which is newer than this tokenmill's {FORMAT}. "
+            f"{where} has the format {found}, which is newer than this tokenmill's {FORMAT_WITH_CONTROL_TOKENS}. "
             "Upgrade tokenmill."
         )
     raise DatasetError(f'{where} is not a tokenmill manifest: its "format" is not {FORMAT}.')
@@ -244,6 +289,12 @@ def disagreements(manifest: Manifest) -> Iterator[str]:
                 f"source {quoted(source.name)} read {source.records_read:,} records, but its "
                 f"shards hold {kept:,} and {dropped:,} were dropped"
             )
+    if manifest.format == FORMAT and (
+        manifest.has_masks() or any(s.control_token_ids for s in manifest.sources)
+    ):
+        yield f"it has masks or control tokens, which {FORMAT} cannot have"
+    if any(n >= manifest.vocab_size for s in manifest.sources for n in s.control_token_ids):
+        yield "a control token's id is past the vocabulary"
     if manifest.token_type != token_type_for(manifest.vocab_size):
         yield f"{manifest.dtype} is not the type for {manifest.vocab_size:,} ids"
     if manifest.special_token_ids.keys() != manifest.special_tokens.keys():

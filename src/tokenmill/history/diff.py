@@ -23,7 +23,7 @@ class SourceDiff(Struct, frozen=True):
     tokens: Change
 
 
-class VersionDiff(Struct, frozen=True):
+class VersionDiff(Struct, frozen=True, omit_defaults=True):
     """What differs between two versions, which `tokenmill diff --json` prints."""
 
     version: Change
@@ -32,7 +32,9 @@ class VersionDiff(Struct, frozen=True):
     sources: dict[str, SourceDiff]
     splits: dict[str, Change]  # These are token counts.
     shared_shards: int
-    new_shards: int
+    new_shards: int  # A shard with another mask is new too.
+    trained_tokens: Change | None = None  # This is given if either version has masks.
+    tokenizer_config: Change | None = None  # It holds the roles and the chat template.
 
 
 def diff(old: Manifest, new: Manifest) -> VersionDiff:
@@ -45,8 +47,10 @@ def diff(old: Manifest, new: Manifest) -> VersionDiff:
             [path for path in after if path in before and before[path] != after[path]],
             Change(tokens_by_source(old)[name], tokens_by_source(new)[name]),
         )
-    shards = {shard.path for shard in new.shards()}
-    shared = shards & {shard.path for shard in old.shards()}
+    shards = {(shard.path, shard.mask) for shard in new.shards()}
+    shared = shards & {(shard.path, shard.mask) for shard in old.shards()}
+    trained = Change(*(sum(s.trained_token_count for s in m.shards()) for m in (old, new)))
+    config = Change(old.tokenizer_config_sha256, new.tokenizer_config_sha256)
     tokenizer = Change(old.tokenizer_sha256, new.tokenizer_sha256)
     return VersionDiff(
         Change(old.version, new.version),
@@ -59,6 +63,8 @@ def diff(old: Manifest, new: Manifest) -> VersionDiff:
         },
         len(shared),
         len(shards - shared),
+        trained if old.has_masks() or new.has_masks() else None,
+        config if config.old != config.new else None,
     )
 
 

@@ -3,7 +3,7 @@
 import getpass
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -80,6 +80,15 @@ def find_manifest(folder: str, prefix: str) -> Manifest:
     return manifest_of(folder, find_version(history(folder), prefix))
 
 
+def all_manifests(folder: str, first: Manifest) -> Iterator[Manifest]:
+    """Yields this manifest, and then that of each other version which gc has not removed."""
+    if urls.is_web(folder):
+        raise UsageError("A web server does not list a dataset's versions. Name one at a time.")
+    yield first
+    for version in sorted(stored_versions(folder) - {first.version}):
+        yield manifest_of(folder, version)
+
+
 def audit(folder: str, manifest: Manifest, quick: bool) -> Verification:
     """Verifies a version and the log. A web server cannot list the log, so there it is skipped."""
     found = verify(folder, manifest, quick)
@@ -111,7 +120,7 @@ def _commit_change(
         return entry or entries[-1]
 
 
-def _user_name() -> str | None:
+def user_name() -> str | None:
     try:
         return getpass.getuser()
     except (OSError, KeyError):
@@ -131,10 +140,10 @@ def rollback(
         verify(folder, manifest, quick).require_whole(folder)
         if manifest.version != last.version:
             return log.entry_for_version(
-                folder, last, "rollback", manifest, _user_name(), hold or last.held
+                folder, last, "rollback", manifest, user_name(), hold or last.held
             )
         if hold and not last.held:
-            return log.entry_with_changes(last, "hold", _user_name(), held=True)
+            return log.entry_with_changes(last, "hold", user_name(), held=True)
         return None
 
     return _commit_change(folder, decide)
@@ -146,7 +155,7 @@ def release(folder: str) -> log.LogEntry:
     def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
         if not entries[-1].held:
             return None
-        return log.entry_with_changes(entries[-1], "release", _user_name(), held=False)
+        return log.entry_with_changes(entries[-1], "release", user_name(), held=False)
 
     return _commit_change(folder, decide)
 
@@ -159,11 +168,11 @@ def pin(folder: str, name: str, remove: bool = False) -> log.LogEntry:
         pinned = set(last.pinned)
         if remove and version in pinned:
             pinned.remove(version)
-            return log.entry_with_changes(last, "unpin", _user_name(), pinned=sorted(pinned))
+            return log.entry_with_changes(last, "unpin", user_name(), pinned=sorted(pinned))
         if not remove and version not in pinned:
             manifest_of(folder, version)  # This raises if gc has already removed the version.
             pinned.add(version)
-            return log.entry_with_changes(last, "pin", _user_name(), pinned=sorted(pinned))
+            return log.entry_with_changes(last, "pin", user_name(), pinned=sorted(pinned))
         return None
 
     return _commit_change(folder, decide)

@@ -31,6 +31,8 @@ class Batch:
             It is None unless the loader has `boundaries=True`.
         cu_seqlens: The offsets in the flattened batch at which the positions restart, followed by
             the batch's size. It is None unless the loader has `boundaries=True`.
+        loss_mask: Whether each input is a token that is trained on. It is None unless the data has
+            masks. `targets` follows it already.
     """
 
     inputs: Ints
@@ -39,6 +41,7 @@ class Batch:
     consumed: int
     position_ids: Ints | None = None
     cu_seqlens: NDArray[np.int32] | None = None
+    loss_mask: NDArray[np.bool_] | None = None
 
     def as_hf(self) -> dict[str, Ints]:
         """Returns keyword arguments for a Hugging Face model, which shifts `labels` itself.
@@ -47,7 +50,9 @@ class Batch:
         apart by their positions only if it gets no mask.
         """
         is_token = np.arange(self.inputs.shape[1]) < self.lengths[:, None]
-        labels = np.where(is_token, self.inputs, IGNORED)
+        labels = np.where(
+            is_token if self.loss_mask is None else self.loss_mask, self.inputs, IGNORED
+        )
         labels[:, 1:][self.targets[:, :-1] == IGNORED] = IGNORED
         arguments = {"input_ids": self.inputs, "labels": labels}
         if self.position_ids is None:
@@ -70,9 +75,23 @@ def make_batch(
         inputs, targets, lengths = _read_windows(rows, seq_len, any_stream, passes)
     else:
         inputs, targets, lengths = _read_padded(rows, seq_len, any_stream, passes)
-    if boundaries:
-        return Batch(inputs, targets, lengths, consumed, *_boundaries(rows, seq_len))
-    return Batch(inputs, targets, lengths, consumed)
+    positions, edges = _boundaries(rows, seq_len) if boundaries else (None, None)
+    mask = _mask_targets(rows, targets, passes) if any(s.has_masks for s in passes) else None
+    return Batch(inputs, targets, lengths, consumed, positions, edges, mask)
+
+
+def _mask_targets(rows: list[BatchRow], targets: Ints, passes: ReadPasses) -> NDArray[np.bool_]:
+    """Overwrites the targets that are not trained on, and returns the mask of the inputs."""
+    inputs_trained, targets_trained = np.zeros((2, *targets.shape), bool)
+    for number, row in enumerate(rows):
+        at = 0
+        for stream, start, stop, continues in row:
+            mask = stream.mask(start, stop + continues, passes[stream], cached=True)
+            inputs_trained[number, at : at + stop - start] = mask[: stop - start]
+            targets_trained[number, at : at + len(mask) - 1] = mask[1:]
+            at += stop - start
+    targets[~targets_trained] = IGNORED
+    return inputs_trained  # type: ignore[no-any-return]
 
 
 def _are_full_windows(rows: list[BatchRow], seq_len: int) -> bool:

@@ -2,22 +2,31 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.display import listed, quoted
 from tokenmill.errors import DatasetError, UsageError
-from tokenmill.format.manifest import Manifest, StoredObject
+from tokenmill.format.mixture import phases_in
 from tokenmill.format.roles import SpecialTokens, with_added_tokens
+from tokenmill.format.token_bytes import token_byte_counts
 from tokenmill.loader.arguments import require_int
 from tokenmill.loader.cache import DEFAULT_SIZE, DiskCache, default_folder
 from tokenmill.loader.files import VersionFiles
+from tokenmill.loader.mixture import Mixture
+from tokenmill.loader.notebook import dataset_html
 from tokenmill.loader.split import Split
 from tokenmill.loader.stream import TokenStream
-from tokenmill.storage import DEFAULT_LOGIN, S3Login, urls
+from tokenmill.storage import S3Login, urls
 from tokenmill.storage.retry import warn_if_retries_are_unavailable
-from tokenmill.store.datasets import locate, read_manifest, read_object, version_url
+from tokenmill.store.datasets import locate, read_manifest, version_url
+
+if TYPE_CHECKING:
+    from tokenmill.tokenizer.model import Tokenizer
 
 
 class NoSuchSplit(UsageError, KeyError):
@@ -54,6 +63,34 @@ class Dataset(Mapping[str, Split]):
         """A copy of the version's manifest, as plain dicts and lists."""
         fields: dict[str, Any] = msgspec.to_builtins(self._files.manifest)
         return fields
+
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        """The tokenizer that encoded the text. It needs the package `tokenizers`."""
+        return self._files.tokenizer
+
+    @cached_property
+    def token_bytes(self) -> NDArray[np.int64]:
+        """For each id, how many bytes of text its token stands for. A control token has none."""
+        files = self._files
+        counts = token_byte_counts(files.tokenizer_file(), self.vocab_size)
+        counts[[n for source in files.manifest.sources for n in source.control_token_ids]] = 0
+        return counts
+
+    def mixture(self) -> Mixture:
+        """Returns the recipe's mixture of the train split's sources."""
+        if not (phases := phases_in(self._files.manifest.recipe)):
+            raise UsageError(
+                f"{self.name} has no mixture. Add `mixture` to its recipe, or call tokenmill.mix."
+            )
+        train = self["train"]
+        parts = [
+            [(train.source(name), weight) for name, weight in p.weights.items()] for p in phases
+        ]
+        return Mixture(*parts, budgets=[phase.tokens for phase in phases])
+
+    def _repr_html_(self) -> str:
+        return dataset_html(self, self._files.manifest)
 
     def __getitem__(self, name: str) -> Split:
         if name not in self._files.manifest.splits:
@@ -117,14 +154,8 @@ def open_dataset(
             f"{url} has ids up to {manifest.vocab_size - 1:,}, but the model's vocabulary has "
             f"{vocab_size:,}. Give the model at least {manifest.vocab_size:,}."
         )
-    special_tokens = with_added_tokens(manifest.roles, tokenizer_file(folder, manifest, login))
     cache_folder = os.path.abspath(os.path.expanduser(cache_dir or default_folder()))
     cache_size = require_int("cache_size", cache_size, 0)
     cache = DiskCache(cache_folder, cache_size) if cache_size else None
-    return Dataset(VersionFiles(folder, manifest, check_hashes, cache, login), special_tokens)
-
-
-def tokenizer_file(folder: str, manifest: Manifest, login: S3Login = DEFAULT_LOGIN) -> bytes:
-    """Reads a version's tokenizer.json, and checks it against its hash."""
-    stored = StoredObject(manifest.tokenizer_path, manifest.tokenizer_sha256)
-    return read_object(folder, stored, login)
+    files = VersionFiles(folder, manifest, check_hashes, cache, login)
+    return Dataset(files, with_added_tokens(manifest.roles, files.tokenizer_file()))

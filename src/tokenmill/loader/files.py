@@ -8,24 +8,35 @@ import functools
 import itertools
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from tokenmill import storage
-from tokenmill.errors import DatasetError, MissingError
+from tokenmill.errors import DatasetError, MissingError, UsageError
 from tokenmill.format import details
 from tokenmill.format.details import CHUNK_HASH_SIZE, Origins
 from tokenmill.format.hashing import sha256
 from tokenmill.format.index import decode_index, index_size
-from tokenmill.format.manifest import Manifest, ShardRecord, StoredObject, detail_object
+from tokenmill.format.manifest import (
+    Manifest,
+    MaskRecord,
+    ShardRecord,
+    StoredObject,
+    chunks_object,
+    detail_object,
+    mask_size,
+)
 from tokenmill.loader.cache import DiskCache
 from tokenmill.loader.mapping import map_file
 from tokenmill.storage import DEFAULT_LOGIN, S3Login, urls
 from tokenmill.storage.retry import with_retries
 from tokenmill.store.datasets import REPAIR, read_object
+
+if TYPE_CHECKING:
+    from tokenmill.tokenizer.model import Tokenizer
 
 WINDOW_PAGES = 32
 _MOST_OPEN_SHARDS = 30_000  # Linux lets a process have about twice as many mappings.
@@ -37,22 +48,20 @@ class ReadPass:
     """Stands for one pass over some tokens, such as an epoch, in which a chunk is checked once."""
 
 
-def page_name(shard: ShardRecord, page_start: int, page_size: int) -> str:
+def page_name(shard: ShardRecord | MaskRecord, page_start: int, page_size: int) -> str:
     """Returns the name of a page's file in the cache."""
     return f"{shard.sha256}-{page_size}-{page_start // page_size}"
 
 
 class _CheckedShard:
-    """A shard's size and chunk hashes, with which both kinds of reader check its bytes."""
+    """The size and chunk hashes of a shard or its mask, with which a reader checks its bytes."""
 
-    def __init__(self, files: "VersionFiles", shard: ShardRecord) -> None:
-        self.url = urls.join(files.folder, shard.path)
-        self.size = shard.token_count * files.manifest.token_type.itemsize
+    def __init__(self, files: "VersionFiles", shard: ShardRecord | MaskRecord, size: int) -> None:
+        self.url, self.size = urls.join(files.folder, shard.path), size
         self.chunk_size = details.chunk_size(self.size)
         self._hashes = None
         if files.check_hashes:
-            size = -(-self.size // self.chunk_size) * CHUNK_HASH_SIZE
-            self._hashes = files.read(detail_object(shard.chunks_path, size))
+            self._hashes = files.read(chunks_object(shard.chunks_path, size))
 
     def enclosing_chunks(self, start: int, stop: int) -> tuple[int, int]:
         """Widens a range of bytes to the whole chunks that hold it."""
@@ -88,8 +97,8 @@ class MappedShard(_CheckedShard):
     looked at when a pass first comes here, and then at short intervals.
     """
 
-    def __init__(self, files: "VersionFiles", shard: ShardRecord) -> None:
-        super().__init__(files, shard)
+    def __init__(self, files: "VersionFiles", shard: ShardRecord | MaskRecord, size: int) -> None:
+        super().__init__(files, shard, size)
         self._latest_pass: ReadPass | None = None
         self._next_stat = 0.0
         self._open()
@@ -142,8 +151,8 @@ class MappedShard(_CheckedShard):
 class RemoteShard(_CheckedShard):
     """A shard behind a URL. Every read is checked, whether it is downloaded or cached."""
 
-    def __init__(self, files: "VersionFiles", shard: ShardRecord) -> None:
-        super().__init__(files, shard)
+    def __init__(self, files: "VersionFiles", shard: ShardRecord | MaskRecord, size: int) -> None:
+        super().__init__(files, shard, size)
         self._cache, self._login, self._shard = files.cache, files.login, shard
 
     def read(
@@ -206,8 +215,8 @@ class RemoteShard(_CheckedShard):
 class VersionFiles:
     """Opens the files of one version on demand, and keeps a bounded number of them open.
 
-    Given a shard's record, `shard` returns its reader, `offsets` returns where its documents start,
-    and `origins` returns where they came from. A pickled copy opens its own files.
+    Given a shard's record, `shard` and `mask` return its readers, `offsets` returns where its
+    documents start, and `origins` returns where they came from. A pickled copy opens its own files.
     """
 
     def __init__(
@@ -232,6 +241,7 @@ class VersionFiles:
             self._room |= shard_counts
             count = min(_MOST_OPEN_SHARDS, sum(self._room.values()))
             self.shard = functools.lru_cache(count)(self._shard)
+            self.mask = functools.lru_cache(count)(self._mask)
             self.offsets = functools.lru_cache(count)(self._offsets)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -247,10 +257,34 @@ class VersionFiles:
             stored.sha256, stored.size, lambda d: sha256(d) == stored.sha256, download
         )
 
+    def tokenizer_file(self) -> bytes:
+        return self.read(StoredObject(self.manifest.tokenizer_path, self.manifest.tokenizer_sha256))
+
+    def tokenizer_config(self) -> bytes:
+        manifest = self.manifest
+        return self.read(
+            StoredObject(manifest.tokenizer_config_path, manifest.tokenizer_config_sha256)
+        )
+
+    @functools.cached_property
+    def tokenizer(self) -> "Tokenizer":
+        try:
+            from tokenmill.tokenizer.model import published_tokenizer  # Training does without it.
+        except ImportError:
+            raise UsageError(
+                "Turning tokens into text needs a package: pip install tokenizers"
+            ) from None
+        return published_tokenizer(self.manifest, self.tokenizer_file(), self.tokenizer_config())
+
     def _shard(self, shard: ShardRecord) -> MappedShard | RemoteShard:
-        if urls.is_local(self.folder):
-            return MappedShard(self, shard)
-        return RemoteShard(self, shard)
+        return self._reader(shard, shard.token_count * self.manifest.token_type.itemsize)
+
+    def _mask(self, shard: ShardRecord) -> MappedShard | RemoteShard:
+        assert shard.mask
+        return self._reader(shard.mask, mask_size(shard.token_count))
+
+    def _reader(self, record: ShardRecord | MaskRecord, size: int) -> MappedShard | RemoteShard:
+        return (MappedShard if urls.is_local(self.folder) else RemoteShard)(self, record, size)
 
     def _offsets(self, shard: ShardRecord) -> NDArray[np.int64]:
         url = urls.join(self.folder, shard.index_path)

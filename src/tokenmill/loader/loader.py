@@ -1,5 +1,6 @@
 """Gives one rank its batches. Its position is one number: the samples that all ranks have taken."""
 
+import copy
 import itertools
 import warnings
 from collections import deque
@@ -79,14 +80,14 @@ class Loader:
 
     @property
     def samples_per_epoch(self) -> int:
-        """The number of samples in one pass over the split. A mixture has no such number."""
+        """The number of samples in one pass over the split, or in all phases of a mixture."""
         return self._order.epoch_size()
 
     def __iter__(self) -> Iterator[Batch]:
         """Yields batches from `start` on, and follows `start` if it is set between two batches."""
         if self._ran_out and self.start == self._end:
             warnings.warn(
-                "This loader has given all of its epochs, and gives no more batches. "
+                "This loader has given all of its epochs or its budget, and gives no more batches. "
                 "Raise `epochs`, or set its `start` to 0.",
                 stacklevel=2,
             )
@@ -111,8 +112,11 @@ class Loader:
         """
         workers = require_int("workers", workers, 1)
         worker = require_int("worker", worker, 0, workers - 1)
-        stride = self.global_batch_size * workers
-        planned = self._plan_batches(self.start + worker * self.global_batch_size, stride)
+        first = self.start + worker * self.global_batch_size
+        yield from self._batches(first, self.global_batch_size * workers)
+
+    def _batches(self, first: int, stride: int) -> Generator[Batch, None, None]:
+        planned = self._plan_batches(first, stride)
         if any(stream.files.cache for stream in self._order.streams):
             depth = min(self._order.lookahead // stride, _MOST_PREFETCHED_ROWS // self._rank_rows)
             planned = _prefetched(planned, depth)
@@ -216,7 +220,8 @@ class Loader:
             state: What `state_dict` returned. The batch size and the number of ranks may have
                 changed since. Any other setting that differs raises UsageError.
         """
-        for name, value in ({"seq_len": self.seq_len} | self._order.identity).items():
+        settings = {"seq_len": self.seq_len, **self._order.identity}
+        for name, value in (settings | {"phases": settings.get("phases")}).items():
             if state.get(name) != value:
                 raise UsageError(
                     f"Cannot resume. {_explain_mismatch(name, state.get(name), value)}"
@@ -230,6 +235,20 @@ class EvaluationLoader(Loader):
 
     def __iter__(self) -> Iterator[Batch]:
         return self.share(0, 1)
+
+
+def samples_left(loader: Loader) -> int | None:
+    """Returns how many samples lie between a loader's `start` and its end, if it has one."""
+    return None if loader._end is None else max(0, loader._end - loader.start)
+
+
+def batches_from(
+    loader: Loader, first: int, rows: int, stride: int
+) -> Generator[Batch, None, None]:
+    """Yields a batch of so many rows every `stride` samples, whatever the loader's rank."""
+    single = copy.copy(loader)
+    single._rank, single._rank_rows, single.global_batch_size = 0, rows, rows
+    return single._batches(first, stride)
 
 
 def _explain_mismatch(name: str, saved: Any, current: Any) -> str:

@@ -14,20 +14,23 @@ from tokenmill.loader.stream import TokenStream
 
 _THREADS = 8
 
-# A window is given by its stream, its shard's number, and its own number in that shard.
-_Window = tuple[TokenStream, int, int]
+# A page or a window is given by its stream, its shard's number, whether it is of that shard's mask,
+# and its own number in the file.
+_Window = tuple[TokenStream, int, bool, int]
 
 
-def _pages(rows: Iterable[BatchRow]) -> dict[tuple[TokenStream, int, int], None]:
-    """Returns, in order, the stream, the shard's number and the page's that these rows read."""
-    pages: dict[tuple[TokenStream, int, int], None] = {}
+def _pages(rows: Iterable[BatchRow]) -> dict[_Window, None]:
+    """Returns, in order, the pages that these rows read."""
+    pages: dict[_Window, None] = {}
     for stream, start, stop, continues in itertools.chain.from_iterable(rows):
         starts, page_tokens = stream.token_starts, stream.page_size // stream.token_size
         stop += continues
         while start < stop:
             shard = bisect_right(starts, start) - 1
             page = (start - starts[shard]) // page_tokens
-            pages[stream, shard, page] = None
+            pages[stream, shard, False, page] = None
+            if stream.has_masks and stream.shards[shard].mask:
+                pages[stream, shard, True, page // (8 * stream.token_size)] = None
             start = min(starts[shard + 1], starts[shard] + (page + 1) * page_tokens)
     return pages
 
@@ -51,11 +54,12 @@ class Prefetcher:
     def request(self, rows: Iterable[BatchRow]) -> None:
         """Queues the pages of these rows that the cache lacks and can store."""
         lacking: dict[_Window, set[int]] = {}
-        for stream, shard, page in _pages(rows):
+        for stream, shard, is_mask, page in _pages(rows):
             cache, start = stream.files.cache, page * stream.page_size
-            name = page_name(stream.shards[shard], start, stream.page_size)
+            record = stream.shards[shard]
+            name = page_name((is_mask and record.mask) or record, start, stream.page_size)
             if cache and _can_store(stream) and not cache.has(name):
-                lacking.setdefault((stream, shard, page // WINDOW_PAGES), set()).add(start)
+                lacking.setdefault((stream, shard, is_mask, page // WINDOW_PAGES), set()).add(start)
         with self._lock:
             for window, starts in lacking.items():
                 if window not in self._wanted:
@@ -64,12 +68,14 @@ class Prefetcher:
 
     def _work(self) -> None:
         while (window := self._queue.get()) and not self._closed:
-            stream, shard, _ = window
+            stream, shard, is_mask, _ = window
             with self._lock:
                 starts = self._wanted.pop(window)
             # If this fails, the loader tries again when it needs a page, and raises the error.
             with suppress(TokenmillError):
-                opened = stream.files.shard(stream.shards[shard])
+                opened = (stream.files.mask if is_mask else stream.files.shard)(
+                    stream.shards[shard]
+                )
                 if isinstance(opened, RemoteShard) and _can_store(stream):
                     opened.fetch_pages(list(starts), stream.page_size)
 

@@ -1,10 +1,12 @@
 """One split of a dataset: its documents, its tokens and its loaders."""
 
+import warnings
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.display import listed, quoted
+from tokenmill.display import counted, listed, quoted
 from tokenmill.errors import UsageError
 from tokenmill.loader.arguments import require_int
 from tokenmill.loader.files import ReadPass
@@ -22,6 +24,17 @@ def shuffled_order(stream: TokenStream, seq_len: int, seed: int, packing: bool) 
     if packing:
         return PackedSamples(stream, seq_len, seed)
     return ShuffledWindows(stream, seq_len, seed)
+
+
+def warn_of_long_chats(streams: list[TokenStream], seq_len: int) -> None:
+    """Says, for a loader that packs, how many chats it has to cut."""
+    if count := sum(stream.count_long_chats(int(seq_len)) for stream in streams):
+        warnings.warn(
+            f"Packing cuts {counted(count, 'chat')} of over {int(seq_len):,} tokens into several "
+            "rows, in which a reply may lack its prompt. Raise seq_len, or set max_length on the "
+            "source.",
+            stacklevel=3,
+        )
 
 
 class Split:
@@ -72,6 +85,26 @@ class Split:
     def document(self, number: int) -> NDArray[Any]:
         """Returns the ids of the document with this number, including any bos and eos around it."""
         return self.tokens(*self.document_span(number))
+
+    def text(self, number: int) -> str:
+        """Returns a document's text, without its framing. It needs the package `tokenizers`.
+
+        Control tokens inside it, such as those of a chat, are spelled out.
+        """
+        manifest, ids = self._stream.manifest, self.document(number)
+        source = self._stream.shard_of(int(number)).source
+        before, after = manifest.roles.frame(manifest.framing_of(source))
+        return self._stream.files.tokenizer.decode(
+            ids[len(before) : len(ids) - len(after)].tolist()
+        )
+
+    def loss_mask(self, number: int) -> NDArray[np.bool_]:
+        """Says for each token of `document(number)` whether it is trained on."""
+        return self._stream.mask(*self.document_span(number), ReadPass())
+
+    def count_long_chats(self, seq_len: int) -> int:
+        """Returns how many chats have more than `seq_len` tokens, so that packing cuts them."""
+        return self._stream.count_long_chats(require_int("seq_len", seq_len, 1))
 
     def document_span(self, number: int) -> tuple[int, int]:
         """Returns the token offsets at which the document with this number starts and stops."""
@@ -126,6 +159,7 @@ class Split:
                 keep attention within each document.
         """
         order = shuffled_order(self._stream, seq_len, seed, packing)
+        warn_of_long_chats([self._stream] * bool(packing), seq_len)
         return Loader(
             order, int(seq_len), global_batch_size, rank, world_size, start, epochs, boundaries
         )

@@ -55,6 +55,7 @@ class TokenStream:
         self.token_starts = [0, *itertools.accumulate(s.token_count for s in self.shards)]
         self.document_starts = [0, *itertools.accumulate(s.document_count for s in self.shards)]
         self.token_count = self.token_starts[-1]
+        self.has_masks = any(shard.mask for shard in self.shards)
         self.token_type = self.manifest.token_type
         self.token_size = self.token_type.itemsize
         self.page_size = self._choose_page_size()
@@ -98,6 +99,29 @@ class TokenStream:
         parts = self._read_parts(start, stop, 0, read_pass or self._default_pass)
         return np.frombuffer(bytearray().join(parts), self.token_type)
 
+    def mask(
+        self, start: int, stop: int, read_pass: ReadPass | None = None, cached: bool = False
+    ) -> NDArray[np.bool_]:
+        """Says for each of these tokens whether it is trained on."""
+        parts, page_size = [np.ones(0, bool)], self.page_size if cached else 0
+        for shard, first, last in self.shard_ranges(start, stop):
+            if shard.mask is None:
+                parts.append(np.ones(last - first, bool))
+                continue
+            reader = self.files.mask(shard)
+            data = reader.read(
+                first // 8, -(-last // 8), page_size, read_pass or self._default_pass
+            )
+            bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")
+            parts.append(bits[first % 8 :][: last - first].view(bool))
+        return np.concatenate(parts)
+
+    def count_long_chats(self, seq_len: int) -> int:
+        """Counts the chats that have more tokens than this."""
+        chats = {source.name for source in self.manifest.sources if source.framing}
+        lengths = (np.diff(self.files.offsets(s)) for s in self.shards if s.source in chats)
+        return sum(int(np.count_nonzero(some > seq_len)) for some in lengths)
+
     def _read_parts(
         self, start: int, stop: int, page_size: int, read_pass: ReadPass
     ) -> list[bytes | memoryview]:
@@ -106,6 +130,9 @@ class TokenStream:
             self.files.shard(shard).read(first * size, last * size, page_size, read_pass)
             for shard, first, last in self.shard_ranges(start, stop)
         ]
+
+    def shard_of(self, document: int) -> ShardRecord:
+        return self.shards[bisect_right(self.document_starts, document) - 1]
 
     def document_span(self, number: int) -> tuple[int, int]:
         """Returns the offsets at which a document's tokens start and stop."""

@@ -1,15 +1,19 @@
 """Puts a version's manifest together, with the small files that it names."""
 
 import json
+from collections import Counter
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from tokenmill.errors import DatasetError
 from tokenmill.format.details import Origins, origins_of
 from tokenmill.format.hashing import sha256
 from tokenmill.format.manifest import (
+    FORMAT_WITH_CONTROL_TOKENS,
     Manifest,
+    MaskRecord,
     ShardRecord,
     SplitRecord,
     disagreements,
@@ -19,10 +23,11 @@ from tokenmill.format.manifest import (
 from tokenmill.pipeline import accounts
 from tokenmill.pipeline.build import Build
 from tokenmill.selectors.selector import Selection
-from tokenmill.stages.encode import EncodedShard
+from tokenmill.stages.encode import EncodedShard, ShardFiles
 from tokenmill.stages.publish import NewVersion
-from tokenmill.stages.select import empty_split_error
-from tokenmill.stages.train import BuildTokenizer
+from tokenmill.stages.rendering import renderer_for
+from tokenmill.stages.select import empty_split_error, require_mixed_sources
+from tokenmill.stages.tokenizer import BuildTokenizer
 from tokenmill.stages.validate import ValidateResult
 from tokenmill.store import layout
 from tokenmill.store.store import Blob, Store, in_dataset
@@ -36,9 +41,9 @@ def assemble(
     selection: Selection,
     chosen: BuildTokenizer,
     shards: list[EncodedShard],
-    validated: dict[Blob, ValidateResult],
+    validated: dict[ShardFiles, ValidateResult],
 ) -> NewVersion:
-    """`validated` has the result for each shard's file of tokens."""
+    """`validated` has the result for each shard that has been written."""
     accounts.require_few_bad_records(build, selection.sources, shards)
     tokenizer, config = chosen.tokenizer, config_file(chosen.tokenizer)
     tokenizer_path = _tokenizer_path(tokenizer, "tokenizer.json")
@@ -69,12 +74,33 @@ def assemble(
         examples_path=_add_detail(files, "examples.json", examples),
         recipe=build.recipe.settings(),
     )
+    if any(chosen.renderings):
+        manifest = _with_control_tokens(manifest, chosen)
     if problem := next(disagreements(manifest), None):
         raise DatasetError(
             f"The accounts do not add up: {problem}. Nothing was published. "
             "Delete the store's work/ folder and build again."
         )
     return NewVersion(with_version(manifest), files, [note for _, note in with_notes])
+
+
+def _with_control_tokens(manifest: Manifest, chosen: BuildTokenizer) -> Manifest:
+    """Adds what tokenmill-v2 says of each source."""
+    trained: Counter[str] = Counter()
+    for shard in manifest.shards():
+        trained[shard.source] += shard.trained_token_count
+    sources = [
+        replace(
+            source,
+            control_token_ids=renderer_for(chosen.tokenizer, rendering).control_ids
+            if rendering
+            else [],
+            framing="none" if rendering and rendering.chat_templates else None,
+            trained_token_count=trained[source.name],
+        )
+        for source, rendering in zip(manifest.sources, chosen.renderings, strict=True)
+    ]
+    return replace(manifest, format=FORMAT_WITH_CONTROL_TOKENS, sources=sources)
 
 
 def _add_detail(files: dict[str, bytes], kind: str, data: bytes) -> str:
@@ -87,7 +113,7 @@ def _split_records(
     build: Build,
     selection: Selection,
     shards: list[EncodedShard],
-    validated: dict[Blob, ValidateResult],
+    validated: dict[ShardFiles, ValidateResult],
     files: dict[str, bytes],
 ) -> dict[str, SplitRecord]:
     def relative(blob: Blob) -> str:
@@ -101,6 +127,11 @@ def _split_records(
         origins_path = relative(plan.origins)
         if shard.result.drops:
             origins_path = _add_detail(files, "origins.json", _origins_of_kept(build.store, shard))
+        mask = None
+        if (bits := written.mask) and (chunks := validated[written].mask_chunks):
+            mask = MaskRecord(
+                relative(bits.blob), bits.sha256, relative(chunks), bits.trained_token_count
+            )
         record = ShardRecord(
             source=selection.sources[plan.source].name,
             path=relative(written.tokens),
@@ -111,14 +142,16 @@ def _split_records(
             document_count=written.document_count,
             text_bytes=written.text_bytes,
             first_file=plan.first_file,
-            chunks_path=relative(validated[written.tokens].chunks),
-            statistics_path=relative(validated[written.tokens].statistics),
+            chunks_path=relative(validated[written].chunks),
+            statistics_path=relative(validated[written].statistics),
             origins_path=origins_path,
+            mask=mask,
         )
         by_split[selection.splits[plan.split]].append(record)
     for split in build.recipe.requested_splits:
         if not by_split[split]:
             raise empty_split_error(split, "the tokenizer gave none of its documents usable tokens")
+    require_mixed_sources(build.recipe, {shard.source for shard in by_split["train"]})
     return {split: _split_record(records) for split, records in by_split.items() if records}
 
 
@@ -131,7 +164,7 @@ def _tokenizer_path(tokenizer: Tokenizer, name: str) -> str:
     """Uses a subfolder for a config that the file does not imply: published files never change."""
     parts = {"sha256": tokenizer.sha256, "tokenizer_file": name}
     has_usual_roles = tokenizer.special_tokens.spellings == usual_roles(spec_of(tokenizer.file))
-    if has_usual_roles and not tokenizer.model_max_length:
+    if has_usual_roles and not (tokenizer.model_max_length or tokenizer.chat_templates):
         return layout.TOKENIZER.path(**parts)
     return layout.TOKENIZER_WITH_CONFIG.path(config=sha256(config_file(tokenizer))[:16], **parts)
 

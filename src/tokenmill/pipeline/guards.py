@@ -91,8 +91,8 @@ def check_kept_tokenizer(build: Build, old: Manifest, new: Manifest) -> None:
 
 def _bytes_per_token(manifest: Manifest) -> float:
     """Leaves out the framing, which says nothing about the tokenizer."""
-    shards, framing = manifest.shards(), sum(map(len, manifest.roles.frame(manifest.framing)))
-    tokens = sum(shard.token_count - framing * shard.document_count for shard in shards)
+    shards = manifest.shards()
+    tokens = sum(shard.token_count - manifest.framing_tokens(shard) for shard in shards)
     return sum(shard.text_bytes for shard in shards) / tokens
 
 

@@ -198,5 +198,12 @@ def _values(column: pa.Array) -> list[Any]:
         column = column.cast(pa.string()).cast(pa.float64())
     elif pa.types.is_temporal(column.type):
         column = column.cast(pa.string())
-    values: list[Any] = column.to_pylist()
-    return values
+    values: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
+    return _without_null_fields(values) if str(column.type).count("struct<") > 1 else values
+
+
+def _without_null_fields(value: Any) -> Any:
+    """Every struct of a column has the fields of all, so a null stands for a field not given."""
+    if isinstance(value, dict):
+        return {key: _without_null_fields(item) for key, item in value.items() if item is not None}
+    return list(map(_without_null_fields, value)) if isinstance(value, list) else value

@@ -83,11 +83,14 @@ class JsonReader(RecordReader):
 
     def records(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
         name, others = spec.text_field, spec.fields
+        defaults = [None if other in spec.optional_fields else _ABSENT for other in others]
         takes_bare_strings = not (others or spec.settings.text_field)
         for number, value in _values(stream, spec):
             if type(value) is dict:
                 text = _field(value, name) if spec.has_text else ""
-                values = [_field(value, other) for other in others] if others else ()
+                values = (
+                    list(map(_field, itertools.repeat(value), others, defaults)) if others else ()
+                )
                 if text is _ABSENT or _ABSENT in values:
                     absent = name if text is _ABSENT else others[values.index(_ABSENT)]
                     present = list(dict(leaf_fields(value)))
@@ -157,7 +160,7 @@ def leaf_fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield SURROGATE.sub("\ufffd", prefix + name), value
 
 
-def _field(record: Any, name: str) -> Any:
+def _field(record: Any, name: str, default: Any = _ABSENT) -> Any:
     """Looks up a dotted name. A field below a null is null."""
     if name in record:
         return record[name]
@@ -165,6 +168,6 @@ def _field(record: Any, name: str) -> Any:
         if record is None:
             return None
         if not isinstance(record, dict) or part not in record:
-            return _ABSENT
+            return default
         record = record[part]
     return record

@@ -102,6 +102,7 @@ class ReadSpec(Struct, frozen=True, kw_only=True):
 
     settings: ReadSettings
     fields: Sequence[str]  # The steps ask for these fields beside the text.
+    optional_fields: Sequence[str] = ()  # A record may lack these among them.
     format: str = "auto"
     text_field: str = "text"
     has_text: bool = True  # Otherwise each text is left empty, for a step to make out of fields.
@@ -112,7 +113,8 @@ class ReadSpec(Struct, frozen=True, kw_only=True):
     records: str | None = None  # This field of a JSON object holds the records.
     is_binary: bool = False  # A file among source code is not text.
     binary_kind: str | None = None  # A file that is read as plain text looks like this instead.
-    partition_values: dict[str, CsvCell | None] = {}  # The file's path gives these fields.
+    # The file's path gives these fields. Optional ones that a table lacks are here too.
+    partition_values: dict[str, CsvCell | None] = {}
     part: FilePart | None = None  # Only this part of the file is to be read.
     # Detection and the reader add each guess that the user should check, as a sentence.
     warnings: list[str] = []

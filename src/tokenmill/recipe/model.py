@@ -4,14 +4,18 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tokenmill.display import quoted
+from tokenmill.chat.template import CHATML, CHATML_TOKENS
+from tokenmill.cleaning.fim import USUAL_FIM_TOKENS
+from tokenmill.display import listed, quoted
 from tokenmill.format.roles import Framing
+from tokenmill.recipe.mixture import Phases
 from tokenmill.recipe.tokenizer import TokenizerSettings
 from tokenmill.selectors import SELECTORS
 from tokenmill.selectors.holdout import HoldoutSelector
 from tokenmill.selectors.selector import Selector
 from tokenmill.settings import PERCENT, Location, Name, Section, Size, share_of, with_keys_of
 from tokenmill.sources.model import CorpusSources
+from tokenmill.steps.chat import Chat
 
 MOST_SPLITS = 100
 
@@ -41,6 +45,8 @@ class Recipe(Section):
         Annotated[int, Field(strict=True, ge=0)] | Annotated[str, Field(pattern=PERCENT)]
     ) = 0
     """How many bad records to skip: a count, or a share such as 0.1%."""
+    mixture: Phases = Field(default=[])
+    """The phases of the training run, each with a budget of tokens and the sources' weights."""
 
     @field_validator("max_bad_records", mode="before")
     @classmethod
@@ -61,7 +67,46 @@ class Recipe(Section):
                     f"framing {quoted(self.framing)} needs the role {role}. "
                     "Add it to tokenizer.special_tokens"
                 )
+        if len({chat.template for chat in self.chats()} - {None}) > 1:
+            raise ValueError("a tokenizer has one chat template, and the sources name several")
+        self.tokenizer_settings()
         return self
+
+    @model_validator(mode="after")
+    def _mixes_train_sources(self) -> Self:
+        splits = {source.label: source.split or "train" for source in self.sources}
+        for number, phase in enumerate(self.mixture):
+            for name in phase.weights:
+                place = f"mixture[{number}] names {quoted(name)}"
+                if name not in splits:
+                    raise ValueError(f"{place}, and the sources are {listed(splits)}")
+                if splits[name] != "train":
+                    raise ValueError(f"{place}, all of which is held out. Remove it there")
+        return self
+
+    def chats(self) -> list[Chat]:
+        """Returns the chat settings of the sources, starting with any that name the template."""
+        found = filter(None, (source.chat_settings() for source in self.sources))
+        return sorted(found, key=lambda chat: chat.template is None)
+
+    def tokenizer_settings(self) -> TokenizerSettings:
+        """Returns `tokenizer`, with the special tokens that ChatML and fim need."""
+        settings, needed = self.tokenizer, list[str]()
+        for chat in self.chats()[:1]:
+            if chat.template == CHATML or not (chat.template or settings.load):
+                needed += CHATML_TOKENS
+        for source in () if settings.load else self.sources:
+            if fim := source.fim():
+                needed += fim.tokens or USUAL_FIM_TOKENS[0]
+        given = {
+            *settings.spellings.values(),
+            *settings.extra_special_tokens,
+            *settings.added_tokens,
+        }
+        if not (needed := [token for token in dict.fromkeys(needed) if token not in given]):
+            return settings
+        fields = dict(settings) | {"extra_special_tokens": settings.extra_special_tokens + needed}
+        return TokenizerSettings.model_validate(fields)
 
     @property
     def requested_splits(self) -> set[str]:
@@ -83,7 +128,7 @@ class Recipe(Section):
         settings = self.hashed_settings()
         settings.pop("store", None)
         settings["sources"] = [source.settings() for source in self.sources]
-        settings["tokenizer"] = self.tokenizer.settings()
+        settings["tokenizer"] = self.tokenizer_settings().settings()
         settings["tokenizer"]["model_max_length"] = self.tokenizer.model_max_length
         for selector in self.selectors():
             settings |= selector.hashed_settings()

@@ -33,6 +33,8 @@ class Training(Section):
     """The Unicode normalization to apply before encoding."""
     split_pattern: Text = "gpt2"
     """How text is split before merging: gpt2, gpt4 or a regular expression."""
+    split_digits: Annotated[bool, Field(strict=True)] = False
+    """Make each digit a token of its own."""
     sample_bytes: Size = 2 * 10**9
     """About how much of the train split to train on."""
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)] = 0
@@ -82,6 +84,8 @@ class TokenizerSettings(Section):
     """The spelling of each role. A trained tokenizer gives them the first ids, in this order."""
     extra_special_tokens: list[Text] = Field(default=[])
     """More special tokens, which take the ids right after the roles."""
+    added_tokens: list[Text] = Field(default=[])
+    """Ordinary tokens to add, which are matched in every text and take the last ids."""
     model_max_length: Positive | None = None
     """The model_max_length that AutoTokenizer reads from the published folder."""
     expect: Expect = Expect()
@@ -120,7 +124,11 @@ class TokenizerSettings(Section):
         roles = [*self.spellings.values()]
         tokens = [*(dict.fromkeys(roles) if self.load else roles), *self.extra_special_tokens]
         seen = set()
-        for token in tokens:
+        for token in self.added_tokens:
+            if token in tokens:
+                raise ValueError(f"the added token {quoted(token)} is given twice. Change one")
+            tokens.append(token)
+        for token in tokens[: len(tokens) - len(self.added_tokens)]:
             if token in seen:
                 raise ValueError(f"the special token {quoted(token)} is given twice. Change one")
             if len(token) == 1 and ord(token) <= 0x143 and not self.load:
@@ -148,6 +156,11 @@ class TokenizerSettings(Section):
         """Matches the model's name and revision, if `load` is a Hub id."""
         return HUB_MODEL.fullmatch(self.load or "")
 
+    def shaping(self) -> "TokenizerSettings":
+        """Returns only the settings that decide what training gives."""
+        names = {"train", "special_tokens", "extra_special_tokens", "added_tokens"}
+        return TokenizerSettings.model_validate(self.model_dump(include=names))
+
     def settings(self) -> dict[str, Any]:
         """Returns every setting that shapes the tokenizer, except a path to load it from."""
         if self.load:
@@ -155,4 +168,6 @@ class TokenizerSettings(Section):
         else:
             origin = {"train": self.training.hashed_settings()}
         roles = [{"role": role, "spelling": token} for role, token in self.spellings.items()]
+        if self.added_tokens:
+            origin["added_tokens"] = self.added_tokens
         return origin | {"special_tokens": roles, "extra_special_tokens": self.extra_special_tokens}

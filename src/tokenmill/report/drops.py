@@ -25,6 +25,7 @@ _REASONS = {
     "empty": ("The text is null, empty or only white space.", "text_field"),
     "too_short": ("The text has fewer bytes than its source allows.", "min_length"),
     "too_long": ("The text has more bytes than its source allows.", "max_length"),
+    "excluded": ("The document's hash is on the list to exclude.", "exclude"),
     "contaminated": ("The document shares a run of words with evaluation data.", "decontaminate"),
     "duplicate": ("The document is an exact copy of another.", "dedup"),
     "near_duplicate": ("The document has most of its text in common with another.", "dedup"),
@@ -34,6 +35,7 @@ _REASONS = {
     ),
     "unreadable_page": ("The page's HTTP response is damaged or cut off.", "path"),
     "page_too_large": ("The page is larger than 16 MiB.", "html"),
+    "nothing_to_train_on": ("The chat has no reply of the assistant to train on.", "chat"),
     "no_tokens": ("The tokenizer gives the text no tokens.", "tokenizer"),
 }
 _REASONS |= {step.name: (step.meaning, "steps") for step in CLEANING_STEPS}

@@ -68,8 +68,6 @@ def compression(manifest: Manifest) -> list[SourceCompression]:
 
     It uses held-out text where there is some, since a tokenizer does better on its training text.
     """
-    before, after = manifest.roles.frame(manifest.framing)
-    framing_tokens = len(before) + len(after)
     held_out = [
         shard
         for name, split in manifest.splits.items()
@@ -81,7 +79,7 @@ def compression(manifest: Manifest) -> list[SourceCompression]:
         unseen = [shard for shard in held_out if shard.source == source.name]
         shards = unseen or [shard for shard in manifest.shards() if shard.source == source.name]
         if shards:
-            tokens = sum(s.token_count - framing_tokens * s.document_count for s in shards)
+            tokens = sum(shard.token_count - manifest.framing_tokens(shard) for shard in shards)
             text_bytes = sum(shard.text_bytes for shard in shards)
             found.append(SourceCompression(source.name, text_bytes / tokens, bool(unseen)))
     return found

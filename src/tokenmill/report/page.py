@@ -7,17 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.checks.shards import CHECKS
-from tokenmill.format import details
+from tokenmill.format import details, summary
 from tokenmill.format.details import DropExample
 from tokenmill.format.manifest import Manifest, detail_object
-from tokenmill.loader.dataset import tokenizer_file
 from tokenmill.loader.files import VersionFiles
 from tokenmill.loader.stream import Origin, TokenStream
-from tokenmill.report import figures, summary
+from tokenmill.report import figures
 from tokenmill.report.drops import drops_by_reason
 from tokenmill.report.markup import page_template
 from tokenmill.report.overview import overview
-from tokenmill.report.tokens import DecodedToken, decode_tokens, token_labels
+from tokenmill.report.tokens import DecodedToken, decode_masked, token_labels
 from tokenmill.report.warnings import warnings_of
 from tokenmill.store.datasets import read_object
 from tokenmill.tokenizer.model import Tokenizer
@@ -43,7 +42,8 @@ class DocumentExcerpt(NamedTuple):
 
 def render(folder: str, manifest: Manifest) -> str:
     """Returns the report of one version of the dataset in `folder`."""
-    tokenizer = Tokenizer(tokenizer_file(folder, manifest), manifest.roles)
+    files = VersionFiles(folder, manifest, True, None)
+    tokenizer = Tokenizer(files.tokenizer_file(), manifest.roles)
     totals = figures.train_totals(folder, manifest)
     stored = read_object(folder, detail_object(manifest.examples_path))
     examples = details.decode(stored, list[DropExample], manifest.examples_path)
@@ -55,6 +55,7 @@ def render(folder: str, manifest: Manifest) -> str:
         warnings=warnings,
         splits=summary.split_table(manifest),
         sources=summary.source_table(manifest),
+        mixture=summary.mixture_table(manifest),
         tokenizer_line=summary.tokenizer_line(manifest),
         shares=figures.split_parts(manifest),
         drops=drops_by_reason(folder, manifest, examples),
@@ -63,7 +64,7 @@ def render(folder: str, manifest: Manifest) -> str:
         curve=figures.frequency_curve(totals.token_counts),
         compression=figures.compression(manifest),
         checks=CHECKS,
-        samples=list(_excerpts(VersionFiles(folder, manifest, True, None), tokenizer)),
+        samples=list(_excerpts(files, tokenizer)),
         **_token_lists(tokenizer, totals.token_counts),
     )
 
@@ -100,13 +101,20 @@ def _excerpts(version_files: VersionFiles, tokenizer: Tokenizer) -> Iterator[Doc
         for document in sorted({stream.document_starts[-1] * third // 3 for third in thirds}):
             start, stop = stream.document_span(document)
             cut = stop if stop - start <= _EXCERPT_TOKENS else start + _EXCERPT_TOKENS * 3 // 4
-            first = stream.tokens(start, cut).tolist()
-            last = stream.tokens(max(cut, stop - _EXCERPT_TOKENS // 4), stop).tolist()
+            resume = max(cut, stop - _EXCERPT_TOKENS // 4)
+            first, last = (
+                list(
+                    decode_masked(
+                        tokenizer, stream.tokens(*span).tolist(), stream.mask(*span).tolist()
+                    )
+                )
+                for span in ((start, cut), (resume, stop))
+            )
             yield DocumentExcerpt(
                 part.split,
                 stream.origin(document),
                 stop - start,
-                list(decode_tokens(tokenizer, first)),
-                list(decode_tokens(tokenizer, last)),
-                stop - start - len(first) - len(last),
+                first,
+                last,
+                resume - cut,
             )

@@ -17,6 +17,16 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 class DecodedToken(NamedTuple):
     text: str
     special: bool
+    trained: bool = True
+
+
+def decode_masked(
+    tokenizer: Tokenizer, ids: Sequence[int], mask: Sequence[bool]
+) -> Iterator[DecodedToken]:
+    """Does what `decode_tokens` does, and says which tokens are trained on."""
+    for trained, run in itertools.groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
+        tokens = decode_tokens(tokenizer, [token for token, _ in run])
+        yield from (token._replace(trained=trained) for token in tokens)
 
 
 def decode_tokens(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[DecodedToken]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tokenmill.display import counted, quoted
 from tokenmill.format.manifest import Manifest
+from tokenmill.format.mixture import MOST_EPOCHS, PhaseShare, shares_in
 
 _NEARLY_ALL, _LEAST_JUDGED = 0.95, 10
 # Each counter in a source's `counted` has the noun that it counts and the rest of its sentence.
@@ -16,6 +17,16 @@ _CONCERNS = {
         "that may hold many documents, and were read as one each. Set `documents`.",
     ),
     "guessed_encoding": ("page", "in an encoding that was not declared rightly, and was guessed."),
+    "left_out_by_template": (
+        "chat",
+        "of which the template leaves out some reasoning, or the text beside a tool call.",
+    ),
+    "typed_control_tokens": (
+        "chat",
+        "in which a message spells a control token. That stays text, unless you list the token "
+        "under parse_special_tokens.",
+    ),
+    "unknown_message_keys": ("chat", "with keys in a message that are unknown, and were left out."),
     "null_in_template": ("document", "in which a null field of the template was left empty."),
     "recurring_keys": (
         "document",
@@ -29,7 +40,11 @@ _CONCERNS = {
 
 
 def warnings_of(manifest: Manifest) -> list[str]:
-    return [*_source_warnings(manifest), *_dataset_warnings(manifest)]
+    return [
+        *_source_warnings(manifest),
+        *_dataset_warnings(manifest),
+        *epoch_warnings(shares_in(manifest)),
+    ]
 
 
 def _source_warnings(manifest: Manifest) -> Iterator[str]:
@@ -65,6 +80,16 @@ def _dataset_warnings(manifest: Manifest) -> Iterator[str]:
                 f"Evaluation file {quoted(overlap.file)} has "
                 f"{counted(overlap.short_records, 'record')} with too few words to be looked for. "
                 "Lower decontaminate.words to find such text."
+            )
+
+
+def epoch_warnings(shares: list[PhaseShare]) -> Iterator[str]:
+    for source in dict.fromkeys(share.source for share in shares):
+        epochs = sum(share.epochs or 0 for share in shares if share.source == source)
+        if epochs > MOST_EPOCHS:
+            yield (
+                f"The mixture repeats source {quoted(source)} for {epochs:,.2f} epochs. Past "
+                f"{MOST_EPOCHS}, a repeat is worth much less. Lower its weight, or add data."
             )
 
 

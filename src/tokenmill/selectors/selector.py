@@ -27,6 +27,7 @@ class Selection:
     blocks: list[SelectedBlock]
     ledgers: list[Ledger]  # These are the accounts of each source, from its readers on.
     overlaps: list[Overlap] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def judge(
         self, map_jobs: MapJobs, job_for: Callable[[slice], "VerdictJob"]
@@ -62,6 +63,9 @@ class Selector(Section):
     def select(self, selection: Selection, map_jobs: MapJobs) -> None:
         """Runs its jobs through `map_jobs`, and applies their changes to the selection."""
         raise NotImplementedError
+
+    def check_inputs(self) -> None:
+        """Refuses a file of its own that is missing or malformed, before the build does any work."""
 
     def evaluation_sources(self) -> list[Source]:
         """Names the sources that must be read for it, beside those of the dataset."""

@@ -50,6 +50,7 @@ class VerdictChanges(Struct, frozen=True):
     verdicts: dict[int, BlockVerdicts] = {}
     ledgers: dict[int, Ledger] = {}
     overlaps: dict[int, int] = {}  # This counts the train documents that overlap evaluation files.
+    matched: list[int] = []  # These hashes on the list to exclude were found.
 
     def ledger_of(self, source: int) -> Ledger:
         return self.ledgers.setdefault(source, Ledger())

@@ -6,15 +6,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.cleaning.entry import ListedStep, step_in
-from tokenmill.cleaning.step import CleaningStep
+from tokenmill.cleaning.fim import Fim
+from tokenmill.cleaning.running import ReadyStep, make_ready
+from tokenmill.cleaning.step import CleaningStep, FetchFile
 from tokenmill.display import quoted
 from tokenmill.readers import READERS
 from tokenmill.readers.spec import ReadSettings
 from tokenmill.settings import Location, Name, Section, Sha256, Size, Text, with_keys_of
 from tokenmill.steps import STEPS
+from tokenmill.steps.chat import Chat, ChatStep
 from tokenmill.steps.join import JoinStep
 from tokenmill.steps.template import TemplateStep
 from tokenmill.steps.where import WhereStep
+
+_CHAT_FORMATS = ("auto", "json", "parquet", "arrow")
 
 
 class Hub(Section):
@@ -79,6 +84,8 @@ class Source(DocumentSettings, SourceLocation):
 
     steps: Annotated[list[ListedStep], Field(max_length=100)] = Field(default=[])
     """Filters and changes, which run in this order on each document."""
+    parse_special_tokens: list[Text] = Field(default=[])
+    """The special tokens whose spellings become their ids in this source. Others stay text."""
     min_length: Size | None = None
     """Drop documents with fewer bytes of text than this."""
     max_length: Size | None = None
@@ -108,8 +115,31 @@ class Source(DocumentSettings, SourceLocation):
             raise ValueError("min_length is greater than max_length")
         return self
 
+    @model_validator(mode="after")
+    def _suits_chat_and_fim(self) -> Self:
+        names = [step_in(entry).name for entry in self.steps]
+        if "fim" in names[:-1]:
+            raise ValueError("fim is carried out after all other steps. List it last, and once")
+        if self.chat_settings():
+            keys = ("text_field", "template", "documents", "join", "strip", "html")
+            given = [key for key in keys if getattr(self, key)]
+            given += [f"format: {self.format}"] * (self.format not in _CHAT_FORMATS)
+            if others := given + [name for name in names if name in ("c4", "fim")]:
+                raise ValueError(f"{others[0]} does not apply to chats. Remove it, or chat")
+        return self
+
     def cleaning_steps(self) -> list[CleaningStep]:
-        return list(map(step_in, self.steps))
+        """Returns the steps that run in extract, which are all but `fim`."""
+        return [step for step in map(step_in, self.steps) if not isinstance(step, Fim)]
+
+    def ready_steps(self, fetch: FetchFile) -> list[ReadyStep]:
+        return make_ready(self.label, self.cleaning_steps(), fetch, bool(self.chat_settings()))
+
+    def fim(self) -> Fim | None:
+        return next((step for step in map(step_in, self.steps) if isinstance(step, Fim)), None)
+
+    def chat_settings(self) -> Chat | None:
+        return ChatStep.taken_from(self).chat
 
     def whereabouts(self) -> dict[str, Any]:
         """Returns the settings that stay out of the manifest, since they may hold signed URLs."""
@@ -126,8 +156,12 @@ class Source(DocumentSettings, SourceLocation):
         # These only settle a doubt in favour of the default, so they change no version.
         hidden |= {name for name in ("quoting", "header") if getattr(self, name) is True}
         settings = self.model_dump(mode="json", exclude=hidden, exclude_defaults=True)
-        if steps := self.cleaning_steps():
+        if steps := list(map(step_in, self.steps)):
             settings["steps"] = [{step.name: step.published_settings()} for step in steps]
+        if (
+            chat := self.chat_settings()
+        ) and chat.template_file:  # Its text is in the tokenizer's config.
+            settings["chat"]["template"] = "chat_template.jinja"
         return settings
 
 

@@ -49,7 +49,10 @@ class DocumentReader:
         self._settings, self._unpack, self._notes = settings, unpack, notes
         self._steps = steps_of(settings)
         wanted = (name for step in self._steps for name in step.wanted_fields())
-        self._fields = list(dict.fromkeys([*wanted, *later_fields]))
+        required = [*wanted, *later_fields]
+        optional = (name for step in self._steps for name in step.optional_fields())
+        self._optional = [name for name in optional if name not in required]
+        self._fields = list(dict.fromkeys([*required, *self._optional]))
         self._has_text = not any(step.makes_text for step in self._steps)
 
     def read(
@@ -85,7 +88,7 @@ class DocumentReader:
         try:
             for member, content in self._unpacked(stream, name, size):
                 path = f"{name}/{member}" if member else name
-                spec, content = detect(content, path, self._settings, self._fields, self._has_text)
+                spec, content = self._detect(content, path)
                 spec = replace(spec, part=part) if part else spec
                 try:
                     yield FileDocuments(member, spec, batches(content, spec, member))
@@ -108,11 +111,14 @@ class DocumentReader:
         if is_packed(head) or any(step.spans_batches for step in self._steps):
             return []
         with suppress(UnreadableFile):  # Reading the whole file will say where the fault is.
-            spec, _ = detect(stream, name, settings, self._fields, self._has_text)
+            spec, _ = self._detect(stream, name)
             is_utf8 = settings.encoding in (None, "utf-8") and not has_wide_characters(head, None)
             if is_utf8 or not READERS[spec.format].is_text:
                 return READERS[spec.format].split(file, spec, size)
         return []
+
+    def _detect(self, stream: ByteStream, path: str) -> tuple[ReadSpec, ByteStream]:
+        return detect(stream, path, self._settings, self._fields, self._has_text, self._optional)
 
     def _unpacked(self, stream: ByteStream, name: str, size: int) -> Iterable[UnpackedFile]:
         if self._unpack and not size and filenames.promises_binary(name):

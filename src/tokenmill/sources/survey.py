@@ -27,6 +27,7 @@ _MOST_BYTES = 16 << 20
 _MOST_RECORDS = 20_000
 _REASONS = {
     "text_field": "a guess: it holds clearly the most text",
+    "chat": "a guess: the records are conversations",
     "records": "a guess: this list holds most of the text",
     "header": "a guess: the first row looks like the others",
     "quoting": "a guess: the quotes seem to be part of the text",

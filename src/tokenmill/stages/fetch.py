@@ -11,7 +11,6 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from tokenmill import progress, storage
-from tokenmill.cleaning.running import make_ready
 from tokenmill.cleaning.step import FetchFile, StepFile
 from tokenmill.display import redact
 from tokenmill.errors import InputError
@@ -40,9 +39,11 @@ _RAW_FOLDER = layout.RAW_FILE.folder()
 
 def list_corpus(recipe: Recipe, store: Store, fetch_file: FetchFile) -> Corpus:
     """Lists the sources. It first finds their steps' models and code, which may be mistaken."""
+    for selector in recipe.selectors():
+        selector.check_inputs()
     evaluation = [source for each in recipe.selectors() for source in each.evaluation_sources()]
     sources = [*recipe.sources, *evaluation]
-    steps = [make_ready(source.label, source.cleaning_steps(), fetch_file) for source in sources]
+    steps = [source.ready_steps(fetch_file) for source in sources]
     return Corpus(
         [
             list_source(source, store.url, number >= len(recipe.sources))._replace(steps=ready)

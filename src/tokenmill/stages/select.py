@@ -1,5 +1,6 @@
 """select: gives each document a split, or drops it. The jobs are those of the selectors."""
 
+from collections.abc import Container
 from copy import deepcopy
 
 from tokenmill.display import quoted
@@ -8,7 +9,7 @@ from tokenmill.jobs.runner import MapJobs
 from tokenmill.recipe.model import MOST_SPLITS, Recipe
 from tokenmill.selectors.holdout import HoldoutSelector
 from tokenmill.selectors.selector import Selection
-from tokenmill.selectors.verdicts import BlockVerdicts, SelectedBlock
+from tokenmill.selectors.verdicts import TRAIN, BlockVerdicts, SelectedBlock
 from tokenmill.sources.corpus import Corpus, CorpusBlock, describe_accounts
 
 
@@ -23,7 +24,18 @@ def select_documents(recipe: Recipe, corpus: Corpus, map_jobs: MapJobs) -> Selec
             fates = [ledger.dropped for ledger in selection.ledgers]
             fates.append({f"in {name}": kept for name, kept in documents.items()})
             raise empty_split_error(split, describe_accounts(selection.sources, fates))
+    in_train = {selection.sources[block.source].name for block in selection.blocks_in(TRAIN)}
+    require_mixed_sources(recipe, in_train)
     return selection
+
+
+def require_mixed_sources(recipe: Recipe, in_train: Container[str]) -> None:
+    for name in (name for phase in recipe.mixture for name in phase.weights):
+        if name not in in_train:
+            raise InputError(
+                f"The mixture names source {quoted(name)}, which gives no train documents. Check "
+                "its files and filters, or remove it from the mixture."
+            )
 
 
 def _initial_selection(recipe: Recipe, corpus: Corpus) -> Selection:

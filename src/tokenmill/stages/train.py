@@ -1,16 +1,15 @@
 """train: keeps the dataset's tokenizer, loads one, or trains one on a sample of the train split."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct, structs
 
 from tokenmill import progress, storage
+from tokenmill.chat.conversation import without_heading_marks
 from tokenmill.display import byte_size, redact
-from tokenmill.documents.texts import Texts, filter_texts
+from tokenmill.documents.texts import Texts, filter_texts, texts_of
 from tokenmill.errors import DatasetError, InputError, TokenmillError
 from tokenmill.format.hashing import key, sha256
 from tokenmill.format.manifest import Manifest
@@ -18,17 +17,22 @@ from tokenmill.format.roles import SpecialTokens
 from tokenmill.jobs.job import Job
 from tokenmill.jobs.receipts import load_cached, run_and_cache
 from tokenmill.jobs.runner import Runner
-from tokenmill.recipe import Recipe, TokenizerSettings, Training
+from tokenmill.recipe import TokenizerSettings, Training
 from tokenmill.selectors.selector import Selection
 from tokenmill.selectors.verdicts import TRAIN, SelectedBlock
 from tokenmill.storage import urls
 from tokenmill.store import layout
 from tokenmill.store.store import Blob, Store, in_dataset
 from tokenmill.tokenizer import training
-from tokenmill.tokenizer.files import ADDED_TOKENS, MODEL_CONFIG, tokenizer_files
+from tokenmill.tokenizer.files import (
+    ADDED_TOKENS,
+    CHAT_TEMPLATE,
+    MODEL_CONFIG,
+    TOOL_TEMPLATE,
+    tokenizer_files,
+)
 from tokenmill.tokenizer.loading import load
 from tokenmill.tokenizer.model import Tokenizer
-from tokenmill.tokenizer.validation import check_tokenizer
 
 _MOST_COUNT_JOBS = 16
 _LEAST_COUNT_BYTES = 32 << 20
@@ -57,25 +61,17 @@ class TokenizerRef(Struct, frozen=True):
         return Tokenizer(file, self.special_tokens, None, self.original_sha256)
 
 
-class BuildTokenizer(NamedTuple):
-    """The tokenizer that a build uses."""
-
-    tokenizer: Tokenizer
-    ref: TokenizerRef
-    key: str
-
-
 def tokenizer_key(settings: TokenizerSettings) -> str:
     """Hashes the tokenizer's settings. A dataset keeps its tokenizer while this stays the same."""
     origin: object = None
     if settings.load and not settings.hub_model:
         if urls.is_local(settings.load):
-            # The key is part of a version, and tokenmill-v1 left these two files out of it.
-            # `review_loaded` notices if they change the tokenizer.
+            # The key is part of a version, and tokenmill-v1 left these files out of it.
+            # `review_loaded` notices if they change the tokenizer's ids.
             origin = {
                 name: sha256(data)
                 for name, data in tokenizer_files(settings).items()
-                if name not in (ADDED_TOKENS, MODEL_CONFIG)
+                if name not in (ADDED_TOKENS, MODEL_CONFIG, CHAT_TEMPLATE, TOOL_TEMPLATE)
             }
         else:
             origin = redact(settings.load)
@@ -116,20 +112,13 @@ def require_same_ids(folder: str, manifest: Manifest, remade: TokenizerRef) -> N
         )
 
 
-def open_checked(store: Store, recipe: Recipe, ref: TokenizerRef) -> Tokenizer:
-    """Opens the tokenizer, and checks its special tokens against the recipe."""
-    length = recipe.tokenizer.model_max_length
-    tokenizer = dataclasses.replace(ref.open(store), model_max_length=length)
-    check_tokenizer(tokenizer, recipe.tokenizer, recipe.framing)
-    return tokenizer
-
-
-class TrainingSample(Struct, frozen=True):
+class TrainingSample(Struct, frozen=True, omit_defaults=True):
     """A share of the train documents in some blocks, drawn by their hashes."""
 
     blocks: list[SelectedBlock]
     share: float
     seed: int
+    chat_sources: list[int] = []
 
     def block_bytes(self) -> int:
         return sum(selected.block.size for selected in self.blocks)
@@ -140,7 +129,10 @@ class TrainingSample(Struct, frozen=True):
             draws = (selected.block.read_table(store).hashes[:, 1] * factor) >> np.uint64(11)
             wanted = (selected.read_verdicts(store) == TRAIN) & (draws < int(self.share * 2**53))
             if wanted.any():
-                yield filter_texts(selected.block.read_texts(store), wanted)
+                texts = filter_texts(selected.block.read_texts(store), wanted)
+                if selected.source in self.chat_sources:
+                    texts = texts_of(without_heading_marks(texts.to_pylist()))
+                yield texts
             progress.advance(selected.block.size)
 
 
@@ -285,18 +277,25 @@ def plan_training(selection: Selection, settings: TokenizerSettings) -> TrainOnS
     share = min(1.0, max(wanted / size, _LEAST_DOCUMENTS / selection.documents_in(TRAIN)))
     stride = min(int(1 / (share * _MOST_READ_PER_SAMPLED_BYTE)), len(blocks) // _LEAST_BLOCKS)
     stride = max(1, stride)
-    sample = TrainingSample(blocks[seed % stride :: stride], share * stride, seed)
-    shaping = settings.model_dump(include={"train", "special_tokens", "extra_special_tokens"})
-    return TrainOnSampleJob(sample, int(share * size), TokenizerSettings.model_validate(shaping))
+    chats = [
+        n for n, source in enumerate(selection.sources) if source.listing.source.chat_settings()
+    ]
+    sample = TrainingSample(blocks[seed % stride :: stride], share * stride, seed, chats)
+    return TrainOnSampleJob(sample, int(share * size), settings.shaping())
 
 
 def plan_word_counts(whole: TrainOnSampleJob) -> list[CountWordsJob]:
     """Splits training into jobs for our own trainer. Returns none if one job should do it all."""
+    is_worth_it = training.suits_kernels(whole.settings.training, whole.sample_bytes)
+    return count_jobs(whole) if is_worth_it else []
+
+
+def count_jobs(whole: TrainOnSampleJob) -> list[CountWordsJob]:
     sample, settings = whole.sample, whole.settings.training
-    if not training.suits_kernels(settings, whole.sample_bytes):
-        return []
     count = min(_MOST_COUNT_JOBS, len(sample.blocks), 1 + whole.input_bytes() // _LEAST_COUNT_BYTES)
     # The counts depend on these settings alone, so another vocab_size reuses them.
-    counting = Training(normalizer=settings.normalizer, split_pattern=settings.split_pattern)
+    counting = Training(
+        **settings.model_dump(include={"normalizer", "split_pattern", "split_digits"})
+    )
     parts = [structs.replace(sample, blocks=sample.blocks[n::count]) for n in range(count)]
     return [CountWordsJob(part, counting) for part in parts]

@@ -6,21 +6,23 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from tokenmill.checks.excerpts import excerpt_problem
-from tokenmill.checks.shards import ExpectedShard, ShardScan, scan_shard
+from tokenmill.checks.excerpts import excerpt_problem, rendered_problem
+from tokenmill.checks.shards import ExpectedShard, ShardScan, scan_mask, scan_shard
 from tokenmill.errors import DatasetError
 from tokenmill.jobs.job import Job
 from tokenmill.jobs.receipts import forget
 from tokenmill.stages.encode import EncodedShard, ShardFiles
+from tokenmill.stages.rendering import SourceRenderer, renderer_for
 from tokenmill.store.store import Blob, Store
 from tokenmill.tokenizer.model import Tokenizer
 
 _EXCERPTS_PER_SLICE = 4
 
 
-class ValidateResult(Struct, frozen=True):
+class ValidateResult(Struct, frozen=True, omit_defaults=True):
     chunks: Blob
     statistics: Blob
+    mask_chunks: Blob | None = None
 
 
 class ValidateJob(Job[ValidateResult], frozen=True):
@@ -41,16 +43,27 @@ class ValidateJob(Job[ValidateResult], frozen=True):
     def run(self, store: Store) -> ValidateResult:
         files, settings = self.files, self.shard.job.settings
         tokenizer = settings.tokenizer.open(store)
+        renderer = renderer_for(tokenizer, settings.rendering) if settings.rendering else None
+        counts, allowed = (
+            (files.token_count, files.document_count),
+            renderer.control_ids if renderer else (),
+        )
         scan = scan_shard(
             store.url_of(files.tokens.path),
             store.url_of(files.index.path),
-            ExpectedShard(
-                files.sha256, files.index_sha256, files.token_count, files.document_count
-            ),
+            ExpectedShard(files.sha256, files.index_sha256, *counts, allowed),
             tokenizer,
             settings.framing,
         )
-        if problem := next(self._problems(store, scan, tokenizer), None):
+        mask_chunks = None
+        if mask := files.mask:
+            url = store.url_of(mask.blob.path)
+            problem, mask_chunks = scan_mask(
+                url, mask.sha256, files.token_count, mask.trained_token_count
+            )
+            if problem:
+                scan.problems[url] = problem
+        if problem := next(self._problems(store, scan, tokenizer, renderer), None):
             forget(self.shard.job, store)
             raise DatasetError(
                 f"Validation failed for {self.describe()}: {problem}. Nothing was published. The "
@@ -60,18 +73,32 @@ class ValidateJob(Job[ValidateResult], frozen=True):
         return ValidateResult(
             store.put_detail(settings.dataset, "chunks", scan.chunks),
             store.put_detail(settings.dataset, "statistics.json", statistics),
+            store.put_detail(settings.dataset, "chunks", mask_chunks) if mask_chunks else None,
         )
 
-    def _problems(self, store: Store, scan: ShardScan, tokenizer: Tokenizer) -> Iterator[str]:
+    def _problems(
+        self, store: Store, scan: ShardScan, tokenizer: Tokenizer, renderer: SourceRenderer | None
+    ) -> Iterator[str]:
         """Yields what is wrong. Only the first problem means anything."""
         url, job = store.url_of(self.files.tokens.path), self.shard.job
         for where, problem in scan.problems.items():
             yield f"{where} {problem}"
         if self.files.document_count + len(self.shard.result.drops) != job.plan.document_count:
             yield f"{url} does not hold the {job.plan.document_count:,} documents planned for it"
+        framing, mask = job.settings.framing, self.files.mask
         for document, text in self._excerpts(store):
             start, stop = scan.offsets[document : document + 2].tolist()
-            if found := excerpt_problem(url, start, stop, text, tokenizer, job.settings.framing):
+            if renderer:
+                mask_url, rendered = (
+                    store.url_of(mask.blob.path) if mask else None,
+                    renderer.render(str(text, "utf-8")),
+                )
+                found = rendered_problem(
+                    url, mask_url, start, stop, rendered, renderer.encoder, framing
+                )
+            else:
+                found = excerpt_problem(url, start, stop, text, tokenizer, framing)
+            if found:
                 yield f"{url}, document {document:,}, {found}"
 
     def _excerpts(self, store: Store) -> Iterator[tuple[int, memoryview]]:

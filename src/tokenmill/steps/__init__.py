@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 from tokenmill.documents.batch import DocumentBatch
 from tokenmill.readers.spec import ReadSettings
-from tokenmill.steps import blank, check_text, identify, join, strip, template, where
+from tokenmill.steps import blank, chat, check_text, identify, join, strip, template, where
 from tokenmill.steps.step import Step
 
 # They run in this order. Each brings its own keys into a recipe's sources.
 STEPS: tuple[type[Step], ...] = (
     where.WhereStep,
     template.TemplateStep,
+    chat.ChatStep,
     identify.IdentifyStep,
     check_text.CheckTextStep,
     join.JoinStep,

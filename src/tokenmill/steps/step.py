@@ -26,6 +26,10 @@ class Step(Section):
         """Names the fields that the reader must put into each batch."""
         return []
 
+    def optional_fields(self) -> list[str]:
+        """Names more such fields, which are None where a record lacks them."""
+        return []
+
     def apply(self, batch: DocumentBatch) -> DocumentBatch:
         raise NotImplementedError
 

@@ -68,6 +68,7 @@ REPORT = PathTemplate("reports/{version}.html")
 REPORT_NOTES = PathTemplate("reports/{version}.notes.json")
 SHARD_TOKENS = PathTemplate("shards/{sha256}.bin")
 SHARD_INDEX = PathTemplate("shards/{sha256}.idx")
+SHARD_MASK = PathTemplate("shards/{sha256}.mask")
 DETAIL = PathTemplate("details/{sha256}.{detail}")
 TOKENIZER = PathTemplate("tokenizers/{sha256}/{tokenizer_file}")
 TOKENIZER_WITH_CONFIG = PathTemplate("tokenizers/{sha256}/{config}/{tokenizer_file}")
@@ -81,6 +82,7 @@ COLLECTABLE_IN_DATASET = (
     REPORT_NOTES,
     SHARD_TOKENS,
     SHARD_INDEX,
+    SHARD_MASK,
     DETAIL,
     TOKENIZER,
     TOKENIZER_WITH_CONFIG,

@@ -59,6 +59,20 @@ class AddedTokens:
             self._put(TokenDescription(token, special=True))
         self.entries[token]["special"] = True
 
+    def add_ordinary(self, tokens: list[str]) -> None:
+        """Adds the recipe's `added_tokens`. One that the vocabulary has keeps its id."""
+        for token in tokens:
+            is_other_bytes = (
+                self._spec.byte_level and not token.isascii() and token in self._spec.vocabulary
+            )
+            if self.entries.get(token, {"special": is_other_bytes})["special"]:
+                raise InputError(
+                    f"The tokenizer already uses the spelling {quoted(token)} for something else. "
+                    "Remove it from tokenizer.added_tokens."
+                )
+            if token not in self.entries:
+                self._put(TokenDescription(token, normalized=False))
+
     def _add_numbered(
         self, token: TokenDescription, number: int, file_name: str, has_class: bool
     ) -> None:

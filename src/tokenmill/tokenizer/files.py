@@ -15,7 +15,9 @@ ADDED_TOKENS = "added_tokens.json"
 MODEL_CONFIG = "config.json"
 # These two together can stand in for a tokenizer.json.
 VOCABULARY, MERGES = "vocab.json", "merges.txt"
-_SIDE_FILES = (CONFIG, TOKENS_MAP, ADDED_TOKENS, MODEL_CONFIG)
+CHAT_TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_SIDE_FILES = (CONFIG, TOKENS_MAP, ADDED_TOKENS, MODEL_CONFIG, CHAT_TEMPLATE, TOOL_TEMPLATE)
 MAX_FILE_BYTES = 256 * 10**6
 
 
@@ -84,7 +86,10 @@ def _from_dataset(where: str) -> dict[str, bytes]:
 
 def _from_hub(model: str, revision: str | None) -> dict[str, bytes]:
     try:
-        files = hub.Repository("model", model, revision).folder().files
+        repository = hub.Repository("model", model, revision)
+        files, templates = dict(repository.folder().files), TOOL_TEMPLATE.partition("/")[0]
+        if templates in repository.folder().folders:
+            files |= repository.folder(templates).files
     except TransientError:
         raise
     except StorageError as error:

@@ -12,6 +12,7 @@ from tokenmill.format.roles import ROLES, Role, spelling_rank
 from tokenmill.recipe import TokenizerSettings
 from tokenmill.tokenizer import classes
 from tokenmill.tokenizer.added_tokens import AddedTokens
+from tokenmill.tokenizer.chat_templates import templates_in
 from tokenmill.tokenizer.files import FILE, VOCABULARY
 from tokenmill.tokenizer.merges_file import file_from_merges
 from tokenmill.tokenizer.model import Tokenizer
@@ -53,11 +54,13 @@ def load(files: Mapping[str, bytes], settings: TokenizerSettings) -> LoadedToken
     added.add_from(side, named, chosen)
     roles = _choose_roles(spec, added, side.overruled | named, settings)
     _mark_roles(spec, added, roles, settings)
+    added.add_ordinary(settings.added_tokens)
 
     file, original = _corrected_file(spec, added) or utf8, files.get(FILE) or files[VOCABULARY]
     original_sha256 = None if file == original else sha256(original)
     max_length = settings.model_max_length or _declared_max_length(side.config)
-    tokenizer = Tokenizer(file, spec_of(file).roles(roles), max_length, original_sha256)
+    templates = templates_in(files, where)
+    tokenizer = Tokenizer(file, spec_of(file).roles(roles), max_length, original_sha256, templates)
     return LoadedTokenizer(tokenizer, warnings)
 
 

@@ -44,6 +44,5 @@ def long_word_sizes(texts: Texts, untrained: tokenizers.Tokenizer) -> list[int]:
 def word_splitter(untrained: tokenizers.Tokenizer) -> pre_tokenizers.PreTokenizer:
     """Returns the part of a pre-tokenizer that splits, which comes before any that spells bytes."""
     whole = untrained.pre_tokenizer
-    is_sequence = isinstance(whole, pre_tokenizers.Sequence)
-    splitter: pre_tokenizers.PreTokenizer = whole[0] if is_sequence else whole
-    return splitter
+    parts = list(whole) if isinstance(whole, pre_tokenizers.Sequence) else [whole]  # type: ignore[call-overload]
+    return pre_tokenizers.Sequence(parts if parts[-1].use_regex else parts[:-1])

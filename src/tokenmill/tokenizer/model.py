@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -11,6 +11,7 @@ from tokenmill import storage
 from tokenmill.display import listed, quoted
 from tokenmill.errors import InputError, UsageError
 from tokenmill.format.hashing import sha256
+from tokenmill.format.manifest import Manifest
 from tokenmill.format.roles import ROLES, Framing, SpecialTokens, with_added_tokens
 from tokenmill.storage import urls
 from tokenmill.tokenizer.spec import spec_of
@@ -27,12 +28,14 @@ class Tokenizer:
         special_tokens: The ids and spellings of its special tokens.
         model_max_length: The context length to write into tokenizer_config.json, if any.
         original_sha256: The hash of the file that was loaded, if that had to be changed.
+        chat_templates: Its Jinja template under "default", and any for tools under "tool_use".
     """
 
     file: bytes = field(repr=False)
     special_tokens: SpecialTokens
     model_max_length: int | None = None
     original_sha256: str | None = None
+    chat_templates: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         lookup = with_added_tokens(self.special_tokens, self.file)
@@ -106,6 +109,9 @@ class Tokenizer:
         added_url = urls.join(folder, "added_tokens.json")
         if storage.stat(added_url):  # Its tokens would be added to the new tokenizer.
             storage.write(added_url, b"{}\n")
+        for name in ("chat_template.jinja", "additional_chat_templates/tool_use.jinja"):
+            if storage.stat(urls.join(folder, name)):  # It would overrule the new config.
+                storage.remove(urls.join(folder, name))
         storage.write(urls.join(folder, "tokenizer_config.json"), config_file(self))
         storage.write(urls.join(folder, "tokenizer.json"), self.file)
 
@@ -119,7 +125,23 @@ def config_file(tokenizer: Tokenizer) -> bytes:
     }
     if tokenizer.model_max_length:
         config["model_max_length"] = tokenizer.model_max_length
+    if templates := tokenizer.chat_templates:
+        named = [{"name": name, "template": text} for name, text in templates.items()]
+        config["chat_template"] = templates["default"] if [*templates] == ["default"] else named
     return json.dumps(config, indent=2).encode() + b"\n"
+
+
+def published_tokenizer(manifest: Manifest, file: bytes, config: bytes) -> Tokenizer:
+    """Returns a version's tokenizer, given its two files."""
+    settings = json.loads(config)
+    named = settings.get("chat_template", [])
+    templates = (
+        {"default": named}
+        if isinstance(named, str)
+        else {entry["name"]: entry["template"] for entry in named}
+    )
+    length, original = settings.get("model_max_length"), manifest.tokenizer_original_sha256
+    return Tokenizer(file, manifest.roles, length, original, templates)
 
 
 def dedicated_unk_id(tokenizer: Tokenizer) -> int | None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 import tokenizers
+from numpy.typing import NDArray
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from tokenmill import progress
@@ -16,6 +17,7 @@ from tokenmill.documents.texts import Texts, batches, buffers, texts_of
 from tokenmill.recipe import TokenizerSettings, Training
 from tokenmill.recipe.tokenizer import NAMED_PATTERNS
 from tokenmill.tokenizer import long_words, patterns
+from tokenmill.tokenizer.added_tokens import AddedTokens
 from tokenmill.tokenizer.bytelevel import LETTERS, token_bytes
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.preparing import normalized
@@ -69,7 +71,7 @@ def train_with_reference(sample: Iterable[Texts], settings: TokenizerSettings) -
     # The recipe's limit is inclusive, and that of `tokenizers` is not.
     length_limit = training.max_token_length + 1 if training.max_token_length else None
     trainer = trainers.BpeTrainer(
-        vocab_size=training.vocab_size,
+        vocab_size=training.vocab_size - len(settings.added_tokens),
         min_frequency=training.min_frequency,
         special_tokens=_special_spellings(settings),
         initial_alphabet=list(LETTERS.values()),
@@ -104,12 +106,22 @@ def count_words(sample: Iterable[Texts], training: Training) -> "WordCounts":
         for batch in batches(texts, _BATCH_BYTES):
             normal = normalized(untrained, batch) if untrained.normalizers else batch
             if training.split_pattern in NAMED_PATTERNS:
-                counter.add_text(*buffers(normal), gpt4=training.split_pattern == "gpt4")
+                data, offsets = buffers(normal)
+                offsets = _around_digits(data, offsets) if training.split_digits else offsets
+                counter.add_text(data, offsets, gpt4=training.split_pattern == "gpt4")
             else:
                 data, bounds = buffers(_split_into_words(normal, untrained.reference))
                 once = np.ones(len(bounds) - 1, np.int64)
                 counter.add(WordCounts(data, bounds.astype(np.uint32), once))
     return counter.words()
+
+
+def _around_digits(data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+    from tokenmill.kernels import read_only
+    from tokenmill.tokenizer.bpe.split import character_classes
+    from tokenmill.tokenizer.scanning import cut_at_digits
+
+    return cut_at_digits(read_only(data), offsets, character_classes(), 1, True)[0]
 
 
 def _split_into_words(texts: Texts, untrained: tokenizers.Tokenizer) -> Texts:
@@ -130,7 +142,7 @@ def train_on_counts(parts: Iterable["WordCounts"], settings: TokenizerSettings) 
     learned = learn_merges(
         words,
         [token_bytes(token) or b"" for token in _special_spellings(settings)],
-        training.vocab_size,
+        training.vocab_size - len(settings.added_tokens),
         training.min_frequency,
         training.max_token_length,
     )
@@ -154,20 +166,25 @@ def _assemble(training: Training, model: models.BPE) -> tokenizers.Tokenizer:
     built = tokenizers.Tokenizer(model)
     if training.normalizer != "none":
         built.normalizer = normalizers.NFC() if training.normalizer == "nfc" else normalizers.NFKC()
-    if training.split_pattern == "gpt2":
-        built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    else:
+    is_gpt2 = training.split_pattern == "gpt2"
+    splitters: list[pre_tokenizers.PreTokenizer] = []
+    if training.split_digits:
+        splitters.append(pre_tokenizers.Digits(individual_digits=True))
+    if not is_gpt2:
         pattern = patterns.GPT4 if training.split_pattern == "gpt4" else training.split_pattern
-        built.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
+        splitters.append(pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"))
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=is_gpt2)
+    built.pre_tokenizer = pre_tokenizers.Sequence([*splitters, to_bytes]) if splitters else to_bytes
     built.decoder = decoders.ByteLevel()
     return built
 
 
 def _with_roles(trained: tokenizers.Tokenizer, settings: TokenizerSettings) -> Tokenizer:
     file = trained.to_str(pretty=True).encode()
+    if settings.added_tokens:
+        AddedTokens(file, spec_of(file), "").add_ordinary(settings.added_tokens)  # It checks them.
+        trained.add_tokens(
+            [tokenizers.AddedToken(t, normalized=False) for t in settings.added_tokens]
+        )
+        file = trained.to_str(pretty=True).encode()
     return Tokenizer(file, spec_of(file).roles(settings.spellings), settings.model_max_length)

@@ -1,0 +1,97 @@
+"""Writes a dataset card in Markdown, from the manifest alone."""
+
+import json
+from collections.abc import Iterator
+
+from tokenmill.display import byte_size, counted, markdown_text, printable, redact
+from tokenmill.format import summary
+from tokenmill.format.manifest import Manifest, SourceRecord
+from tokenmill.format.summary import Table, markdown_table
+from tokenmill.report.warnings import warnings_of
+
+
+def card(manifest: Manifest, loading: str) -> str:
+    """`loading` is the Python that opens the dataset."""
+    tokens = sum(split.token_count for split in manifest.splits.values())
+    parts = [
+        f"# {markdown_text(manifest.name)}",
+        f"A dataset of {counted(tokens, 'token')} for training language models, made with "
+        f"tokenmill. Its version is `{manifest.version}`, in the format {manifest.format}.",
+        "## Splits",
+        markdown_table(summary.split_table(manifest)),
+        "## Sources",
+        "The manifest lists each source's files with their hashes. It records no licences.",
+        markdown_table(_sources(manifest)),
+        *(part for source in manifest.sources for part in _steps_and_drops(source)),
+        "## Tokenizer",
+        f"It {_tokenizer_origin(manifest)}, and its SHA-256 is `{manifest.tokenizer_sha256}`. It "
+        f"has {markdown_text(summary.tokenizer_line(manifest))}.",
+    ]
+    if manifest.has_masks():
+        parts.append("Chats have a loss mask, and the tokenizer's config has their template.")
+    if (mixture := summary.mixture_table(manifest)).rows:
+        parts += ["## Mixture", markdown_table(mixture)]
+    if warnings := warnings_of(manifest):
+        parts += ["## Warnings", "\n".join(f"- {markdown_text(text)}" for text in warnings)]
+    settings = json.dumps(manifest.recipe, indent=2, ensure_ascii=False)
+    parts += ["## Loading", _code("python", loading), "## Settings", _code("json", settings)]
+    return "\n\n".join(parts) + "\n"
+
+
+def loading_code(manifest: Manifest, url: str) -> str:
+    data = "dataset.mixture()" if "mixture" in manifest.recipe else 'dataset["train"]'
+    return (
+        f"import tokenmill\n\ndataset = tokenmill.open_dataset({json.dumps(redact(url))})\n"
+        f"for batch in {data}.loader(seq_len=2048, global_batch_size=64):\n"
+        "    batch.inputs, batch.targets"
+    )
+
+
+def _code(language: str, text: str) -> str:
+    """No line of JSON or of our Python starts with a backtick, so none can end the block."""
+    return f"```{language}\n{printable(text)}\n```"
+
+
+def _sources(manifest: Manifest) -> Table:
+    hubs = {s["name"]: s.get("hub", {}).get("dataset") for s in manifest.recipe["sources"]}
+    rows = [
+        [
+            source.name,
+            hubs.get(source.name) or "-",
+            source.revision or "-",
+            f"{len(source.files):,}",
+            byte_size(sum(file.size for file in source.files)),
+            f"{source.records_read:,}",
+            f"{source.documents_published:,}",
+        ]
+        for source in manifest.sources
+    ]
+    return Table(
+        ["source", "on the Hub", "revision", "files", "size", "records", "published"], rows
+    )
+
+
+def _steps_and_drops(source: SourceRecord) -> Iterator[str]:
+    if source.steps or source.dropped:
+        yield f"### {markdown_text(source.name)}"
+    if source.steps:
+        rows = [
+            [
+                s.name,
+                f"{s.documents_before:,}",
+                f"{s.documents_after:,}",
+                f"{s.documents_changed:,}",
+            ]
+            for s in source.steps
+        ]
+        yield markdown_table(Table(["step", "documents before", "after", "changed"], rows))
+    if source.dropped:
+        rows = [[reason, f"{count:,}"] for reason, count in source.dropped.items()]
+        yield markdown_table(Table(["dropped as", "records"], rows))
+
+
+def _tokenizer_origin(manifest: Manifest) -> str:
+    origin = manifest.recipe["tokenizer"].get("load")
+    if origin is None:
+        return "was trained for this dataset"
+    return f"was loaded from {'a file' if origin == 'tokenizer.json' else markdown_text(origin)}"
