@@ -38,7 +38,7 @@ os.environ.update(
 
 pytest.register_assert_rewrite("support")
 import tokenmill  # noqa: E402
-from support import building, corpora, processes, web  # noqa: E402
+from support import building, chats, corpora, processes, web  # noqa: E402
 from support.hub import Hub  # noqa: E402
 from tokenmill import storage  # noqa: E402
 
@@ -195,6 +195,27 @@ def shared(tmp_path_factory):
     return building.build(
         folder / "store", sources, holdout={"validation": 0.1}, shard_size="100kB"
     )
+
+
+@pytest.fixture(scope="session")
+def mixed(tmp_path_factory):
+    """A dataset that no test changes: plain text and chats, in a mixture of two phases."""
+    folder = tmp_path_factory.mktemp("mixed")
+    files = {
+        "web.jsonl": corpora.jsonl(corpora.texts(300)),
+        "chats.jsonl": corpora.jsonl(chats.chats(300, 1)),
+    }
+    corpora.write(folder, files)
+    sources = [
+        {"name": "web", "path": str(folder / "web.jsonl")},
+        {"name": "chats", "path": str(folder / "chats.jsonl"), "chat": True},
+    ]
+    mixture = [
+        {"tokens": "6.4k", "weights": {"web": 3, "chats": 1}},
+        {"tokens": 3210, "weights": {"web": 0.2, "chats": 0.8}},
+    ]
+    settings = {"holdout": {"validation": 0.1}, "shard_size": "50kB", "mixture": mixture}
+    return building.build(folder / "store", sources, **settings)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from support.corpora import jsonl, texts, write
 from tokenmill.documents.texts import buffers, texts_of
 from tokenmill.kernels import read_only
 from tokenmill.recipe import TokenizerSettings
-from tokenmill.tokenizer import patterns, training
+from tokenmill.tokenizer import engines, patterns, training
 from tokenmill.tokenizer.bpe.count import WordCounts, sum_counts
 from tokenmill.tokenizer.bpe.merge import learn_merges
 from tokenmill.tokenizer.bpe.split import character_classes, word_bounds
@@ -112,6 +112,24 @@ def test_the_files_are_equal(
         split_pattern=split_pattern,
     )
     assert ours == theirs
+
+
+@pytest.mark.parametrize("pattern", ["gpt2", "gpt4"])
+def test_split_digits_equals_tokenizers_and_keeps_the_fast_path(pattern, fuzz):
+    settings = {"vocab_size": 400, "split_pattern": pattern, "split_digits": True}
+    documents = [*texts(50), "12 12 12 ٣٣ ٣٣ ½½ a1 a1 1. 1. 1\n 1\n" * 9]
+    tokenizer = tokenmill.train_tokenizer(documents, **settings)
+    reference = tokenizers.Tokenizer.from_buffer(tokenizer.file)
+    assert len(reference.encode("1999").ids) == 4
+    assert engines.fallback_reason(tokenizer.file) is None
+
+    @fuzz
+    def check(data):
+        text = data.draw(st.lists(st.sampled_from([*TRICKY, "12", " 1"])).map("".join))
+        ours, theirs = both([text, "a"], **settings)
+        assert ours == theirs
+        encoded = engines.engine(tokenizer.file).encode(texts_of([text.encode()]), False)
+        assert encoded.ids.tolist() == reference.encode(text, add_special_tokens=False).ids
 
 
 def test_the_files_are_equal_when_the_tables_have_to_grow():

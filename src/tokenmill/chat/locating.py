@@ -13,7 +13,7 @@ from tokenmill.documents.rendered import unused_letters
 
 PartKind = Literal["content", "reasoning", "call"]
 
-END_OF_THINKING = "</think>"
+START_OF_THINKING, END_OF_THINKING = THINKING_TAGS = ("<think>", "</think>")
 # Templates trim a text and look for tags at its ends, so the marks go inside of those.
 _LEADING_TAGS = re.compile(r"\s*(?:</?\w{1,40}>\s*)*")
 _TRAILING_TAGS_REVERSED = re.compile(r"\s*(?:>\w{1,40}/?<\s*)*")
@@ -42,7 +42,7 @@ def locate(
     template: ChatTemplate, conversation: Conversation, text: str, size: int
 ) -> tuple[list[MessagePart], list[MessagePart]]:
     """Returns the parts that lie in the rendered `text`, in its order, and those left out."""
-    marker = _Marker(next(unused_letters(text + conversation.as_text())))
+    marker = _Marker(next(unused_letters(text + conversation.as_text())), text)
     marked = [marker.message(*numbered) for numbered in enumerate(conversation.messages)]
     output = template.render(conversation._replace(messages=marked), size + 64 * len(marker.parts))
     first, *rest = re.split(rf"{marker.letter}(\d+){marker.letter}", output)
@@ -65,19 +65,25 @@ def locate(
 
 
 class _Marker:
-    def __init__(self, letter: str) -> None:
-        self.letter, self.parts = letter, list[MessagePart]()
+    def __init__(self, letter: str, text: str) -> None:
+        self.letter, self.parts, self._text = letter, list[MessagePart](), text
+
+    def _has_reasoning(self, reply: str) -> bool:
+        """Some templates take all that stands before the closing tag for reasoning."""
+        return END_OF_THINKING in reply and (
+            reply.lstrip().startswith(START_OF_THINKING) or reply.strip() not in self._text
+        )
 
     def message(self, number: int, message: Message) -> Message:
-        content, marked = message["content"], dict(message)
-        if message["role"] == "assistant" and END_OF_THINKING in content:
+        content, marked, earlier = message["content"], dict(message), len(self.parts)
+        if message["role"] == "assistant" and self._has_reasoning(content):
             # A template may move or drop the reasoning that is written inside the content.
             first = content.index(END_OF_THINKING)
             last = len(content) - len(content.rpartition(END_OF_THINKING)[2].lstrip())
             thought = self._part(number, "reasoning", content[:first])
             answer = self._part(number, "content", content[last:])
             marked["content"] = thought + content[first:last] + answer
-        else:
+        if len(self.parts) == earlier:  # A reply may be nothing but that tag.
             marked["content"] = self._part(number, "content", content)
         if REASONING in message:
             marked[REASONING] = self._part(number, "reasoning", message[REASONING])

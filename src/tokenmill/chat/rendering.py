@@ -7,12 +7,17 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tokenmill.chat.conversation import ROLES, BadChat, Conversation, map_strings
-from tokenmill.chat.locating import END_OF_THINKING, MessagePart, UncertainMask, locate
+from tokenmill.chat.locating import (
+    END_OF_THINKING,
+    THINKING_TAGS,
+    MessagePart,
+    UncertainMask,
+    locate,
+)
 from tokenmill.chat.template import ChatTemplate, probe, probe_with_call
 from tokenmill.chat.turns import TurnStructure, text_around
 from tokenmill.documents.rendered import RenderedText, Span, pattern_of, unused_letters
 
-_THINKING_TAGS = ("<think>", END_OF_THINKING)
 _CACHED_OUTLINES = 1024
 
 
@@ -66,7 +71,7 @@ class ChatRenderer:
         with suppress(BadChat):  # DeepSeek's headers are added tokens that are not special.
             between = "\n".join(text_around(self._template, plain)[1:3])
             for token in vocabulary.ordinary:
-                if token in between and token.strip() and token not in _THINKING_TAGS:
+                if token in between and token.strip() and token not in THINKING_TAGS:
                     yield token
 
     def render(self, conversation: Conversation, document: str) -> RenderedText:
@@ -131,7 +136,7 @@ class ChatRenderer:
             return stand_ins.get(found[0]) or stand_ins.setdefault(found[0], next(letters))
 
         # If the template itself takes the reasoning out of a reply, it must see those tags.
-        for controls in (self.controls, self.controls - set(_THINKING_TAGS)):
+        for controls in (self.controls, self.controls - set(THINKING_TAGS)):
             first_letters = re.compile(f"(?={pattern_of(controls).pattern}).", re.DOTALL)
             escape = functools.partial(first_letters.sub, stand_in)
             escaped = Conversation(*map_strings(list(conversation), escape))
@@ -162,7 +167,7 @@ class ChatRenderer:
                 raise _left_out(f"a message with the role {message['role']}")
         for part in parts:
             found = self._control.search(text, part.start, part.stop)
-            if found and found[0] not in _THINKING_TAGS:
+            if found and found[0] not in THINKING_TAGS:
                 raise UncertainMask("the template makes a control token out of a message's text")
         return self._spans(conversation, text, parts), ["left_out_by_template"] * bool(missing)
 

@@ -102,7 +102,7 @@ class LimitedSandbox(ImmutableSandboxedEnvironment):
     """Call `start_limits` before compiling or rendering."""
 
     intercepted_binops = frozenset(["*", "**", "%"])
-    concat = staticmethod(_concat)  # type: ignore[assignment]
+    concat = staticmethod(_concat)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -138,7 +138,7 @@ class LimitedSandbox(ImmutableSandboxedEnvironment):
             _check_growth("format", value.__self__, [])
         return wrapped
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         _check_time()
         if isinstance(owner := getattr(function, "__self__", None), str | bytes) and arguments:
             if function.__name__ == "replace":

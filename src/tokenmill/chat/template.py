@@ -150,7 +150,7 @@ class ChatTemplate:
         try:
             # `Template.render` would copy the globals, and rewrite the traceback of an error.
             context = template.new_context(self._variables | given, shared=True)
-            return str(template.environment.concat(template.root_render_func(context)))  # type: ignore[attr-defined]
+            return str(template.environment.concat(template.root_render_func(context)))
         except (TemplateLimitError, MemoryError):
             raise
         except Exception as error:

@@ -46,7 +46,7 @@ def _edit_each_message(
     if not is_utf8(judgement.texts):
         broken = next(n for n in range(len(rows)) if not is_utf8(judgement.texts[n : n + 1]))
         raise StepFailure(rows[broken], "it leaves text that is not valid UTF-8. Correct it.")
-    notices = defaultdict(list)
+    notices = defaultdict[int, list[str]](list)
     for number, found in judgement.notices.items():
         notices[rows[number]] += found
     edited = iter(judgement.texts.to_pylist())

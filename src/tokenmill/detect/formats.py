@@ -139,7 +139,7 @@ def _guess_format(head: bytes, name: str, spec: ReadSpec) -> str:
             "or change that."
         )
         return "csv"
-    if settings.text_field and head.strip():
+    if settings.text_field and head.strip() and not spec.optional_fields:
         what = "has a text_field" if spec.has_text else "names fields"
         raise UnreadableFile(
             f"source {quoted(settings.label)} {what}, but this is plain text. "

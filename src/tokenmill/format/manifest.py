@@ -253,8 +253,8 @@ def _require_known_format(found: object, where: str) -> None:
         return
     if isinstance(found, str) and re.fullmatch(r"tokenmill-v\d+", found):
         raise DatasetError(
-            f"{where} has the format {found}, which is newer than this tokenmill's {FORMAT_WITH_CONTROL_TOKENS}. "
-            "Upgrade tokenmill."
+            f"{where} has the format {found}, which is newer than this tokenmill's "
+            f"{FORMAT_WITH_CONTROL_TOKENS}. Upgrade tokenmill."
         )
     raise DatasetError(f'{where} is not a tokenmill manifest: its "format" is not {FORMAT}.')
 

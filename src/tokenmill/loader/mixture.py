@@ -1,7 +1,7 @@
 """Mixes splits by weight. Each part keeps its own order and its own epochs."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,9 @@ class Mixture:
     each is never more than 1.5 samples from its exact share of a phase.
     """
 
-    def __init__(self, parts: _Pairs, *later: _Pairs, budgets: list[int] | None = None) -> None:
+    def __init__(
+        self, parts: _Pairs, *later: _Pairs, budgets: Sequence[int | None] = (None,)
+    ) -> None:
         phases = [parts, *later]
         if not all(pairs and all(map(_is_part, pairs)) for pairs in phases):
             raise UsageError(
@@ -69,7 +71,7 @@ class Mixture:
         self._require_one_tokenizer()
         self._phases = [
             self._phase(tokens, [splits.index(split) for split, _ in pairs], [w for _, w in pairs])
-            for tokens, pairs in zip(budgets or [None], phases, strict=True)
+            for tokens, pairs in zip(budgets, phases, strict=True)
         ]
 
     def _phase(self, tokens: int | None, parts: list[int], weights: list[float]) -> PhaseShares:

@@ -69,9 +69,9 @@ def _decoded(page: bytes, encoding: str | None, notices: list[str]) -> str:
     declared = encoding and map_encoding_to_html5(encoding, fallback_utf8=False)
     # UTF-16 and ISO-2022 can pass for UTF-8. Any other page that does was declared wrongly.
     first = declared if b"\0" in page[:100] or b"\x1b" in page else None
-    for name in (name for name in (marked, first, "utf-8", declared) if name):
+    for codec in [str(name) for name in (marked, first, "utf-8", declared) if name]:
         with suppress(UnicodeDecodeError, LookupError):
-            return page.decode(name)
+            return page.decode(codec)
     if tag := _CHARSET_TAG.search(page, 0, 4096):
         with suppress(UnicodeDecodeError, LookupError):
             return page.decode(map_encoding_to_html5(tag[1].decode(), fallback_utf8=False) or "")

@@ -65,7 +65,7 @@ class Selector(Section):
         raise NotImplementedError
 
     def check_inputs(self) -> None:
-        """Refuses a file of its own that is missing or malformed, before the build does any work."""
+        """Refuses a file of its own that is missing or malformed, before any other work."""
 
     def evaluation_sources(self) -> list[Source]:
         """Names the sources that must be read for it, beside those of the dataset."""

@@ -158,9 +158,8 @@ class Source(DocumentSettings, SourceLocation):
         settings = self.model_dump(mode="json", exclude=hidden, exclude_defaults=True)
         if steps := list(map(step_in, self.steps)):
             settings["steps"] = [{step.name: step.published_settings()} for step in steps]
-        if (
-            chat := self.chat_settings()
-        ) and chat.template_file:  # Its text is in the tokenizer's config.
+        chat = self.chat_settings()
+        if chat and chat.template_file:  # Its text is in the tokenizer's config.
             settings["chat"]["template"] = "chat_template.jinja"
         return settings
 

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -140,7 +141,7 @@ class ControlEncoder:
         entries = [token for token in content["added_tokens"] if token["content"] in self._controls]
         reference = tokenizers.Tokenizer.from_buffer(file)
         reference.encode_special_tokens = True
-        real_ids = {}
+        real_ids: dict[Any, int] = {}
         for entry in entries:
             flags = {
                 name: entry[name] for name in ("single_word", "lstrip", "rstrip", "normalized")
