@@ -39,7 +39,8 @@ def test_the_recipes_are_valid_and_every_key_is_documented():
             fields = {"sources": [fields]} if "hub" in fields else fields
             load_recipe({"name": "a", "sources": ["a"]} | fields)
     schema = Recipe.model_json_schema()
-    keys = {key for model in (schema, *schema["$defs"].values()) for key in model["properties"]}
+    models = (schema, *schema["$defs"].values())
+    keys = {key for model in models for key in model.get("properties", ())}
     assert {key for key in keys if not re.search(rf"[`.]{key}`|\b{key}: ", TEXT)} == set()
 
 

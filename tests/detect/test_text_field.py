@@ -14,7 +14,7 @@ TURNS = [{"role": "user", "content": LONG}]
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"model": "m-1", "messages": TURNS}, '"messages", which is a chat'),
+        ({"model": "m-1", "messages": TURNS}, "(holds chats|which is a chat).*et `chat: "),
         (
             {"name": "n", "talk": {"turns": [{"from": "me", "value": LONG}]}},
             '"talk.turns", which is',

@@ -72,6 +72,7 @@ def test_the_wheel_holds_every_module_and_claims_only_its_own_name(wheel):
     }
     data = [
         "py.typed",
+        "chat/chatml.jinja",
         "recipe/schema.json",
         "report/page.html",
         "deployments/prefect.yaml",

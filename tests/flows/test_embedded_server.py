@@ -101,7 +101,7 @@ import sqlite3
 from tokenmill.cli import build, main
 from tokenmill.service import embedded
 
-build._configure_prefect(verbose=False)
+build.configure_prefect(verbose=False)
 with embedded.prefect_api():
     sqlite3.connect("home/prefect.db", isolation_level=None).execute("DROP TABLE flow_run_state")
 main()

@@ -132,7 +132,7 @@ def test_a_changed_mixture_encodes_nothing_and_warns_past_four_epochs(
     assert built.ran == {"publish": 1}
     report = built.read(f"reports/{built.version}.html").decode()
     for warnings in (built.result.warnings, planned["warnings"], [report]):
-        assert any("5.0 epochs" in warning for warning in warnings)
+        assert any("5.00 epochs" in warning for warning in warnings)
     assert "3.00" in cli("inspect", built.folder).out
 
 

@@ -95,7 +95,7 @@ def test_paths_start_at_the_recipes_folder(any_store, encoding):
 def test_the_schema_is_current_and_describes_every_key():
     assert Recipe.model_json_schema() == SCHEMA, "run make schema"
     for model in (SCHEMA, *SCHEMA["$defs"].values()):
-        assert all("description" in field for field in model["properties"].values())
+        assert all("description" in field for field in model.get("properties", {}).values())
 
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)

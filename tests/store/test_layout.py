@@ -3,6 +3,7 @@
 import pytest
 
 from support.building import build
+from support.chats import chats
 from support.corpora import jsonl, texts, write
 from tokenmill import storage
 from tokenmill.history import leases
@@ -18,11 +19,13 @@ def matching(path):
     return [name for name, template in TEMPLATES.items() if template.parse(path)]
 
 
-def test_every_file_of_a_store_matches_exactly_one_template(store, data):
+def test_every_file_of_a_store_matches_exactly_one_template(store, data, tmp_path):
     write(data, {"a.jsonl": jsonl([*texts(30), *texts(1)]) + b"bad\n"})
     build(store, data, max_bad_records=1)
+    write(tmp_path, {"chats.jsonl": jsonl(chats(20))})
+    sources = [str(data), {"path": str(tmp_path / "chats.jsonl"), "chat": True}]
     tokenizer = {"train": {"vocab_size": 400}, "model_max_length": 128}
-    built = build(store, data, max_bad_records=1, dedup=True, tokenizer=tokenizer)
+    built = build(store, sources, max_bad_records=1, dedup=True, tokenizer=tokenizer)
     with leases.lease(store, "test"), leases.lease(store, None):
         paths = [path.removeprefix("datasets/test/") for path in storage.walk(store)]
     assert built.manifest["rejects_path"] in paths

@@ -17,6 +17,7 @@ class CodeQuality(CleaningStep):
     max_line_length: CountLimit = 1000
     """The most characters in one line."""
     max_mean_line_length: NumberLimit = 100
+    """The most characters in a line, on average."""
     min_alphanumeric: ShareLimit = 0.25
     """The share of characters that are letters or digits."""
     drop_generated: bool = True

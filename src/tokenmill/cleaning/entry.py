@@ -8,9 +8,14 @@ from tokenmill.cleaning import CLEANING_STEPS
 from tokenmill.cleaning.step import CleaningStep
 from tokenmill.settings import Section
 
-_KEYS: dict[str, Any] = {
-    step.name: (step | None, Field(None, description=step.__doc__)) for step in CLEANING_STEPS
-}
+
+def _key_of(step: type[CleaningStep]) -> Any:
+    written = step | None | step.short_form
+    in_the_schema = BeforeValidator(lambda value: value, json_schema_input_type=written)
+    return Annotated[step | None, in_the_schema, Field(None, description=step.__doc__)]
+
+
+_KEYS: dict[str, Any] = {step.name: _key_of(step) for step in CLEANING_STEPS}
 StepEntry: type[Section] = create_model(
     "StepEntry", __base__=Section, __doc__="Exactly one step.", __module__=__name__, **_KEYS
 )

@@ -21,6 +21,7 @@ class FineWebQuality(CleaningStep):
     max_repeated_line_text: ShareLimit = 0.01
     """The share of characters in lines that repeat an earlier one."""
     max_newlines_per_word: NumberLimit = 0.3
+    """How many newlines it may have for each word."""
 
     def judge(self, batch: DocumentBatch, file: StepFile | None) -> Judgement:
         from tokenmill.cleaning.measures import characters, lines

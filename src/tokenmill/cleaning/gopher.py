@@ -28,14 +28,21 @@ class GopherRepetition(CleaningStep):
     max_top_2_gram: NumberLimit = 0.2
     """The share of characters in the commonest run of two words."""
     max_top_3_gram: NumberLimit = 0.18
+    """The share of characters in the commonest run of three words."""
     max_top_4_gram: NumberLimit = 0.16
+    """The share of characters in the commonest run of four words."""
     max_repeated_5_grams: ShareLimit = 0.15
     """The share of characters in runs of five words that repeat an earlier one."""
     max_repeated_6_grams: ShareLimit = 0.14
+    """The share of characters in runs of six words that repeat an earlier one."""
     max_repeated_7_grams: ShareLimit = 0.13
+    """The share of characters in runs of seven words that repeat an earlier one."""
     max_repeated_8_grams: ShareLimit = 0.12
+    """The share of characters in runs of eight words that repeat an earlier one."""
     max_repeated_9_grams: ShareLimit = 0.11
+    """The share of characters in runs of nine words that repeat an earlier one."""
     max_repeated_10_grams: ShareLimit = 0.1
+    """The share of characters in runs of ten words that repeat an earlier one."""
 
     def judge(self, batch: DocumentBatch, file: StepFile | None) -> Judgement:
         from tokenmill.cleaning.measures import characters, repetition
@@ -58,12 +65,15 @@ class GopherQuality(CleaningStep):
     min_words: CountLimit = 50
     """How many words it must have, apart from punctuation."""
     max_words: CountLimit = 100_000
+    """How many words it may have, apart from punctuation."""
     min_mean_word_length: NumberLimit = 3
-    """The mean length of those words, in characters."""
+    """The least mean length of those words, in characters."""
     max_mean_word_length: NumberLimit = 10
+    """The greatest mean length of those words."""
     max_hashes_per_word: NumberLimit = 0.1
     """How many # it may have for each word."""
     max_ellipses_per_word: NumberLimit = 0.1
+    """How many ellipses it may have for each word."""
     max_bullet_lines: ShareLimit = 0.9
     """The share of lines that start with a bullet or a hyphen."""
     max_ellipsis_lines: ShareLimit = 0.3

@@ -3,7 +3,7 @@
 from typing import Self
 
 import pyarrow as pa
-from pydantic import create_model, model_validator
+from pydantic import Field, create_model, model_validator
 
 from tokenmill.cleaning.step import CleaningStep, Judgement, StepFile
 from tokenmill.display import quoted
@@ -61,5 +61,5 @@ Replace: type[CleaningStep] = create_model(  # type: ignore[call-overload]
     __base__=_Replace,
     __doc__=r"Replaces each match of a pattern. In `with`, \1 stands for its first group.",
     __module__=__name__,
-    **{"with": (TextOrEmpty, ...)},
+    **{"with": (TextOrEmpty, Field(description="What takes the place of a match."))},
 )

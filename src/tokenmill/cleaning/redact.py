@@ -4,7 +4,7 @@ import ipaddress
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import model_validator
 
@@ -50,6 +50,7 @@ class Redact(CleaningStep):
     name = "redact"
     meaning = "Removing its addresses left no text."
     edits_text = True
+    short_form = list[Literal["email", "ip"]] | Literal["email", "ip"]
 
     email: TextOrEmpty | None = None
     """What replaces an e-mail address."""

@@ -58,6 +58,8 @@ class CleaningStep(Section):
     is_slow: ClassVar[bool] = False
     # Such a step drops nothing, and so can edit each message of a chat by itself.
     edits_text: ClassVar[bool] = False
+    # A recipe may give a value of this type in place of the settings, which a validator expands.
+    short_form: ClassVar[Any] = None
     # Raise this whenever the same settings would give another result.
     revision: ClassVar[int] = 1
 

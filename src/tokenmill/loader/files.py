@@ -162,17 +162,17 @@ class RemoteShard(_CheckedShard):
         low, high = self.enclosing_chunks(start, stop)
         if not (page_size and self._cache):
             return memoryview(self._download(low, high))[start - low : stop - low]
-        parts = []
+        parts: list[bytes | memoryview] = []
         for page_start in range(low - low % page_size, high, page_size):
             first, last = max(low, page_start), min(high, page_start + page_size)
             name = page_name(self._shard, page_start, page_size)
             part: bytes | memoryview = self._cache.read(name, first - page_start, last - page_start)
             if not self.is_intact(first, last, part):
-                if self._cache.can_store(page_size):
-                    page = self.fetch_pages([page_start], page_size)[page_start]
-                    part = page[first - page_start : last - page_start]
-                else:  # The rest of the page would be thrown away.
-                    part = self._download(first, last)
+                if not self._cache.can_store(page_size):  # A whole page would be thrown away.
+                    parts.append(self._download(first, high))
+                    break
+                page = self.fetch_pages([page_start], page_size)[page_start]
+                part = page[first - page_start : last - page_start]
             parts.append(part)
         return memoryview(b"".join(parts))[start - low : stop - low]
 
