@@ -58,10 +58,12 @@ $(VENV)/service: $(VENV)/dev
 	$(PIP) playwright
 	touch $@
 
-# Only the readers of megatron-core and datatrove are used, so their dependencies are left out.
+# Of megatron-core, datatrove and TRL, only readers, filters and chat templates are used, so their
+# dependencies are left out.
 $(VENV)/interop: $(VENV)/dev
-	$(PIP) torch==2.13.0 transformers datasets loguru humanize multiprocess orjson
-	$(PIP) --no-deps megatron-core datatrove
+	$(PIP) torch==2.13.0 transformers accelerate datasets ipykernel nbclient \
+		loguru humanize multiprocess orjson
+	$(PIP) --no-deps megatron-core datatrove trl
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
 		--target $(VENV)/tokenizers-1 tokenizers==1.0.0
 	touch $@

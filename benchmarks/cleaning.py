@@ -20,7 +20,7 @@ _PEER_BYTES = 500_000  # datatrove takes about ten seconds for each megabyte.
 _OWN_BYTES = 30 * 10**6
 
 
-def _sample(bench: Bench, size: int) -> list[str]:
+def sample(bench: Bench, size: int) -> list[str]:
     """Takes evenly spaced documents, each of which is no longer than a long web page."""
     found = [text for batch in batches(files(bench.corpus)[:3]) for text in batch.to_pylist()]
     found = [text for text in found if text.strip() and len(text) < 50_000]
@@ -44,7 +44,7 @@ def _datatrove_filters() -> dict[str, Any]:
 def rules(bench: Bench) -> None:
     from datatrove.data import Document
 
-    documents, theirs = _sample(bench, _PEER_BYTES), _datatrove_filters()
+    documents, theirs = sample(bench, _PEER_BYTES), _datatrove_filters()
     table("Rules on one core, in MB/s", "step", "tokenmill", "datatrove", "times")
     seconds = [0.0, 0.0]
     for name in [*_RULES, "c4"]:
@@ -69,7 +69,7 @@ def minhash(bench: Bench) -> None:
         signatures = daft.col("text").minhash(num_hashes=112, ngram_size=5, hash_function="xxhash")
         daft.from_pydict({"text": documents}).select(signatures).collect()
 
-    documents = _sample(bench, _OWN_BYTES)
+    documents = sample(bench, _OWN_BYTES)
     speeds = _speed(ours, documents), _speed(theirs, documents)
     table("MinHash, in MB for each CPU second", "tokenmill, 256 minima", "Daft, 112", "times")
     row(*speeds, speeds[0] / speeds[1])
@@ -105,14 +105,14 @@ def crawl(bench: Bench) -> None:
         MinhashDedupSignature(str(bench.empty("peer")), config).run(iter(kept))
         DocumentTokenizer(str(bench.empty("peer")), str(bench.gpt2), eos_token=SPECIAL).run(kept)
 
-    folder, documents = bench.empty("input"), _sample(bench, 5 * _OWN_BYTES)
+    folder, documents = bench.empty("input"), sample(bench, 5 * _OWN_BYTES)
     for part in range(4):
         (folder / f"{part}.warc.wet.gz").write_bytes(wet(documents[part::4]))
     source = {"path": str(folder), "steps": [{"language": {"keep": ["en"]}}, *_RULES]}
     build = partial(bench.build, server=bench.prefect_url, sources=[source], dedup={"near": 0.8})
     found = medians({"ours": build}, bench.repeats)["ours"]
     ours = sum(len(text.encode()) for text in documents) / 1e6 / found.cpu
-    peer = _speed(theirs, _sample(bench, 4 * _PEER_BYTES))
+    peer = _speed(theirs, sample(bench, 4 * _PEER_BYTES))
     header = "tokenmill, with start-up", "datatrove", "times", "our stages, s"
     table("From WET to tokens, in MB for each CPU second", *header)
     row(ours, peer, ours / peer, stage_seconds(found))

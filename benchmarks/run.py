@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bench import Bench
 from building import build, datatrove, options, startup, train
+from chats import chats
 from cleaning import crawl, minhash, near, rules
 from encoding import tokenizers
 from layouts import many_shards, on_s3, one_file, short, small_files, small_shards
@@ -18,7 +19,7 @@ USUAL = (
     *(planner, train, tokenizers, build, startup, options),
     *(short, one_file, small_files, small_shards, many_shards, on_s3),
     *(loader, mixture, loader_on_s3),
-    *(rules, minhash, near, crawl),
+    *(rules, minhash, near, crawl, chats),
 )
 SECTIONS = {section.__name__: section for section in (*USUAL, datatrove, scale)}
 

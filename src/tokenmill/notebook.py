@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 from tokenmill.display import byte_size, redact
@@ -21,6 +22,7 @@ def without_prefect_log() -> Iterator[None]:
     """Keeps Prefect's log out of the cell. The server still gets it."""
     from prefect.logging.handlers import PrefectConsoleHandler
 
+    import_module("prefect.main")  # Its first import makes the handlers, and sets their levels.
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     handlers = {h for logger in loggers for h in getattr(logger, "handlers", ())}
     levels = {h: h.level for h in handlers if isinstance(h, PrefectConsoleHandler)}

@@ -3,25 +3,17 @@
 Never write tests/compat/format-v1 again, and never change the values here.
 """
 
-import hashlib
-import itertools
 import shutil
 from pathlib import Path
 
 import pytest
 
 import tokenmill
+from support.loading import digest
 
 FOLDER = Path(__file__).parent / "format-v1"
 FIRST = "052e5ae6b97b41e1837a76d332641f035ddfa70cab452d4acc8d8a8d557a8269"
 CURRENT = "5ecbc45a205d7e9b2f1cb107a468faf9974666ebaa1a99e030cfa4e8ee8e4fb9"
-
-
-def digest(loader, steps):
-    whole = hashlib.sha256()
-    for batch in itertools.islice(loader, steps):
-        whole.update(batch.inputs.astype("<i8").tobytes() + batch.targets.astype("<i8").tobytes())
-    return whole.hexdigest()[:16]
 
 
 def test_it_opens_whole(cli, tmp_path):

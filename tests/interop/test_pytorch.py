@@ -13,7 +13,7 @@ import pytest
 import tokenmill
 from support.building import contents
 from support.corpora import write
-from support.processes import free_port
+from support.processes import torchrun
 
 pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 ROOT = Path(__file__).parent.parent.parent
@@ -114,25 +114,7 @@ def test_devices_and_blocks(shared):
 def test_two_torchrun_ranks_share_each_global_batch(shared, remote, tmp_path):
     import torch
 
-    place = [
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        str(free_port()),
-        "--nproc-per-node",
-        "2",
-    ]
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *place,
-        "-m",
-        "support.ranks",
-        remote,
-        tmp_path / "steps",
-    ]
-    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
+    torchrun("support.ranks", remote, tmp_path / "steps")
     wanted = [
         batch.inputs
         for batch in itertools.islice(shared.open()["train"].loader(32, 8, start=16), 5)

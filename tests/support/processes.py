@@ -115,3 +115,12 @@ class S3Server:
 
     def stop(self):
         kill(self.process)
+
+
+def torchrun(module, *arguments):
+    """Runs a module in two processes, which meet on loopback."""
+    place = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", 2]
+    command = [sys.executable, "-m", "torch.distributed.run", *place, "-m", module, *arguments]
+    subprocess.run(
+        list(map(str, command)), env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True
+    )

@@ -1,0 +1,58 @@
+"""A dataset of format v2, with masks, control tokens and a mixture. Every release must open it.
+
+Never write tests/compat/format-v2 again, and never change the values here.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tokenmill
+from support.chats import trained_texts
+from support.loading import digest
+
+FOLDER = Path(__file__).parent / "format-v2"
+VERSION = "7120573edb5943771d4f5de9de13c4391ce4a70353537fdd30f53647f8a3bfbf"
+RELEASE_OF_V1 = "7a36ee42927751efb47d7126b5d71658c9158dcc"
+
+
+def test_it_opens_whole(cli):
+    dataset = tokenmill.open_dataset(FOLDER)
+    assert dataset.version == VERSION
+    assert cli("verify", FOLDER, "--json").json["damaged"] == []
+    assert trained_texts(dataset) == ["Grüße, 東京!<|im_end|>", "Nothing.<|im_end|>"]
+    assert dataset["train"].source("code").text(0) == (
+        "<|fim_prefix|>def f0(x):\n    return x + 0<|file_sep|># "
+        "<|fim_suffix|>l@example.com\n<|fim_middle|>mail emai"
+    )
+
+
+def test_its_loader_order_and_masks():
+    dataset = tokenmill.open_dataset(FOLDER)
+    assert digest(dataset["train"].loader(48, 16), 50) == "dc13721523705858"
+    with pytest.warns(UserWarning, match="Packing cuts 1 chat"):
+        assert digest(dataset["train"].loader(256, 4, packing=True), 50) == "20aa9b8bb94fbdd8"
+    assert digest(dataset.mixture().loader(16, 8, seed=1), 1000) == "6a9a61e690248a0f"
+
+
+def test_the_reader_of_v1_refuses_it(tmp_path):
+    command = ["git", "archive", RELEASE_OF_V1, "src"]
+    archive = subprocess.run(command, cwd=FOLDER.parents[2], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this clone lacks the released commit")
+    subprocess.run(["tar", "x"], cwd=tmp_path, input=archive.stdout, check=True)
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            "import sys, tokenmill; tokenmill.open_dataset(sys.argv[1])",
+            FOLDER,
+        ],
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "src")},
+        capture_output=True,
+        text=True,
+    )
+    assert "tokenmill-v2, which is newer than this tokenmill's tokenmill-v1" in done.stderr
