@@ -105,13 +105,23 @@ def _are_full_windows(rows: list[BatchRow], seq_len: int) -> bool:
     return True
 
 
+def _empty_pair(rows: int, seq_len: int) -> Ints:
+    """Allocates inputs and targets at once.
+
+    glibc keeps free memory of up to twice the largest allocation. With two arrays it would give
+    each batch's pages back to the system, which halves the loader's speed.
+    """
+    return np.empty((2, rows, seq_len), np.int64)
+
+
 def _read_windows(
     rows: list[BatchRow], seq_len: int, any_stream: TokenStream, passes: ReadPasses
 ) -> tuple[Ints, Ints, Ints]:
     """Returns the inputs, targets and lengths of full windows, converting all rows at once."""
     parts = [stream.read(start, stop + 1, passes[stream]) for ((stream, start, stop, _),) in rows]
     windows = np.frombuffer(b"".join(parts), any_stream.token_type).reshape(len(rows), seq_len + 1)
-    inputs, targets = windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64)
+    inputs, targets = _empty_pair(len(rows), seq_len)
+    inputs[:], targets[:] = windows[:, :-1], windows[:, 1:]
     return inputs, targets, np.full(len(rows), seq_len)
 
 
@@ -119,8 +129,8 @@ def _read_padded(
     rows: list[BatchRow], seq_len: int, any_stream: TokenStream, passes: ReadPasses
 ) -> tuple[Ints, Ints, Ints]:
     """Returns the inputs, targets and lengths of rows that hold any number of spans."""
-    inputs = np.full((len(rows), seq_len), padding_id(any_stream.manifest), np.int64)
-    targets = np.full((len(rows), seq_len), IGNORED, np.int64)
+    inputs, targets = _empty_pair(len(rows), seq_len)
+    inputs[:], targets[:] = padding_id(any_stream.manifest), IGNORED
     lengths = np.zeros(len(rows), np.int64)
     for number, row in enumerate(rows):
         at = 0
@@ -145,5 +155,5 @@ def _boundaries(rows: list[BatchRow], seq_len: int) -> tuple[Ints, NDArray[np.in
             at += stop - start
         starts[number, at] = True
     edges = np.append(np.flatnonzero(starts[:, :-1]), len(rows) * seq_len)
-    positions = np.arange(edges[-1]) - np.repeat(edges[:-1], np.diff(edges))
-    return positions.reshape(len(rows), seq_len), edges.astype(np.int32)
+    positions = np.repeat(edges[:-1] % seq_len, np.diff(edges)).reshape(len(rows), seq_len)
+    return np.subtract(np.arange(seq_len), positions, out=positions), edges.astype(np.int32)

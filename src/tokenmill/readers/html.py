@@ -76,4 +76,4 @@ def _decoded(page: bytes, encoding: str | None, notices: list[str]) -> str:
         with suppress(UnicodeDecodeError, LookupError):
             return page.decode(map_encoding_to_html5(tag[1].decode(), fallback_utf8=False) or "")
     notices.append("guessed_encoding")
-    return page.decode(detect_encoding(page), "replace")
+    return page.decode(detect_encoding(page) or "utf-8", "replace")
