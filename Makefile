@@ -7,6 +7,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/pytest
 export PATH := $(abspath $(BIN)):$(abspath $(TOOLS))/s3/bin:$(abspath $(TOOLS))/service/bin:$(PATH)
+# Tests and benchmarks start many processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-service test-interop soak bench lint format schema s3-server
 

@@ -141,3 +141,4 @@ def open_build(
         finally:
             access.is_deployed_run.reset(token)
             runner.close()
+            meter.close()

@@ -3,8 +3,10 @@
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from prefect import get_run_logger
@@ -18,12 +20,17 @@ _SECONDS_BETWEEN_ARTIFACTS = 3.0
 
 
 class ProgressMeter:
-    """Counts the bytes that the jobs of one stage have done. Any thread may advance it."""
+    """Counts the bytes that the jobs of one stage have done. Any thread may advance it.
+
+    Artifacts are written in the background, so that a busy server holds up no job.
+    """
 
     def __init__(self, display: ProgressDisplay | None) -> None:
         self._display = display
         self._flow_context = copy_context()  # An artifact made in a task would belong to the task.
         self._lock = threading.Lock()
+        self._writer = ThreadPoolExecutor(1)
+        self._writes: list[Future[None]] = []
         self._artifacts: dict[str, Any] = {}  # This has each stage's artifact id.
         self._stage, self._artifact_time = "", 0.0
         self._done = self._total = 0
@@ -42,20 +49,28 @@ class ProgressMeter:
             self._done = min(self._total, self._done + size)
             self._show(ended=False)
 
+    def close(self) -> None:
+        """Waits for the artifacts, and warns if one could not be written."""
+        self._writer.shutdown()
+        if error := next(filter(None, (write.exception() for write in self._writes)), None):
+            get_run_logger().warning("The progress could not be shown: %s", error)
+
     def _show(self, ended: bool) -> None:
         if self._display:
             self._display(self._stage, self._done, self._total, ended)
         if ended or time.monotonic() - self._artifact_time > _SECONDS_BETWEEN_ARTIFACTS:
             self._artifact_time = time.monotonic()
             percent = 100.0 if ended else round(100 * self._done / max(1, self._total), 1)
-            self._flow_context.run(self._write_artifact, percent)
+            if ended or not self._writes or self._writes[-1].done():
+                write = partial(self._write_artifact, self._stage, percent)
+                self._writes.append(self._writer.submit(self._flow_context.run, write))
 
-    def _write_artifact(self, percent: float) -> None:
-        if self._stage in self._artifacts:
-            update_progress_artifact(self._artifacts[self._stage], percent, self._stage)
+    def _write_artifact(self, stage: str, percent: float) -> None:
+        if stage in self._artifacts:
+            update_progress_artifact(self._artifacts[stage], percent, stage)
         else:
-            self._artifacts[self._stage] = create_in_order(
-                lambda: create_progress_artifact(percent, description=self._stage)
+            self._artifacts[stage] = create_in_order(
+                lambda: create_progress_artifact(percent, description=stage)
             )
 
 
