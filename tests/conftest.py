@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import uuid
@@ -35,6 +36,8 @@ os.environ.update(
     PYTHONPATH=os.path.dirname(__file__),
     TOKENMILL_CACHE=f"{SCRATCH}/cache",
 )
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("support")
 import tokenmill  # noqa: E402
