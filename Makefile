@@ -22,8 +22,9 @@ test: $(VENV)/dev s3-server
 test-service: $(VENV)/service s3-server $(TOOLS)/service
 	$(PYTEST) -m service
 
+# PyTorch's threads stall each other on a busy machine.
 test-interop: $(VENV)/interop s3-server
-	$(PYTEST) -m interop
+	OMP_NUM_THREADS=1 $(PYTEST) -m interop
 
 # With CORPUS=folder/of/parquet, it also checks that corpus against tokenizers.
 soak: $(VENV)/interop s3-server

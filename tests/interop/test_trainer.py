@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import os
 import random
 import re
 import subprocess
@@ -53,8 +52,7 @@ def test_the_examples_train_on_a_mixture_and_give_bits_per_byte(mixed, tmp_path)
 
     def run(script, *arguments):
         command = [sys.executable, EXAMPLES / script, mixed.folder, *arguments]
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        return subprocess.check_output(command, text=True, env=environment)
+        return subprocess.check_output(command, text=True)
 
     run("train_with_trainer.py", "--output", tmp_path)
     printed = dict(re.findall(r"(\w+): ([\d.]+) bits", run("bits_per_byte.py", tmp_path)))

@@ -27,7 +27,6 @@ def printed(folder, prefect_url):
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PREFECT_API_URL": prefect_url,  # spares each build the start of its own server
-        "OMP_NUM_THREADS": "1",  # PyTorch's threads stall each other on a busy machine
     }
     page = (ROOT / "docs" / "tutorial.md").read_text()
     sections = dict(re.findall(r"^## ([^\n]*)\n(.*?)(?=^## |\Z)", page, re.S | re.M))
