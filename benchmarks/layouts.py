@@ -99,7 +99,7 @@ def small_shards(bench: Bench) -> None:
 def many_shards(bench: Bench) -> None:
     """One file's text, cut into documents of 2 kB, in up to about 10,000 shards."""
     source = bench.empty("input") / "a.parquet"
-    pq.write_table(pa.table({"text": pieces_of(bench)}), source)
+    pq.write_table(pa.table({"text": _pieces_of(bench)}), source)
     table("The cost of a shard", "shards", "stages, s", "milliseconds more for each")
     for size in ("256MB", "120kB", "12kB"):
         found = bench.build(server=bench.prefect_url, sources=[str(source)], shard_size=size)
@@ -109,7 +109,7 @@ def many_shards(bench: Bench) -> None:
         row(count, seconds, 1000 * (seconds - base) / count)
 
 
-def pieces_of(bench: Bench) -> list[str]:
+def _pieces_of(bench: Bench) -> list[str]:
     texts = (text for batch in batches(files(bench.corpus)[:1]) for text in batch.to_pylist())
     whole = "".join(texts)[: 60 * 10**6]
     return [whole[at : at + 2000] for at in range(0, len(whole), 2000)]

@@ -9,13 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 import tokenmill
 from bench import Bench, shard_urls
 from contenders import files
-from layouts import pieces_of
 from measure import contender, row, table
 from support import web
 from tokenmill import storage
@@ -96,13 +93,10 @@ def loader(bench: Bench) -> None:
 
 
 def mixture(bench: Bench) -> None:
-    """Ten sources with the same text in all, in more and more shards."""
-    folder, pieces = bench.empty("input"), pieces_of(bench)
-    for number in range(10):
-        pq.write_table(pa.table({"text": pieces[number::10]}), folder / f"{number}.parquet")
-    table("A mixture of ten sources", "shards", "microseconds a row")
-    for shard_size in ("1MB", "100kB", "12kB"):
-        built = bench.build(sources=list(map(str, files(folder))), shard_size=shard_size)
+    """Each file of the corpus is a source, and they are cut into more and more shards."""
+    table(f"A mixture of {len(files(bench.corpus))} sources", "shards", "microseconds a row")
+    for shard_size in ("20MB", "2MB", "150kB"):
+        built = bench.build(sources=list(map(str, files(bench.corpus))), shard_size=shard_size)
         train = tokenmill.open_dataset(built.result["manifest"])["train"]
         mixed = iter(tokenmill.mix({train.source(n): 1 for n in train.sources}).loader(256, BATCH))
         speed = statistics.median(_speed(mixed, _STEPS) for _ in range(5))

@@ -9,6 +9,7 @@ from bench import Bench
 from building import build, datatrove, options, startup, train
 from chats import chats
 from cleaning import crawl, minhash, near, rules
+from contenders import files
 from encoding import tokenizers
 from layouts import many_shards, on_s3, one_file, short, small_files, small_shards
 from loading import loader, loader_on_s3, mixture
@@ -34,6 +35,8 @@ if __name__ == "__main__":
         "--python", default=sys.executable, help="to time the builds of another installation"
     )
     given = parser.parse_args()
+    if not files(given.corpus):
+        parser.error(f"{given.corpus} has no .parquet files directly in it.")
     with (
         tempfile.TemporaryDirectory() as scratch,
         Bench(given.corpus.resolve(), Path(scratch), given.repeats, given.python) as bench,
