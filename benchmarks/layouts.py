@@ -1,6 +1,7 @@
 """The same text in other layouts: short documents, one large file, small files, small shards."""
 
 import json
+import os
 import shutil
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 from bench import Bench, digest, shard_urls, stage_seconds
 from contenders import batches, files
 from measure import Run, contender, medians, megabytes, row, table
+from support import web
 from tokenmill import storage
 from tokenmill.documents.texts import buffers
 
@@ -133,3 +135,8 @@ def on_s3(bench: Bench) -> None:
 
     _compare("S3 on loopback", runs | medians({"from S3 to S3": from_s3}, bench.repeats))
     print(f"\nCPU seconds of the S3 server in each build: {', '.join(costs)}.")
+    with web.Proxy(bench.s3.port) as proxy:
+        os.environ["AWS_ENDPOINT_URL"] = proxy.url
+        build(sources=[source], store=bench.new_prefix())
+        os.environ["AWS_ENDPOINT_URL"] = bench.s3.url
+    print(f"Such a build makes {len(proxy.requests):,} requests.")

@@ -77,12 +77,18 @@ def merges_across_words(texts, count, byte_level):
 
 
 def merges_learned_from(texts, count):
-    """Trains on an Arrow array, and gives the merges by whether they are for a byte-level shape."""
+    """Trains on an Arrow array, and gives the merges by whether they are for a byte-level shape.
+
+    As in SentencePiece, no token of the other shapes reaches into the next word. One such token
+    makes gigatoken three times as slow.
+    """
     settings = TokenizerSettings(train={"vocab_size": count, "split_pattern": "gpt4"})
     of_bytes = list(map(tuple, json.loads(train([texts], settings).file)["model"]["merges"]))
     of_letters, tokens = [], set()
     for pair in of_bytes:
         parts = [token_bytes(part).decode(errors="replace").replace(" ", "▁") for part in pair]
+        if "▁" in "".join(parts).lstrip("▁"):
+            continue
         if all(part in tokens or (len(part) == 1 and part != "\ufffd") for part in parts):
             of_letters.append(tuple(parts))
             tokens.add("".join(parts))
