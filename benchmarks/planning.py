@@ -42,7 +42,7 @@ from tokenmill.tasks.shard import shard
 from tokenmill.tasks.train import train
 from tokenmill.tasks.validate import validate
 
-WORKERS = 1000
+_WORKERS_FOR_A_TERABYTE = 10  # A thousand workers would have 100 TB.
 _PARTS, _BLOCKS_IN_A_PART, _DOCUMENTS_IN_A_BLOCK = 16, 8, 3400
 _FILE_TEXT = _PARTS * _BLOCKS_IN_A_PART * BLOCK_BYTES
 _DOCUMENT_BYTES = BLOCK_BYTES // _DOCUMENTS_IN_A_BLOCK
@@ -51,8 +51,8 @@ _DOCUMENT_BYTES = BLOCK_BYTES // _DOCUMENTS_IN_A_BLOCK
 class MadeUpRunner(Runner):
     """Gives each job a result of a likely size, and counts the tasks that it would have taken."""
 
-    def __init__(self, store: Store) -> None:
-        super().__init__(store, WORKERS)
+    def __init__(self, store: Store, workers: int) -> None:
+        super().__init__(store, workers)
         self.tasks: Counter[str] = Counter()
         self._numbers = itertools.count()
         self._documents: dict[Blob, int] = {}
@@ -60,7 +60,8 @@ class MadeUpRunner(Runner):
     def execute(self, jobs: Sequence[Job[Any]], task: JobTask | None) -> list[Any]:
         if jobs[0].stage == "train":
             return super().execute(jobs, task)
-        self.tasks[jobs[0].stage] += len(share_out(jobs, WORKERS))
+        # A Dask cluster is given two tasks for each of its threads.
+        self.tasks[jobs[0].stage] += len(share_out(jobs, 2 * self.workers))
         return list(map(self._result_of, jobs))
 
     def _blob(self, path: str = "work/blobs/{}", size: int = 1000) -> Blob:
@@ -127,16 +128,25 @@ class MadeUpRunner(Runner):
         return ShardPlan(job.label, 0, job.split, slices, *figures, origins)
 
 
-def planner(bench: Bench, terabytes: Sequence[float] = (0.25, 1)) -> None:
-    header = "files", "tasks", "shards", "the flow's CPU, s", "its peak memory", "manifest"
-    table(f"Planning for {WORKERS:,} workers, with shard_size: 4GB", "text", *header)
+def planner(bench: Bench, terabytes: Sequence[float] = (1, 3)) -> None:
+    header = (
+        "workers",
+        "files",
+        "tasks",
+        "shards",
+        "the flow's CPU, s",
+        "its peak memory",
+        "manifest",
+    )
+    table("Planning with shard_size: 4GB", "text", *header)
     settings = {"tokenizer": {"load": str(bench.gpt2)}, "shard_size": "4GB"}
     recipe = load_recipe({"name": "large", "sources": ["s3://bucket/corpus"], **settings})
     for size in terabytes:
         names = [f"crawl/{number:06}.parquet" for number in range(int(size * 1e12 / _FILE_TEXT))]
         infos = (FileInfo(f"s3://bucket/corpus/{name}", _FILE_TEXT // 3, name) for name in names)
         files = [SourceFile(info.stamp, info, key(info.url), None, None) for info in infos]
-        runner, started = MadeUpRunner(Store(str(bench.empty("store")))), time.process_time()
+        workers, started = round(size * _WORKERS_FOR_A_TERABYTE), time.process_time()
+        runner = MadeUpRunner(Store(str(bench.empty("store"))), workers)
         build, corpus = Build(recipe, runner), Corpus([Listing(recipe.sources[0], key(), files)])
         extract(build, cursors := corpus.unfinished(), fetch(build, cursors))
         selection = select(build, corpus)
@@ -144,6 +154,6 @@ def planner(bench: Bench, terabytes: Sequence[float] = (0.25, 1)) -> None:
         shards = encode(build, shard(build, selection), tokenizer)
         manifest = assemble(build, selection, tokenizer, shards, validate(build, shards)).manifest
         seconds, peak = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF)
-        sizes = map(megabytes, (peak.ru_maxrss * 1024, len(encode_manifest(manifest))))
-        row(f"{size} TB", len(files), runner.tasks.total(), len(shards), seconds, *sizes)
+        sizes = megabytes(peak.ru_maxrss * 1024), f"{len(encode_manifest(manifest)) // 1000:,} kB"
+        row(f"{size} TB", workers, len(files), runner.tasks.total(), len(shards), seconds, *sizes)
         print(" ", dict(runner.tasks))

@@ -13,7 +13,8 @@ from tokenmill.storage import access, urls
 from tokenmill.tasks.processes import process_pool
 
 _WORKER_MEMORY = 512 << 20
-# Tasks hold the GIL for about a sixth of their work, so threads fill about this many cores.
+# Jobs hold the GIL for an eighth of their time, and Prefect needs it too. So threads fill about
+# this many cores.
 _MOST_THREADS = 6
 _DASK_SECONDS = 60
 

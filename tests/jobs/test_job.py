@@ -1,11 +1,11 @@
-"""A job's key follows every one of its inputs."""
+"""A job's key follows every one of its inputs, and jobs are shared out among few tasks."""
 
 import msgspec
 import pytest
 
 from support.building import build, one_by_one
 from support.corpora import jsonl, texts, write
-from tokenmill.jobs.job import Job
+from tokenmill.jobs.job import Job, share_out
 from tokenmill.recipe import Training
 
 
@@ -68,3 +68,14 @@ def test_a_new_recipe_key_changes_no_key_until_it_is_set():
 
     assert AddJob(LaterTraining(), 0).key() == AddJob(Training(), 0).key()
     assert AddJob(LaterTraining(split_digits=True), 0).key() != AddJob(Training(), 0).key()
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "count", "tasks"),
+    [(100, 5, 5), (1, 600, 12), (64, 40, 20), (64, 3200, 32), (64, 32_000, 32)],
+)
+def test_the_number_of_tasks_follows_the_workers(monkeypatch, megabytes, count, tasks):
+    monkeypatch.setattr(AddJob, "input_bytes", lambda job: job.right << 20)
+    jobs = [AddJob(number, megabytes) for number in range(count)]
+    shared = share_out(jobs, workers=2)
+    assert (len(shared), [job for task in shared for job in task]) == (tasks, jobs)

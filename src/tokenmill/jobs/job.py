@@ -17,8 +17,9 @@ T = TypeVar("T")
 
 _COST_OF_OPENING = 8 << 10  # A small file takes about as long as this many bytes of a large one.
 _LEAST_JOB_BYTES = 512 << 10
-_MOST_SHARED_BYTES = 128 << 20
+_USUAL_TASK_BYTES = 128 << 20
 _LEAST_TASKS_FOR_A_WORKER = 6
+_MOST_TASKS_FOR_A_WORKER = 16
 
 
 class Job(Struct, Generic[R], frozen=True, dict=True):
@@ -110,10 +111,13 @@ def group_by_content(items: Iterable[tuple[T, Blob]], size: int) -> Iterator[lis
 def share_out(jobs: Sequence[Job[R]], workers: int) -> list[list[Job[R]]]:
     """Divides jobs among tasks, the largest first. Where small jobs are many, a task gets several.
 
-    A task costs Prefect about as much as some megabytes of text cost a job.
+    A task costs Prefect about as much as some megabytes of text cost a job, and one process pays
+    that for the whole cluster. So beyond some size, a build gets larger tasks and not more of them.
     """
     sizes = [max(job.input_bytes(), _LEAST_JOB_BYTES) for job in jobs]
-    limit = min(_MOST_SHARED_BYTES, sum(sizes) // (_LEAST_TASKS_FOR_A_WORKER * workers))
+    share = sum(sizes) // workers
+    limit = min(_USUAL_TASK_BYTES, share // _LEAST_TASKS_FOR_A_WORKER)
+    limit = max(limit, share // _MOST_TASKS_FOR_A_WORKER)
     tasks: list[list[Job[R]]] = []
     totals: list[int] = []
     for job, size in zip(jobs, sizes, strict=True):
