@@ -113,6 +113,10 @@ def _message(item: Any, notices: set[str]) -> Message:
     if any(value not in (None, "", []) and key not in _KNOWN_KEYS for key, value in item.items()):
         notices.add("unknown_message_keys")
     message = {"role": role, "content": _content(content, role), **_details(item, role)}
+    if content is None and message.keys().isdisjoint(("tool_calls", REASONING)):
+        raise BadChat(
+            f"a message of the role {quoted(role)} has no content. Put its text under `content`."
+        )
     return message | ({NULL_CONTENT: True} if content is None and "tool_calls" in message else {})
 
 
