@@ -77,7 +77,9 @@ class ShardEncoder:
             progress.advance(size)
 
     def _encode_batch(self, engine: _Engine, batch: Texts) -> NDArray[Any]:
-        by_engine, unusable = partial(engine.encode, parallel=self._use_all_cores), _Unusable()
+        # To share one very large document among cores, gigatoken would hold its ids twice.
+        parallel = self._use_all_cores and len(batch) > 1
+        by_engine, unusable = partial(engine.encode, parallel=parallel), _Unusable()
         if self._renderer:
             rendered = self._render(self._renderer, batch, unusable)
             (ids, offsets), mask, forged = self._renderer.encoder.encode(rendered, by_engine)
