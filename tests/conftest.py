@@ -36,8 +36,11 @@ os.environ.update(
     PYTHONPATH=os.path.dirname(__file__),
     TOKENMILL_CACHE=f"{SCRATCH}/cache",
 )
-# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+# A shell's background job ignores Ctrl-C, and nohup ignores a hang-up. Every process that a test
+# starts would ignore them too, whereas it does not inherit a handler.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 pytest.register_assert_rewrite("support")
 import tokenmill  # noqa: E402
