@@ -33,7 +33,7 @@ os.environ.update(
     PREFECT_HOME=f"{SCRATCH}/prefect",
     PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
-    PYTHONPATH=os.path.dirname(__file__),
+    PYTHONPATH=os.pathsep.join(filter(None, [os.path.dirname(__file__), os.getenv("PYTHONPATH")])),
     TOKENMILL_CACHE=f"{SCRATCH}/cache",
 )
 # A shell's background job ignores Ctrl-C, and nohup ignores a hang-up. Every process that a test

@@ -18,7 +18,7 @@ from tokenmill.recipe import load_recipe
 from tokenmill.store.store import Store
 
 SMALL = {"name": "test", "tokenizer": {"train": {"vocab_size": 400}}, "holdout": {}}
-SWITCHES = ("retrain", "refresh", "allow_shrink", "repair", "execute")
+SWITCHES = ("retrain", "refresh", "allow_shrink", "allow_restore", "repair", "execute")
 
 
 def one_by_one(stage, store, jobs):

@@ -20,6 +20,7 @@ class BuildOptions:
     refresh: bool = False
     allow_shrink: bool = False
     repair: bool = False
+    allow_restore: bool = False
 
 
 @dataclass(frozen=True)
