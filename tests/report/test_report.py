@@ -14,8 +14,9 @@ from support.building import build, contents
 from support.corpora import jsonl, texts, write
 from support.crowded import ARABIC, build_crowded
 from tokenmill import storage
+from tokenmill.history.examples import read_examples
 from tokenmill.report import figures
-from tokenmill.report.page import render
+from tokenmill.report.page import report_renderer
 from tokenmill.store.datasets import read_manifest
 
 HOSTILE = "</pre><script>alert(1)</script> {{ 7*7 }} [bold]\x1b[2J\x9b\u202e\x07"
@@ -146,7 +147,9 @@ def test_the_first_sentences_give_the_size_and_the_change_and_stay_the_same(cli,
     cli("gc", store, "--keep", 2, "--grace-days", 0, "--delete")
     assert not storage.stat(first.result.report)
     cli("rollback", second.folder, second.version[:12])
-    assert render(second.folder, read_manifest(second.result.manifest)).encode() == published
+    manifest = read_manifest(second.result.manifest)
+    examples = read_examples(second.folder, manifest)
+    assert report_renderer(second.folder, manifest)(examples).encode() == published
 
 
 def test_a_report_is_drawn_from_a_web_server(cli, shared, site, tmp_path):
@@ -217,23 +220,23 @@ def test_a_date_that_fails_a_test_is_shown_as_a_date(store, data):
     assert "Its day is null, which fails" in text
 
 
-def test_the_notes_outlive_gc_are_not_needed_and_return_with_the_report(cli, store, data):
+def test_the_examples_are_not_needed_return_with_the_report_and_go_with_their_version(
+    cli, store, data, tmp_path
+):
     built = build_crowded(store, data, 2)
-    before = contents(built.folder, "/reports")
-    cli("gc", store, "--keep", 1, "--grace-days", 0, "--delete")
-    assert contents(built.folder, "/reports") == before
-
-    storage.write(f"{built.folder}/reports/{built.version}.notes.json", b"[{")
-    text = Page(render(built.folder, read_manifest(built.result.manifest))).text
-    assert "It has 4 bytes, and min_length is 10." in text
+    before = contents(store, "/work/reports")
+    storage.write(built.result.report.replace(".html", ".json"), b"[{")
+    cli("report", built.folder, "--output", "report.html")
+    text = Page((tmp_path / "report.html").read_text()).text
     assert "It has more bytes than max_length, which is 10,000." in text
     assert 'It fails the test language == "en".' in text
 
     storage.remove(built.result.report)
     assert build_crowded(store, data, 2).version == built.version
-    assert contents(built.folder, "/reports") == before
+    assert contents(store, "/work/reports") == before
 
     write(data, {"new.jsonl": jsonl(texts(200, 5))})
     newer = build(store, data / "new.jsonl", allow_shrink=True, retrain=True)
     cli("gc", store, "--keep", 1, "--grace-days", 0, "--delete")
     assert list(contents(built.folder, "/reports")) == [f"{newer.version}.html"]
+    assert contents(store, "/work/reports") == {}

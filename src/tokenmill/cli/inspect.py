@@ -201,10 +201,13 @@ def report(
 ) -> None:
     """Draw a version's report, as one self-contained HTML page."""
     from tokenmill import storage
-    from tokenmill.report.page import render
+    from tokenmill.history.examples import read_examples
+    from tokenmill.report.page import report_renderer
     from tokenmill.storage import urls
 
-    storage.write(urls.absolute(output), render(*open_version(dataset, version)).encode())
+    folder, manifest = open_version(dataset, version)
+    page = report_renderer(folder, manifest)(read_examples(folder, manifest))
+    storage.write(urls.absolute(output), page.encode())
     say(f"Wrote {output}")
 
 

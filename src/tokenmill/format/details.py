@@ -93,7 +93,7 @@ class DropExample(Struct, frozen=True):
     file: str
     member: str | None
     record: int
-    # This is the start of its text, or why it is bad, or the words that it shares.
+    # The start of its text, or why it is bad, or the words that it shares. A dataset has "".
     text: str
     evaluation_file: str | None = None
 
@@ -105,6 +105,18 @@ class DropNote(Struct, frozen=True, omit_defaults=True):
     failed_test: str = ""
     copy_of: str = ""  # This names the source, file and record of the copy that was kept.
     copy_excerpt: str = ""  # This is the start of that copy, if it is only a near one.
+    is_cut: bool | None = None  # The excerpt ends before the text does.
+
+
+class Examples(Struct, frozen=True):
+    """Examples of drops, with a note for each."""
+
+    drops: list[DropExample]
+    notes: list[DropNote]
+
+    @classmethod
+    def without_notes(cls, drops: list[DropExample]) -> "Examples":
+        return cls(drops, [DropNote()] * len(drops))
 
 
 def decode(data: bytes, kind: type[T], where: str) -> T:

@@ -10,12 +10,13 @@ from tokenmill.display import listed, quoted, redact
 from tokenmill.errors import DatasetError, RestartBuild, StorageError, UsageError
 from tokenmill.format.manifest import Manifest, StoredObject
 from tokenmill.history import log
+from tokenmill.history.examples import published_examples
 from tokenmill.history.leases import lease, path_in_store, store_containing
 from tokenmill.history.versions import user_name
 from tokenmill.storage import urls
 from tokenmill.storage.transfer import copy_file
 from tokenmill.store import layout
-from tokenmill.store.datasets import REPAIR, read_manifest_file, version_url
+from tokenmill.store.datasets import REPAIR, read_manifest_file, report_url, version_url
 from tokenmill.threads import prefetch_map
 
 _FILES_AT_ONCE = 4
@@ -37,14 +38,12 @@ def copy_version(folder: str, manifest_url: str, destination: urls.Location) -> 
     storage.require_writable(target)
     path = path_in_store(target)
     _require_room(folder, target, manifest)
+    _require_nothing_private(folder, manifest)
     with lease(store_containing(path), urls.split(path)[1]) as held:
         head = log.head(target)
         objects = {stored.path: stored for stored in manifest.objects()}
         copied = _copy_until_whole(folder, target, manifest, objects)
-        for template in (layout.REPORT, layout.REPORT_NOTES):
-            name = template.path(version=manifest.version)
-            if report := storage.read_if_present(urls.join(folder, name)):
-                storage.write(urls.join(target, name), report)
+        _copy_report(folder, target, manifest)
         try:
             held.check()
         except RestartBuild:
@@ -73,6 +72,31 @@ def _require_room(folder: str, target: str, manifest: Manifest) -> None:
         raise UsageError(f"{target} holds the dataset {quoted(current.name)}. Name another place.")
     if head and head.held and head.version != manifest.version:
         raise UsageError(f"{target} is held. Release it with `tokenmill rollback --release`.")
+
+
+def _require_nothing_private(folder: str, manifest: Manifest) -> None:
+    """Release 0.1.0 published excerpts of what steps dropped, and their `args`, in the version."""
+    cleaned = {source.name for source in manifest.sources if source.steps}
+    examples = published_examples(folder, manifest) if cleaned else []
+    steps = [step for source in manifest.recipe["sources"] for step in source.get("steps", ())]
+    if any(example.text and example.source in cleaned for example in examples):
+        held = f"excerpts of documents that its steps dropped, in {manifest.examples_path}"
+    elif any(isinstance(step.get("python", {}).get("args"), dict) for step in steps):
+        held = "the args of a python step, in its manifest"
+    else:
+        return
+    raise DatasetError(
+        f"Version {manifest.version[:12]} holds {held}. Build the dataset again, and copy the new "
+        "version. To hand on this one as it is, copy its folder with a tool such as cp or rclone."
+    )
+
+
+def _copy_report(folder: str, target: str, manifest: Manifest) -> None:
+    """A report that has notes beside it quotes them, and so stays behind."""
+    notes = urls.join(folder, layout.REPORT_NOTES.path(version=manifest.version))
+    report = storage.read_if_present(report_url(folder, manifest.version))
+    if report and storage.read_if_present(notes) is None:
+        storage.write(report_url(target, manifest.version), report)
 
 
 def _copy_until_whole(

@@ -205,7 +205,7 @@ def _shared_areas(scope: _Scope, kept: dict[str, dict[str, str]]) -> list[_Searc
         # A dataset that is not being collected keeps all of its versions.
         versions = kept[name] if name in kept else stored_versions(folder)
         for version in versions:
-            needed.add(layout.VERSION_ROOTS.path(dataset=name, version=version))
+            needed.update(t.path(dataset=name, version=version) for t in layout.ABOUT_A_VERSION)
             if recorded := roots.read(scope.store, name, version):
                 needed.update(recorded.paths)
     return [

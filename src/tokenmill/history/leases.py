@@ -49,6 +49,14 @@ def path_in_store(folder: str) -> str:
     return real
 
 
+def private_url(folder: str, template: layout.PathTemplate, **parts: object) -> str | None:
+    """Returns where a dataset's store keeps a file about it, or None if it lies in no store."""
+    path = path_in_store(folder)
+    if urls.is_web(path) or (store := store_containing(path)) == path:
+        return None
+    return urls.join(store, template.path(dataset=urls.split(path)[1], **parts))
+
+
 def leases_in(store: str) -> list[tuple[str | None, storage.FileInfo]]:
     """Lists each lease's file with the name of the dataset being written, or with None for gc."""
     found: list[tuple[str | None, storage.FileInfo]] = []

@@ -6,12 +6,11 @@ from copy import deepcopy
 from msgspec import structs
 
 from tokenmill.cleaning.running import step_records
-from tokenmill.display import record_location
-from tokenmill.documents.ledger import BAD, EXAMPLES_PER_REASON, DropRecord, Ledger
-from tokenmill.format.details import DropExample, DropNote, Origins
+from tokenmill.documents.ledger import BAD, DropRecord, Ledger
+from tokenmill.format.details import Origins
 from tokenmill.format.manifest import InputFile, SourceRecord
 from tokenmill.pipeline.build import Build
-from tokenmill.selectors.near.rounds import NEAR_DUPLICATE
+from tokenmill.pipeline.examples import shown_name
 from tokenmill.selectors.selector import Selection
 from tokenmill.sources.corpus import ExtractedSource
 from tokenmill.stages.encode import EncodedShard
@@ -82,42 +81,11 @@ def source_records(
             documents,
             dict(sorted(ledger.dropped.items())),
             dict(sorted(ledger.counted.items())),
-            [InputFile(file.name, file.blob.size, file.blob.sha256) for file in source.files],
+            [
+                InputFile(shown_name(source, file.name), file.blob.size, file.blob.sha256)
+                for file in source.files
+            ],
             step_records(source.listing.steps, ledger, source.documents, source.text_bytes_read),
         )
         for source, ledger, documents in zip(sources, ledgers, published, strict=True)
     ]
-
-
-def published_examples(
-    selection: Selection, ledgers: list[Ledger]
-) -> list[tuple[DropExample, DropNote]]:
-    """Returns the first few drops of each source, for each reason and evaluation file."""
-    by_kind: dict[tuple[str, str, str], list[tuple[DropExample, DropNote]]] = {}
-    for source, ledger in zip(selection.sources, ledgers, strict=True):
-        for drop in ledger.examples:
-            number, file = drop.evaluation_file, source.files[drop.file].name
-            overlap = None if number is None else selection.overlaps[number].file
-            text = drop.cause or drop.excerpt
-            example = DropExample(
-                source.name, drop.reason, file, drop.member, drop.record, text, overlap
-            )
-            by_kind.setdefault((source.name, drop.reason, overlap or ""), []).append(
-                (example, _note_on(drop, selection))
-            )
-    kinds = sorted(by_kind, key=str)
-    return [example for kind in kinds for example in by_kind[kind][:EXAMPLES_PER_REASON]]
-
-
-def _note_on(drop: DropRecord, selection: Selection) -> DropNote:
-    copy_of = ""
-    if kept := drop.copy_of:
-        source = selection.sources[kept.source]
-        location = record_location(source.files[kept.file].name, kept.member, kept.record)
-        copy_of = f"{source.name}, {location}"
-    return DropNote(
-        drop.length,
-        drop.failed_test,
-        copy_of,
-        kept.excerpt if kept and drop.reason == NEAR_DUPLICATE else "",
-    )

@@ -1,6 +1,5 @@
 """Puts a version's manifest together, with the small files that it names."""
 
-import json
 from collections import Counter
 
 import msgspec
@@ -22,6 +21,7 @@ from tokenmill.format.manifest import (
 )
 from tokenmill.pipeline import accounts
 from tokenmill.pipeline.build import Build
+from tokenmill.pipeline.examples import positions_of, private_examples, rejects_file
 from tokenmill.selectors.selector import Selection
 from tokenmill.stages.encode import EncodedShard, ShardFiles
 from tokenmill.stages.publish import NewVersion
@@ -52,9 +52,9 @@ def assemble(
         _tokenizer_path(tokenizer, "tokenizer_config.json"): config,
     }
     ledgers = accounts.final_ledgers(build.store, selection, shards)
-    with_notes = accounts.published_examples(selection, ledgers)
-    examples = msgspec.json.encode([example for example, _ in with_notes])
-    rejects = _rejects_file(build.store, selection, shards)
+    examples = private_examples(selection, ledgers)
+    positions = msgspec.json.encode(positions_of(examples))
+    rejects = rejects_file(accounts.bad_records(build.store, selection.sources, shards))
     manifest = Manifest(
         name=build.recipe.name,
         dtype="uint16" if token_type_for(tokenizer.vocab_size).itemsize == 2 else "uint32",
@@ -71,7 +71,7 @@ def assemble(
         sources=accounts.source_records(selection.sources, ledgers, shards),
         overlaps=selection.overlaps,
         rejects_path=_add_detail(files, "rejects.jsonl", rejects) if rejects else None,
-        examples_path=_add_detail(files, "examples.json", examples),
+        examples_path=_add_detail(files, "examples.json", positions),
         recipe=build.recipe.settings(),
     )
     if any(chosen.renderings):
@@ -81,7 +81,7 @@ def assemble(
             f"The accounts do not add up: {problem}. Nothing was published. "
             "Delete the store's work/ folder and build again."
         )
-    return NewVersion(with_version(manifest), files, [note for _, note in with_notes])
+    return NewVersion(with_version(manifest), files, examples)
 
 
 def _with_control_tokens(manifest: Manifest, chosen: BuildTokenizer) -> Manifest:
@@ -181,12 +181,3 @@ def _origins_of_kept(store: Store, shard: EncodedShard) -> bytes:
     files, members, records = (np.delete(column, dropped) for column in columns)
     ids = np.delete(np.array(planned.ids, object), dropped).tolist() if planned.ids else []
     return msgspec.json.encode(origins_of(files, members, records, ids))
-
-
-def _rejects_file(store: Store, selection: Selection, shards: list[EncodedShard]) -> bytes:
-    lines = []
-    for source, drop in accounts.bad_records(store, selection.sources, shards):
-        file = source.files[drop.file].name
-        row = {"source": source.name, "file": file, "member": drop.member, "line": drop.record}
-        lines.append(json.dumps(row | {"cause": drop.cause}) + "\n")
-    return "".join(lines).encode()

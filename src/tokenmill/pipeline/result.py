@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from tokenmill.history.examples import operator_report_url
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.commit import Outcome, Status
 from tokenmill.report.warnings import too_few_tokens, warnings_of
-from tokenmill.store.datasets import current_manifest_url, report_url
+from tokenmill.store.datasets import current_manifest_url
 from tokenmill.tokenizer.model import Tokenizer
 
 
@@ -39,7 +40,7 @@ def build_result(build: Build, outcome: Outcome) -> BuildResult:
         current_manifest_url(build.folder),
         version,
         outcome.status,
-        report_url(build.folder, version),
+        operator_report_url(build.folder, version),
         build.runner.stage_figures(),
         [*build.warnings, *warnings_of(outcome.manifest)],
     )

@@ -2,19 +2,13 @@
 
 import json
 from collections import Counter
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tokenmill import storage
 from tokenmill.cleaning import CLEANING_STEPS
 from tokenmill.display import counted, quoted
 from tokenmill.documents.ledger import BAD, EXCERPT_BYTES
-from tokenmill.errors import DatasetError
-from tokenmill.format import details
-from tokenmill.format.details import DropExample, DropNote
+from tokenmill.format.details import DropExample, DropNote, Examples
 from tokenmill.format.manifest import Manifest
-from tokenmill.storage import urls
-from tokenmill.store import layout
 
 # Each reason has its meaning and the recipe key that controls it.
 _REASONS = {
@@ -65,47 +59,35 @@ class ReasonDrops(NamedTuple):
     examples: list[ExplainedExample]
 
 
-def drops_by_reason(
-    folder: str, manifest: Manifest, examples: list[DropExample]
-) -> list[ReasonDrops]:
+def drops_by_reason(manifest: Manifest, examples: Examples) -> list[ReasonDrops]:
     """Groups the drops and their examples by reason, with the commonest reason first."""
     dropped: Counter[str] = Counter()
     for source in manifest.sources:
         dropped.update(source.dropped)
     kept = Counter(contaminated=sum(s.counted.get("contaminated", 0) for s in manifest.sources))
-    notes = _read_notes(folder, manifest, len(examples))
     groups = []
     for reason, records in (dropped + kept).most_common():
         meaning, key = _REASONS.get(reason.partition(":")[0], ("", ""))
         explained = [
             _explain(manifest, example, note)
-            for example, note in zip(examples, notes, strict=True)
+            for example, note in zip(examples.drops, examples.notes, strict=True)
             if example.reason == reason
         ]
         groups.append(ReasonDrops(reason, records, reason not in dropped, meaning, key, explained))
     return groups
 
 
-def _read_notes(folder: str, manifest: Manifest, count: int) -> list[DropNote]:
-    """Returns empty notes if the file is missing or damaged, since a version does not need it."""
-    url = urls.join(folder, layout.REPORT_NOTES.path(version=manifest.version))
-    with suppress(DatasetError):
-        notes = details.decode(storage.read_if_present(url) or b"[]", list[DropNote], url)
-        if len(notes) == count:
-            return notes
-    return [DropNote()] * count
-
-
 def _explain(manifest: Manifest, example: DropExample, note: DropNote) -> ExplainedExample:
     if example.reason == BAD:  # Its text is the cause.
         return ExplainedExample(example, example.text, "", False)
     shown, length = len(example.text.encode()), note.length
-    if length is None and shown <= _SURELY_WHOLE_BYTES:
+    if length is None and 0 < shown <= _SURELY_WHOLE_BYTES:
         length = shown
     why = note.failed_test or _why(manifest.recipe, example, length)
     if note.copy_of:
         why = f"It is a {'near ' if note.copy_excerpt else ''}copy of {note.copy_of}."
-    return ExplainedExample(example, why, example.text, length != shown, note.copy_excerpt)
+    is_cut = length != shown if note.is_cut is None else note.is_cut
+    return ExplainedExample(example, why, example.text, is_cut, note.copy_excerpt)
 
 
 def _why(recipe: dict[str, Any], example: DropExample, length: int | None) -> str:
@@ -122,7 +104,8 @@ def _why(recipe: dict[str, Any], example: DropExample, length: int | None) -> st
         return f"It fails {'the test' if len(tests) == 1 else 'one of'} {'; '.join(tests)}."
     if example.evaluation_file:
         words = counted(recipe["decontaminate"]["words"], "word")
-        return f"It shares {words} in a row with {quoted(example.evaluation_file)}, from here on:"
+        shared = f"It shares {words} in a row with {quoted(example.evaluation_file)}"
+        return f"{shared}, from here on:" if example.text else f"{shared}."
     return ""
 
 

@@ -1,15 +1,16 @@
 """Renders the report, which is one HTML page that needs no other file and runs no script."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.checks.shards import CHECKS
-from tokenmill.format import details, summary
-from tokenmill.format.details import DropExample
-from tokenmill.format.manifest import Manifest, detail_object
+from tokenmill.format import summary
+from tokenmill.format.details import Examples
+from tokenmill.format.manifest import Manifest
 from tokenmill.loader.files import VersionFiles
 from tokenmill.loader.stream import Origin, TokenStream
 from tokenmill.report import figures
@@ -18,7 +19,6 @@ from tokenmill.report.markup import page_template
 from tokenmill.report.overview import overview
 from tokenmill.report.tokens import DecodedToken, decode_masked, token_labels
 from tokenmill.report.warnings import warnings_of
-from tokenmill.store.datasets import read_object
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.spec import spec_of
 
@@ -40,16 +40,15 @@ class DocumentExcerpt(NamedTuple):
     left_out: int  # This counts the tokens between the two.
 
 
-def render(folder: str, manifest: Manifest) -> str:
-    """Returns the report of one version of the dataset in `folder`."""
+def report_renderer(folder: str, manifest: Manifest) -> Callable[[Examples], str]:
+    """Reads a version once. The result gives its report, with any examples of its drops."""
     files = VersionFiles(folder, manifest, True, None)
     tokenizer = Tokenizer(files.tokenizer_file(), manifest.roles)
     totals = figures.train_totals(folder, manifest)
-    stored = read_object(folder, detail_object(manifest.examples_path))
-    examples = details.decode(stored, list[DropExample], manifest.examples_path)
     length_bars = max(_LEAST_LENGTH_BARS, np.flatnonzero(totals.length_counts)[-1] + 1)
     warnings = warnings_of(manifest)
-    return page_template().render(
+    render = partial(
+        page_template().render,
         manifest=manifest,
         overview=overview(folder, manifest, warnings),
         warnings=warnings,
@@ -58,7 +57,6 @@ def render(folder: str, manifest: Manifest) -> str:
         mixture=summary.mixture_table(manifest),
         tokenizer_line=summary.tokenizer_line(manifest),
         shares=figures.split_parts(manifest),
-        drops=drops_by_reason(folder, manifest, examples),
         lengths=totals.length_counts[:length_bars].tolist(),
         fitting=figures.share_within_contexts(totals.length_counts),
         curve=figures.frequency_curve(totals.token_counts),
@@ -66,6 +64,10 @@ def render(folder: str, manifest: Manifest) -> str:
         checks=CHECKS,
         samples=list(_excerpts(files, tokenizer)),
         **_token_lists(tokenizer, totals.token_counts),
+    )
+    return lambda examples: render(
+        drops=drops_by_reason(manifest, examples),
+        has_excerpts=any(example.text for example in examples.drops),
     )
 
 

@@ -7,10 +7,11 @@ import msgspec
 
 from tokenmill import storage
 from tokenmill.errors import RestartBuild
-from tokenmill.format.details import DropNote
+from tokenmill.format.details import Examples
 from tokenmill.format.manifest import Manifest, encode_manifest
+from tokenmill.history.examples import published_examples
 from tokenmill.jobs.job import Job
-from tokenmill.report.page import render
+from tokenmill.report.page import report_renderer
 from tokenmill.storage import urls
 from tokenmill.store import layout
 from tokenmill.store.datasets import report_url
@@ -22,7 +23,7 @@ class NewVersion(NamedTuple):
 
     manifest: Manifest
     files: dict[str, bytes]
-    notes: list[DropNote]  # There is one for each example of a drop. They go with the report.
+    examples: Examples  # These go to the store's private side.
 
     @property
     def manifest_path(self) -> str:
@@ -43,7 +44,7 @@ class WriteVersionJob(Job[None], frozen=True):
         return (in_dataset(manifest.name, shard.chunks_path) for shard in manifest.shards())
 
     def run(self, store: Store) -> None:
-        (manifest, files, notes), manifest_path = self.version, self.version.manifest_path
+        (manifest, files, examples), manifest_path = self.version, self.version.manifest_path
         folder = store.dataset_folder(manifest.name)
         for path in files.keys() - {manifest_path}:
             storage.write(urls.join(folder, path), files[path])
@@ -51,12 +52,22 @@ class WriteVersionJob(Job[None], frozen=True):
         for url, size in storage.sizes(expected).items():
             if size is None or expected[url] not in (None, size):
                 raise RestartBuild(f"{url} went missing during the build.")
-        if any(note != DropNote() for note in notes):
-            notes_path = layout.REPORT_NOTES.path(version=manifest.version)
-            storage.write(urls.join(folder, notes_path), msgspec.json.encode(notes))
-        storage.write(report_url(folder, manifest.version), render(folder, manifest).encode())
+        render = report_renderer(folder, manifest)
+        positions = Examples.without_notes(published_examples(folder, manifest))
+        storage.write(report_url(folder, manifest.version), render(positions).encode())
+        if examples.drops:
+            examples_url, private_report_url = _private_urls(store, manifest)
+            storage.write(examples_url, msgspec.json.encode(examples))
+            storage.write(private_report_url, render(examples).encode())
         if manifest_path in files:  # It comes last, since it says that the version is whole.
             storage.write(urls.join(folder, manifest_path), files[manifest_path])
+
+
+def _private_urls(store: Store, manifest: Manifest) -> list[str]:
+    templates = layout.PRIVATE_EXAMPLES, layout.PRIVATE_REPORT
+    return [
+        store.url_of(t.path(dataset=manifest.name, version=manifest.version)) for t in templates
+    ]
 
 
 def plan_writing(store: Store, version: NewVersion) -> WriteVersionJob | None:
@@ -68,6 +79,9 @@ def plan_writing(store: Store, version: NewVersion) -> WriteVersionJob | None:
         for path, data in files.items()
         if storage.read_if_present(urls.join(folder, path)) != data
     }
-    if lacking or not storage.stat(report_url(folder, manifest.version)):
+    reports = [report_url(folder, manifest.version)]
+    if version.examples.drops:
+        reports += _private_urls(store, manifest)
+    if lacking or None in storage.sizes(reports).values():
         return WriteVersionJob(version._replace(files=lacking))
     return None

@@ -17,6 +17,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import progress
+from tokenmill.cleaning.redact import Redact, redacted, redactions_in
 from tokenmill.display import byte_size
 from tokenmill.documents.fields import ID
 from tokenmill.documents.texts import Texts, filter_texts
@@ -92,6 +93,7 @@ class ShardJob(Job[list[ShardPlan]], frozen=True):
     blocks: list[SelectedBlock]
     split: int
     shard_size: int
+    redactions: list[Redact]  # These apply to the names and ids in the origins, too.
 
     def describe(self) -> str:
         return self.label
@@ -140,6 +142,9 @@ class ShardJob(Job[list[ShardPlan]], frozen=True):
         origins = origins_of(
             shard.files - first_file, shard.members, shard.records, shard.ids.tolist()
         )
+        if self.redactions:
+            for names in (origins.member, origins.ids):
+                names[:] = [name and redacted(name, self.redactions) for name in names]
         return ShardPlan(
             f"{self.label}, shard {number}",
             self.blocks[0].source,
@@ -211,7 +216,9 @@ def cut_into_shards(recipe: Recipe, selection: Selection, map_jobs: MapJobs) -> 
         by_source = itertools.groupby(selection.blocks_in(split), lambda block: block.source)
         for source, blocks in by_source:
             label = f"{selection.sources[source].name}/{split_name}"
-            wholes.append(ShardJob(recipe.name, label, list(blocks), split, recipe.shard_size))
+            redactions = redactions_in(recipe.sources[source].cleaning_steps())
+            fields = recipe.name, label, list(blocks), split, recipe.shard_size
+            wholes.append(ShardJob(*fields, redactions))
     cuts = _cuts_of_large(wholes, map_jobs)
     jobs = [
         job
@@ -247,7 +254,7 @@ def _runs_of(whole: ShardJob, ends: list[int]) -> Sequence[ShardJob]:
             low, high = bisect_right(starts, cuts[first]) - 1, bisect_left(starts, cuts[last])
             own = [cut - starts[low] for cut in cuts[first : last + 1]]
             fields = whole.dataset, whole.label, whole.blocks[low:high], whole.split
-            jobs.append(ShardRunJob(*fields, whole.shard_size, own, first + 1))
+            jobs.append(ShardRunJob(*fields, whole.shard_size, whole.redactions, own, first + 1))
     return jobs
 
 

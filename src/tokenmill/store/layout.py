@@ -57,6 +57,9 @@ BLOB = PathTemplate("work/blobs/{sha256}")
 RECEIPT = PathTemplate("work/{stage}/{key}.json")
 FETCH_RECEIPT = PathTemplate("work/fetch/{location}/{key}.json")
 VERSION_ROOTS = PathTemplate("work/uses/{dataset}/{version}.json")
+PRIVATE_EXAMPLES = PathTemplate("work/reports/{dataset}/{version}.json")
+PRIVATE_REPORT = PathTemplate("work/reports/{dataset}/{version}.html")
+TAKEDOWNS = PathTemplate("takedowns/{dataset}.json")
 WRITER_LEASE = PathTemplate("leases/write-{dataset}-{token}.lease")
 GC_LEASE = PathTemplate("leases/gc-{token}.lease")
 
@@ -65,7 +68,7 @@ CURRENT_MANIFEST = "manifest.json"
 LOG_ENTRY = PathTemplate("log/{number}.json")
 VERSION_MANIFEST = PathTemplate("versions/{version}.json")
 REPORT = PathTemplate("reports/{version}.html")
-REPORT_NOTES = PathTemplate("reports/{version}.notes.json")
+REPORT_NOTES = PathTemplate("reports/{version}.notes.json")  # Only release 0.1.0 wrote these.
 SHARD_TOKENS = PathTemplate("shards/{sha256}.bin")
 SHARD_INDEX = PathTemplate("shards/{sha256}.idx")
 SHARD_MASK = PathTemplate("shards/{sha256}.mask")
@@ -73,9 +76,10 @@ DETAIL = PathTemplate("details/{sha256}.{detail}")
 TOKENIZER = PathTemplate("tokenizers/{sha256}/{tokenizer_file}")
 TOKENIZER_WITH_CONFIG = PathTemplate("tokenizers/{sha256}/{config}/{tokenizer_file}")
 
-# gc may remove these kinds of file once no kept version needs them. The log and the current
-# manifest always stay, and leases expire by their age.
-COLLECTABLE_IN_STORE = (RAW_FILE, BLOB, RECEIPT, FETCH_RECEIPT, VERSION_ROOTS)
+# gc may remove these kinds of file once no kept version needs them. The log, the takedowns
+# and the current manifest always stay, and leases expire by their age.
+ABOUT_A_VERSION = (VERSION_ROOTS, PRIVATE_EXAMPLES, PRIVATE_REPORT)
+COLLECTABLE_IN_STORE = (RAW_FILE, BLOB, RECEIPT, FETCH_RECEIPT, *ABOUT_A_VERSION)
 COLLECTABLE_IN_DATASET = (
     VERSION_MANIFEST,
     REPORT,
@@ -94,4 +98,4 @@ def top_folders(*templates: PathTemplate) -> list[str]:
     return sorted({template.folder().partition("/")[0] for template in templates})
 
 
-STORE_FOLDERS = top_folders(*COLLECTABLE_IN_STORE, DATASET, WRITER_LEASE)
+STORE_FOLDERS = top_folders(*COLLECTABLE_IN_STORE, DATASET, TAKEDOWNS, WRITER_LEASE)
