@@ -3,7 +3,7 @@
 from prefect import task
 
 from tokenmill.history.leases import Lease
-from tokenmill.pipeline import commit, guards
+from tokenmill.pipeline import commit, guards, takedowns
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.repair import Repair
 from tokenmill.sources.corpus import Corpus
@@ -36,10 +36,12 @@ def publish(
             _write(build, version)  # A repair mends its version even if the dataset is held.
         if held := commit.held_outcome(build, before, version.manifest):
             return held
+        takedowns.require_nothing_restored(build, before.manifest, version)
         if before.manifest:
             guards.check_shrinking(build, corpus.listings, before.manifest, version.manifest)
             guards.check_kept_tokenizer(build, before.manifest, version.manifest)
         _write(build, version)
+        takedowns.record_takedowns(build, before.head, version)
         return commit.commit(build, lease, corpus.listings, before, version.manifest)
 
 

@@ -7,6 +7,7 @@ from prefect import task
 
 from tokenmill.jobs.job import Job
 from tokenmill.pipeline.build import Build
+from tokenmill.pipeline.takedowns import past_of
 from tokenmill.selectors.selector import Selection
 from tokenmill.sources.corpus import Corpus
 from tokenmill.stages.select import select_documents
@@ -23,7 +24,7 @@ def run_selector(jobs: list[Job[Any]], store: Store) -> list[Any]:
 def select(build: Build, corpus: Corpus) -> Selection:
     with build.runner.timed("select"):
         map_jobs = partial(build.runner.map, task=run_selector)
-        selection = select_documents(build.recipe, corpus, map_jobs)
+        selection = select_documents(build.recipe, corpus, map_jobs, past_of(build))
     for warning in selection.warnings:
         build.warn(warning)
     return selection

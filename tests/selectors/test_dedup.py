@@ -27,8 +27,22 @@ def test_dedup_keeps_the_first_copy_or_a_held_out_one(store, copies):
     ]
 
 
-def test_without_dedup_copies_are_counted_and_leaks_warned_of(store, copies):
+@pytest.mark.parametrize("group_documents", [2, 1 << 21])
+def test_by_default_only_the_copies_in_train_of_held_out_documents_go(
+    store, copies, monkeypatch, group_documents
+):
+    monkeypatch.setattr("tokenmill.selectors.groups.GROUP_DOCUMENTS", group_documents)
     built = build(store, copies)
+    assert (built.texts(), built.texts("test")) == (list("ababcA"), ["held", "own", "own"])
+    assert [(source["dropped"], source["counted"]) for source in built.manifest["sources"]] == [
+        ({"duplicate": 1}, {"copies": 1}),
+        ({}, {"copies": 1}),
+        ({}, {"copies": 1}),
+    ]
+
+
+def test_with_dedup_turned_off_copies_are_counted_and_leaks_warned_of(store, copies):
+    built = build(store, copies, dedup=False)
     assert [source["counted"] for source in built.manifest["sources"]] == [
         {"copies": 2},
         {"copies": 1},

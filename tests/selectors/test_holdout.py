@@ -1,5 +1,7 @@
 """The holdout follows the text, and a split that the recipe asks for is never empty."""
 
+import hashlib
+
 import pytest
 
 from support.building import build
@@ -26,3 +28,39 @@ def test_an_empty_split_is_an_error_unless_it_is_the_default_holdout(store, data
         build(store, data, holdout={"test": 0.01})
     with pytest.raises(InputError, match='Split "train" would be empty'):
         build(store, {"path": str(data), "split": "test"})
+
+
+SQUEEZE = {"replace": {"pattern": " +", "with": " "}}
+
+
+@pytest.mark.parametrize("max_bytes", [None, "1GB"])
+def test_a_document_keeps_its_split_whatever_steps_do_to_it(
+    store, data, small_tokenizer, max_bytes
+):
+    documents = [f"Page  {number}" for number in range(300)]
+    write(data, {"a.jsonl": jsonl(documents)})
+    shout = {"replace": {"pattern": "Page", "with": "PAGE"}}
+
+    def held_out(*steps):
+        source = {"path": str(data), "steps": list(steps), "max_bytes": max_bytes}
+        built = build(store, source, holdout={"validation": 0.2}, tokenizer=small_tokenizer)
+        return [int(text.split()[1]) for text in built.texts("validation")]
+
+    draws = [int(hashlib.sha256(text.encode()).hexdigest(), 16) / 2**256 for text in documents]
+    expected = [number for number, draw in enumerate(draws) if draw < 0.2]
+    assert held_out() == held_out(SQUEEZE) == held_out(SQUEEZE, shout) == expected
+
+
+@pytest.mark.parametrize("dedup", [None, False, True])
+def test_documents_that_steps_make_equal_take_the_split_of_the_first(
+    store, data, small_tokenizer, monkeypatch, dedup
+):
+    monkeypatch.setattr("tokenmill.selectors.groups.GROUP_DOCUMENTS", 64)
+    monkeypatch.setattr("tokenmill.store.blocks.BLOCK_DOCUMENTS", 50)
+    settings = {"holdout": {"validation": 0.2, "test": 0.1}, "tokenizer": small_tokenizer}
+    write(data, {"a.jsonl": jsonl(f"Page {number}" for number in range(100))})
+    first = build(store, data, **settings)
+    write(data, {"b.jsonl": jsonl(f"Page{' ' * k}{n}" for k in range(2, 6) for n in range(100))})
+    second = build(store, {"path": str(data), "steps": [SQUEEZE]}, dedup=dedup, **settings)
+    for split in ("train", "validation", "test"):
+        assert second.texts(split) == first.texts(split) * (1 if dedup else 5)

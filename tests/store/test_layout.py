@@ -25,7 +25,8 @@ def test_every_file_of_a_store_matches_exactly_one_template(store, data, tmp_pat
     write(tmp_path, {"chats.jsonl": jsonl(chats(20))})
     sources = [str(data), {"path": str(tmp_path / "chats.jsonl"), "chat": True}]
     tokenizer = {"train": {"vocab_size": 400}, "model_max_length": 128}
-    built = build(store, sources, max_bad_records=1, dedup=True, tokenizer=tokenizer)
+    listed = {"exclude": write(tmp_path, {"list": HASH}) + "/list"}
+    built = build(store, sources, max_bad_records=1, dedup=True, tokenizer=tokenizer, **listed)
     with leases.lease(store, "test"), leases.lease(store, None):
         paths = [path.removeprefix("datasets/test/") for path in storage.walk(store)]
     assert built.manifest["rejects_path"] in paths
@@ -34,8 +35,9 @@ def test_every_file_of_a_store_matches_exactly_one_template(store, data, tmp_pat
     assert {path: names for path, names in matches.items() if len(names) != 1} == {
         "manifest.json": []
     }
-    # Every template is in use. DATASET is the only one that names a folder.
-    assert {name for names in matches.values() for name in names} == TEMPLATES.keys() - {"DATASET"}
+    # DATASET names a folder, and REPORT_NOTES a file that only older stores have.
+    in_use = TEMPLATES.keys() - {"DATASET", "REPORT_NOTES"}
+    assert {name for names in matches.values() for name in names} == in_use
 
 
 @pytest.mark.parametrize(

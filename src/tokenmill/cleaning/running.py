@@ -67,12 +67,14 @@ class ReadyStep(Struct, frozen=True):
             for row, found in judgement.notices.items()
             for notice in found
         ]
-        kept = batch.drop(reasons, failed_tests=explanations, with_excerpts=True)
         if judgement.texts is not None:
             changed = np.array(differing_rows(batch.texts, judgement.texts), np.int64)
             rows = changed[~np.isin(changed, dropped)]
             shrinking = sizes - np.diff(buffers(judgement.texts)[1])
             effects.append(StepEffect(self.number, False, batch.positions[rows], shrinking[rows]))
+            batch = batch.before_editing(rows)
+        kept = batch.drop(reasons, failed_tests=explanations, with_excerpts=True)
+        if judgement.texts is not None:
             is_kept = ~np.isin(np.arange(len(batch)), dropped)
             kept = kept.replace(texts=filter_texts(judgement.texts, is_kept))
         return kept.replace(effects=[*batch.effects, *effects], notices=[*batch.notices, *notices])

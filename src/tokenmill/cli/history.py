@@ -147,6 +147,9 @@ def rollback(
     ] = False,
     release: Annotated[bool, Option("--release", help="Only end a hold.")] = False,
     quick: Quick = False,
+    allow_restore: Annotated[
+        bool, Option("--allow-restore", help="Go back even to a version from before a takedown.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Check an earlier version, and make it the current one."""
@@ -163,7 +166,7 @@ def rollback(
     if release:
         _say_state(versions.release(folder), json)
     else:
-        _say_state(versions.rollback(folder, version, hold, quick), json)
+        _say_state(versions.rollback(folder, version, hold, quick, allow_restore), json)
 
 
 def pin(

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
+from tokenmill.documents.hashes import digests_of
 from tokenmill.documents.ledger import EXCERPT_BYTES, DropRecord, Ledger, StepTally
 from tokenmill.documents.texts import Texts, buffers, filter_texts
 
@@ -71,6 +72,8 @@ class DocumentBatch(Struct, frozen=True, dict=True):
     notices: Sequence[tuple[int, str]] = ()
     origin_numbers: NDArray[np.int32] | None = None  # With None, all documents have the first.
     effects: Sequence[StepEffect] = ()
+    # The SHA-256 of each text as it was read, once a step has changed it. Other rows have zeros.
+    original_hashes: NDArray[np.uint8] | None = None
 
     def __len__(self) -> int:
         return len(self.records)
@@ -92,6 +95,16 @@ class DocumentBatch(Struct, frozen=True, dict=True):
 
     def replace(self, **changes: Any) -> "DocumentBatch":
         return structs.replace(self, **changes)
+
+    def before_editing(self, rows: NDArray[np.int64]) -> "DocumentBatch":
+        """Fixes the identity of the documents whose text is about to change."""
+        if not len(rows):
+            return self
+        known = self.original_hashes
+        hashes = np.zeros((len(self), 32), np.uint8) if known is None else known.copy()
+        rows = rows[~hashes[rows].any(axis=1)]
+        hashes[rows] = digests_of(self.texts, rows)
+        return self.replace(original_hashes=hashes)
 
     def drop(
         self,
@@ -161,5 +174,6 @@ class DocumentBatch(Struct, frozen=True, dict=True):
             records=self.records[kept],
             positions=self.positions[kept],
             origin_numbers=None if self.origin_numbers is None else self.origin_numbers[kept],
+            original_hashes=None if self.original_hashes is None else self.original_hashes[kept],
             fields={name: list(compress(values, flags)) for name, values in self.fields.items()},
         )

@@ -22,7 +22,13 @@ def hash_prefixes(texts: Texts) -> NDArray[np.uint64]:
         from tokenmill.documents.sha256 import hash_rows  # It loads Numba, which takes a while.
 
         hashes[is_short], rows = hash_rows(data, offsets, rows[is_short]), rows[~is_short]
+    hashes[rows] = digests_of(texts, rows).view(">u8")[:, :2]
+    return hashes
+
+
+def digests_of(texts: Texts, rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """Returns the whole SHA-256 of some documents, with a row of 32 bytes for each."""
+    data, offsets = buffers(texts)
     view, spans = data.data, zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
     digests = b"".join([hashlib.sha256(view[start:stop]).digest() for start, stop in spans])
-    hashes[rows] = np.frombuffer(digests, ">u8").reshape(-1, 4)[:, :2]
-    return hashes
+    return np.frombuffer(digests, np.uint8).reshape(-1, 32)

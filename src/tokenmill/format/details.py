@@ -59,16 +59,6 @@ class Origins(Struct, frozen=True, omit_defaults=True):
         first_document = int(ends[run] - self.count[run])
         return self.file[run], self.member[run], self.record[run] + document - first_document
 
-    def document_from(self, file: int, member: str | None, record: int) -> int | None:
-        """Reverses `find`. Returns None if no document of the shard has that origin."""
-        first = 0
-        for run, count in enumerate(self.count):
-            place = record - self.record[run]
-            if (self.file[run], self.member[run]) == (file, member) and 0 <= place < count:
-                return first + place
-            first += count
-        return None
-
 
 def origins_of(
     files: NDArray[np.int64],

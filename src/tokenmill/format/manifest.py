@@ -157,6 +157,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def tokenizer_config_path(self) -> str:
         return self.tokenizer_path.removesuffix(".json") + "_config.json"
 
+    @property
+    def excluded(self) -> int:
+        """Counts the documents that were taken down."""
+        return sum(source.dropped.get("excluded", 0) for source in self.sources)
+
     def shards(self) -> list[ShardRecord]:
         return [shard for split in self.splits.values() for shard in split.shards]
 

@@ -4,6 +4,7 @@ import getpass
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import msgspec
 
@@ -12,10 +13,11 @@ from tokenmill.display import quoted
 from tokenmill.errors import DatasetError, MissingError, UsageError
 from tokenmill.format.manifest import Manifest
 from tokenmill.history import log
-from tokenmill.history.leases import lease, path_in_store, store_containing
+from tokenmill.history.leases import lease, path_in_store, private_url, store_containing
 from tokenmill.storage import urls
 from tokenmill.store import layout
 from tokenmill.store.datasets import list_files, read_manifest, version_url
+from tokenmill.store.takedowns import read_takedowns
 
 _LEAST_PREFIX = 4
 
@@ -128,7 +130,11 @@ def user_name() -> str | None:
 
 
 def rollback(
-    folder: str, name: str | None, hold: bool = False, quick: bool = False
+    folder: str,
+    name: str | None,
+    hold: bool = False,
+    quick: bool = False,
+    allow_restore: bool = False,
 ) -> log.LogEntry:
     """Verifies the version that starts with `name`, or the previous one, and makes it current.
 
@@ -139,6 +145,8 @@ def rollback(
         last, manifest = entries[-1], manifest_of(folder, find_version(entries, name))
         verify(folder, manifest, quick).require_whole(folder)
         if manifest.version != last.version:
+            if not allow_restore:
+                _require_no_later_takedown(folder, entries, manifest)
             return log.entry_for_version(
                 folder, last, "rollback", manifest, user_name(), hold or last.held
             )
@@ -147,6 +155,22 @@ def rollback(
         return None
 
     return _commit_change(folder, decide)
+
+
+def _require_no_later_takedown(folder: str, entries: list[log.LogEntry], target: Manifest) -> None:
+    takedowns = read_takedowns(private_url(folder, layout.TAKEDOWNS))
+    if takedowns is None:  # Only the counts can tell.
+        is_older = False
+        with suppress(DatasetError):  # A rollback is the remedy for a damaged current version.
+            is_older = target.excluded < manifest_of(folder, entries[-1].version).excluded
+    else:
+        latest = max(entry.number for entry in entries if entry.version == target.version)
+        is_older = any(takedown.since > latest for takedown in takedowns.values())
+    if is_older:
+        raise DatasetError(
+            f"Version {target.version[:12]} is older than a takedown, and may hold documents that "
+            "`exclude` lists. Build its recipe again with the list, or pass --allow-restore."
+        )
 
 
 def release(folder: str) -> log.LogEntry:

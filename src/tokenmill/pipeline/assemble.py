@@ -31,6 +31,7 @@ from tokenmill.stages.tokenizer import BuildTokenizer
 from tokenmill.stages.validate import ValidateResult
 from tokenmill.store import layout
 from tokenmill.store.store import Blob, Store, in_dataset
+from tokenmill.store.takedowns import TakedownChange
 from tokenmill.tokenizer.loading import usual_roles
 from tokenmill.tokenizer.model import Tokenizer, config_file
 from tokenmill.tokenizer.spec import spec_of
@@ -81,7 +82,8 @@ def assemble(
             f"The accounts do not add up: {problem}. Nothing was published. "
             "Delete the store's work/ folder and build again."
         )
-    return NewVersion(with_version(manifest), files, examples)
+    takedowns = TakedownChange(selection.past.takedowns, selection.takedowns, selection.lost_track)
+    return NewVersion(with_version(manifest), files, examples, takedowns)
 
 
 def _with_control_tokens(manifest: Manifest, chosen: BuildTokenizer) -> Manifest:

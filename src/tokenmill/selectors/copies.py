@@ -26,6 +26,7 @@ class Copies(NamedTuple):
     redundant: NDArray[np.int64]  # These are all copies but the one that is kept.
     leaked: NDArray[np.int64]  # These are held out, and have a copy in train.
     kept: NDArray[np.int64]  # For each redundant document, this is the copy that is kept.
+    is_leak: NDArray[np.bool_]  # For each, whether it is in train and the kept one is held out.
 
 
 def read_entries(
@@ -43,18 +44,28 @@ def read_entries(
     return np.concatenate(parts)
 
 
-def find_copies(entries: NDArray[np.void]) -> Copies:
-    # Sorting one column's values is several times faster than sorting entries, and few repeat.
-    ordered = np.sort(entries["high"])
+def with_repeated(entries: NDArray[np.void], column: str) -> NDArray[np.void]:
+    """Leaves out nearly all entries whose value is unique, which is faster than sorting them."""
+    ordered = np.sort(entries[column])
     repeated = np.append(ordered[1:][ordered[1:] == ordered[:-1]], ordered[-1:])
-    entries = entries[repeated[repeated.searchsorted(entries["high"])] == entries["high"]]
-    entries = entries[np.lexsort((entries["rank"], entries["low"], entries["high"]))]
+    return entries[repeated[repeated.searchsorted(entries[column])] == entries[column]]
 
-    high, low, ranks = entries["high"], entries["low"], entries["rank"]
+
+def starts_a_text(entries: NDArray[np.void]) -> NDArray[np.bool_]:
+    """Marks the first entry with each hash, given entries that are sorted by it."""
+    high, low = entries["high"], entries["low"]
     is_first = np.ones(len(entries), bool)
     is_first[1:] = (high[1:] != high[:-1]) | (low[1:] != low[:-1])
+    return is_first
+
+
+def find_copies(entries: NDArray[np.void]) -> Copies:
+    entries = with_repeated(entries, "high")
+    entries = entries[np.lexsort((entries["rank"], entries["low"], entries["high"]))]
+    ranks, is_first = entries["rank"], starts_a_text(entries)
     texts = np.cumsum(is_first)
     in_train = ranks >= IN_TRAIN
     leaked = ~in_train & np.isin(texts, texts[in_train])
     kept = ranks[is_first][texts[~is_first] - 1]
-    return Copies(ranks[~is_first] % IN_TRAIN, ranks[leaked], kept % IN_TRAIN)
+    is_leak = in_train[~is_first] & (kept < IN_TRAIN)
+    return Copies(ranks[~is_first] % IN_TRAIN, ranks[leaked], kept % IN_TRAIN, is_leak)

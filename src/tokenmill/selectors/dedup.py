@@ -4,6 +4,8 @@ One job does it for a small corpus. A large one takes three rounds of jobs: each
 sorts its hashes into partitions, each partition finds its copies, and each group drops its own.
 """
 
+from typing import Any, Literal
+
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
@@ -26,13 +28,23 @@ from tokenmill.store.partitions import Partitions, put_partitions, ranges_of, re
 from tokenmill.store.store import BlobRange, Store
 
 DUPLICATE = "duplicate"
+# Which copies go. The others are counted. A leak is a copy in train of a held-out document.
+Dropping = Literal["all", "leaks", "none"]
 
 
 class DedupSelector(Selector):
     released_keys = ("dedup",)
 
-    dedup: bool | NearDedup = False
-    """Drop exact copies of a document, across all sources. With `near`, drop near ones too."""
+    dedup: bool | NearDedup | None = None
+    """Drop exact copies of a document, across all sources. With `near`, drop near ones too.
+    Default: drop only those in train of a held-out document."""
+
+    def hashed_settings(self) -> dict[str, Any]:
+        return {"dedup": super().hashed_settings()["dedup"] or False}
+
+    @property
+    def _dropping(self) -> Dropping:
+        return "leaks" if self.dedup is None else "all" if self.dedup else "none"
 
     def select(self, selection: Selection, map_jobs: MapJobs) -> None:
         self._find_exact_copies(selection, map_jobs)
@@ -42,7 +54,7 @@ class DedupSelector(Selector):
     def _find_exact_copies(self, selection: Selection, map_jobs: MapJobs) -> None:
         blocks, groups = selection.blocks, block_groups(selection.blocks, MOST_PARTITIONS)
         if len(groups) == 1:
-            selection.apply(map_jobs([DedupJob(blocks, bool(self.dedup))])[0])
+            selection.apply(map_jobs([DedupJob(blocks, self._dropping)])[0])
             return
         numbers = DocumentNumbers(blocks)
         firsts = [numbers.first_in(group) for group in groups]
@@ -51,14 +63,14 @@ class DedupSelector(Selector):
         )
         found = map_jobs(
             [
-                FindCopiesJob(number, ranges_of(written, number), numbers.sources, firsts)
+                FindCopiesJob(
+                    number, ranges_of(written, number), numbers.sources, firsts, self._dropping
+                )
                 for number in range(len(groups))
             ]
         )
-        if not self.dedup:
-            for copies in found:
-                selection.apply(copies.counts)
-            return
+        for copies in found:
+            selection.apply(copies.counts)
         pairs = np.array([pair for copies in found for pair in copies.examples], np.int64)
         written = [copies.redundant for copies in found]
         documents = [ranges_of(written, number) for number in range(len(groups))]
@@ -66,15 +78,18 @@ class DedupSelector(Selector):
 
 
 class DedupJob(VerdictJob, frozen=True):
-    drop: bool  # Otherwise the copies are only counted.
+    dropping: Dropping
 
     def run(self, store: Store) -> VerdictChanges:
         numbers = DocumentNumbers(self.blocks)
         copies = find_copies(read_entries(store, self.blocks, 0))
-        if not self.drop:
-            return _counts(copies, numbers.sources)
-        examples = numbers.examples(_pairs(copies))
-        return drop_listed(store, self.blocks, 0, copies.redundant, examples, DUPLICATE)
+        pairs, counts = _decide(copies, self.dropping, numbers.sources)
+        changes = drop_listed(
+            store, self.blocks, 0, pairs[:, 0], numbers.examples(pairs), DUPLICATE
+        )
+        for source, ledger in counts.ledgers.items():
+            changes.ledger_of(source).merge(ledger)
+        return changes
 
 
 class PartitionHashesJob(Job[Partitions], frozen=True):
@@ -109,6 +124,7 @@ class FindCopiesJob(Job[FoundCopies], frozen=True):
     entries: list[BlobRange]
     sources: SourceStarts
     group_starts: list[int]
+    dropping: Dropping
 
     def describe(self) -> str:
         return f"copies in partition {self.partition + 1:,}"
@@ -118,21 +134,25 @@ class FindCopiesJob(Job[FoundCopies], frozen=True):
 
     def run(self, store: Store) -> FoundCopies:
         copies = find_copies(read_partition(store, self.entries, ENTRY))
-        groups = np.searchsorted(self.group_starts, copies.redundant, "right") - 1
+        pairs, counts = _decide(copies, self.dropping, self.sources)
+        groups = np.searchsorted(self.group_starts, pairs[:, 0], "right") - 1
         return FoundCopies(
-            _counts(copies, self.sources),
-            put_partitions(store, copies.redundant, groups, len(self.group_starts)),
-            self.sources.first_few_of_each(_pairs(copies)).tolist(),
+            counts,
+            put_partitions(store, pairs[:, 0], groups, len(self.group_starts)),
+            self.sources.first_few_of_each(pairs).tolist(),
         )
 
 
-def _pairs(copies: Copies) -> NDArray[np.int64]:
-    return np.column_stack([copies.redundant, copies.kept])
-
-
-def _counts(copies: Copies, sources: SourceStarts) -> VerdictChanges:
+def _decide(
+    copies: Copies, dropping: Dropping, sources: SourceStarts
+) -> tuple[NDArray[np.int64], VerdictChanges]:
+    """Returns pairs of a document to drop and its kept copy, and the counts of those that stay."""
+    goes = copies.is_leak if dropping == "leaks" else np.full(len(copies.kept), dropping == "all")
+    staying = {"copies": copies.redundant[~goes]}
+    if dropping == "none":
+        staying["also_in_train"] = copies.leaked
     changes = VerdictChanges()
-    for what, documents in (("copies", copies.redundant), ("also_in_train", copies.leaked)):
+    for what, documents in staying.items():
         for source, count in enumerate(np.bincount(sources.of(documents)).tolist()):
             changes.ledger_of(source).notice(what, count)
-    return changes
+    return np.column_stack([copies.redundant, copies.kept])[goes], changes

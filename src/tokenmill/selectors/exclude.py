@@ -1,83 +1,276 @@
-"""Drops every copy of the documents whose hashes a list names."""
+"""Takes down the documents that a list names, and keeps them down.
 
-import json
-import re
-from typing import Any
+A line names a document by a hash, an id or a URL, any of which a changed recipe can change. So what
+a line has matched is remembered, and later builds look for that too: by its identity, by its
+position if it is read otherwise, and by its signature, so that no near-duplicate takes its place.
+"""
 
-import numpy as np
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-from tokenmill import storage
-from tokenmill.display import counted, listed, quoted, redact
-from tokenmill.errors import InputError
+from msgspec.structs import replace
+
+from tokenmill.display import counted, listed, quoted
+from tokenmill.format.hashing import key
 from tokenmill.jobs.runner import MapJobs
-from tokenmill.selectors.selector import Selection, Selector, VerdictJob
-from tokenmill.selectors.verdicts import OpenBlock, VerdictChanges, judge_blocks
+from tokenmill.selectors import exclude_jobs as jobs
+from tokenmill.selectors.exclude_jobs import HASH_BYTES, Match, Matches, Position
+from tokenmill.selectors.exclude_list import comparable, is_hash, line_error, read_list
+from tokenmill.selectors.groups import block_groups
+from tokenmill.selectors.near.rounds import sign_blocks
+from tokenmill.selectors.selector import Documents, Selection, Selector, SourceFiles
 from tokenmill.settings import Location
-from tokenmill.storage import access
-from tokenmill.store.store import Store
+from tokenmill.sources.model import DocumentSettings
+from tokenmill.store.takedowns import Place, Takedown, TakenDown
 
-EXCLUDED = "excluded"
-_MOST_BYTES = 64 * 10**6
-_PREFIX_BYTES = 16  # A block's table has this much of each hash.
-_LINE = re.compile(r"([0-9a-fA-F]{64})(?:[\s#].*)?")
+_TEXT_KEYS = DocumentSettings.model_fields.keys() - {"name", "where", "id_field"}
+_BOUNDARY_KEYS = ("format", "documents", "records", "join")
 
 
 class ExcludeSelector(Selector):
     exclude: Location | None = None
-    """A text file with the SHA-256 of each document to drop, as `tokenmill find` prints it."""
+    """A text file that lists documents to take down, each by its SHA-256, its URL or its id."""
 
     def hashed_settings(self) -> dict[str, Any]:
         return {"exclude": True} if self.exclude else {}  # The manifest holds no location.
 
     def check_inputs(self) -> None:
-        self._listed_hashes()
-
-    def _listed_hashes(self) -> list[str]:
-        if not self.exclude:
-            return []
-        access.require("SOURCES", self.exclude)
-        data = storage.read_small(self.exclude, _MOST_BYTES, "list to exclude")
-        hashes = set()
-        lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data), "replace"))
-        for number, line in enumerate(map(str.strip, lines), 1):
-            if found := _LINE.fullmatch(line):
-                hashes.add(found[1].lower())
-            elif line and not line.startswith("#"):
-                raise InputError(
-                    f"{redact(self.exclude)}, line {number}: {quoted(line)} does not start with a "
-                    "SHA-256. Take it from `tokenmill find`, or start a comment with #."
-                )
-        return sorted(hashes)
+        if self.exclude:
+            read_list(self.exclude)
 
     def select(self, selection: Selection, map_jobs: MapJobs) -> None:
-        if not (hashes := self._listed_hashes()):
+        if not (self.exclude and (lines := read_list(self.exclude))):
             return
-        prefixes = b"".join(bytes.fromhex(text)[:_PREFIX_BYTES] for text in hashes)
-        results = selection.judge(
-            map_jobs, lambda part: ExcludeJob(selection.blocks[part], prefixes)
-        )
-        matched = {number for changes in results for number in changes.matched}
-        if unmatched := [text for number, text in enumerate(hashes) if number not in matched]:
+        search, corpus = _Search(selection, lines, map_jobs), selection.documents()
+        search.by_hash(corpus, [*_hashes_in(lines), *search.identities()])
+        named = search.by_name(corpus, lines)
+        # A line from `find` may no longer fit, if the same change edits the recipe or the source.
+        new = [line for line in lines if line not in (selection.past.takedowns or ())]
+        if (new := search.unmatched(new)) and (published := selection.past.published()):
+            search.by_hash(published, _hashes_in(new))
+            search.by_name(published, new)
+        for line in search.unmatched(lines):
+            if not (is_hash(line) or search.documents[line]):
+                _require_comparable(self.exclude, lines[line], line, named)
+        search.by_hash(corpus, search.identities())
+        search.by_position(corpus)
+        search.by_hash(corpus, [*search.identities(), *search.edited_texts])
+        search.by_signature(corpus)
+        search.drop()
+        if unmatched := search.unmatched(lines):
             selection.warnings.append(
                 f"No document matches {counted(len(unmatched), 'line')} of the list to exclude: "
-                f"{listed(unmatched, 3)}. Either it is gone from its source, or a changed setting "
-                "has changed its text. Look for it again with `tokenmill find`."
+                f"{listed(unmatched, 3)}. It is gone from its source, or was never in this dataset."
             )
 
 
-class ExcludeJob(VerdictJob, frozen=True):
-    prefixes: bytes  # These are sorted.
+def _require_comparable(location: str, number: int, line: str, named: list[Matches]) -> None:
+    is_url = comparable(line).startswith("//")
+    if not any(found.has_urls if is_url else found.has_ids for found in named):
+        cause = f"no document has {'a URL' if is_url else 'an id'}. Set id_field on the sources"
+        raise line_error(location, number, line, f"{cause}, or correct the line")
 
-    def run(self, store: Store) -> VerdictChanges:
-        prefixes, matched = np.frombuffer(self.prefixes, f"S{_PREFIX_BYTES}"), set[int]()
 
-        def judge(block: OpenBlock) -> None:
-            hashes = np.frombuffer(block.table.hashes.astype(">u8").tobytes(), prefixes.dtype)
-            places = prefixes.searchsorted(hashes).clip(max=len(prefixes) - 1)
-            is_listed = prefixes[places] == hashes
-            matched.update(places[is_listed].tolist())
-            block.drop(is_listed, EXCLUDED, examples=False)  # An excerpt would publish it.
+class _Clue(NamedTuple):
+    """A hash to look for, on behalf of a line."""
 
-        changes = judge_blocks(store, self.blocks, judge)
-        changes.matched.extend(sorted(matched))
-        return changes
+    hash: str
+    line: str
+    is_duplicate: bool = False
+
+
+def _hashes_in(lines: Iterable[str]) -> list[_Clue]:
+    return [_Clue(line[: 2 * HASH_BYTES], line) for line in lines if is_hash(line)]
+
+
+def _hash_of(source: SourceFiles, keys: Iterable[str]) -> str:
+    return key({name: source.settings[name] for name in keys if name in source.settings})[:16]
+
+
+class _Search:
+    """Gathers each line's documents, by their identities."""
+
+    def __init__(self, selection: Selection, lines: Iterable[str], map_jobs: MapJobs) -> None:
+        self._selection, self._map_jobs = selection, map_jobs
+        past = selection.past.takedowns or {}
+        self._past = {line: past.get(line, Takedown()) for line in lines}
+        self.documents = {
+            line: {document.identity: document for document in known.documents}
+            for line, known in self._past.items()
+        }
+        self.edited_texts: set[_Clue] = set()
+        self._present: dict[str, set[str]] = defaultdict(set)  # Those that this build has read.
+        self._named: set[str] = set()
+        self._searched: set[_Clue] = set()
+
+    def identities(self) -> Iterator[_Clue]:
+        for line, documents in self.documents.items():
+            yield from (_Clue(d.identity, line, d.is_duplicate) for d in documents.values())
+
+    def unmatched(self, lines: Iterable[str]) -> list[str]:
+        return [line for line in lines if not self._present.get(line)]
+
+    def by_hash(self, corpus: Documents, clues: Iterable[_Clue]) -> None:
+        wanted = set(clues) - self._searched if corpus.is_new else set(clues)
+        self._searched |= wanted if corpus.is_new else set()
+        by_hash = defaultdict(list)
+        for clue in sorted(wanted):
+            by_hash[clue.hash].append(clue)
+        if groups := list(by_hash.values()):
+            hashes = bytes.fromhex("".join(by_hash))
+            found = self._run(corpus, lambda part: jobs.FindHashesJob(corpus.blocks[part], hashes))
+            self._remember(
+                corpus,
+                [(c.line, m, c.is_duplicate) for m in _matches(found) for c in groups[m.wanted]],
+            )
+
+    def by_name(self, corpus: Documents, lines: Iterable[str]) -> list[Matches]:
+        """An id may look like a hash, so a hash that has matched nothing counts as a name too."""
+        has_ids = any("id_field" in source.settings for source in corpus.sources)
+        by_name = defaultdict(list)
+        for line in lines:
+            if not is_hash(line) or (has_ids and not self._is_hash_of_a_text(line)):
+                by_name[comparable(line)].append(line)
+        if not (names := sorted(by_name)):
+            return []
+        found = self._run(corpus, lambda part: jobs.FindNamesJob(corpus.blocks[part], names))
+        hits = [(line, m, False) for m in _matches(found) for line in by_name[names[m.wanted]]]
+        self._named.update(line for line, _, _ in hits if corpus.is_new)
+        self._remember(corpus, hits)
+        return found
+
+    def _is_hash_of_a_text(self, line: str) -> bool:
+        return line[: 2 * HASH_BYTES] in self.documents[line]
+
+    def by_position(self, corpus: Documents) -> None:
+        """Follows the documents that were not found to the records that gave them."""
+        missing = [
+            (line, document.identity, document.place)
+            for line, documents in self.documents.items()
+            for document in documents.values()
+            if document.place and document.identity not in self._present[line]
+        ]
+        holders = defaultdict(list)
+        for number, source in enumerate(corpus.sources if missing else ()):
+            for file, file_hash in enumerate(source.files):
+                holders[file_hash].append((number, file))
+        boundaries = [_hash_of(source, _BOUNDARY_KEYS) for source in corpus.sources]
+        readings = {source.name: _hash_of(source, _TEXT_KEYS) for source in corpus.sources}
+        positions = {
+            place: [
+                Position(number, file, place.member, place.record)
+                for number, file in holders[place.file]
+                if boundaries[number] == place.boundaries
+            ]
+            for _, _, place in missing
+        }
+        standing = self._documents_at(corpus, {p for own in positions.values() for p in own})
+        for line, identity, place in missing:
+            there = {m.identity: m for position in positions[place] for m in standing[position]}
+            if len(there) == 1:
+                self._remember(corpus, [(line, *there.values(), False)])
+            elif not there and positions[place]:
+                continue  # A filter or a step drops that record, for now.
+            elif (holders[place.file] and not positions[place]) or (
+                readings.get(place.source, place.reading) != place.reading
+            ):
+                if line not in self._named:
+                    self._selection.lost_track.append(
+                        f"{quoted(line)} matched record {place.record:,} of a file in source "
+                        f"{quoted(place.source)}"
+                    )
+            elif there:
+                continue
+            self.documents[line][identity] = replace(self.documents[line][identity], place=None)
+
+    def _documents_at(
+        self, corpus: Documents, positions: set[Position]
+    ) -> dict[Position, list[Match]]:
+        wanted, standing = sorted(positions), defaultdict(list)
+        if wanted:
+            found = self._run(corpus, lambda p: jobs.FindPositionsJob(corpus.blocks[p], wanted))
+            for match in _matches(found):
+                standing[wanted[match.wanted]].append(match)
+        return standing
+
+    def by_signature(self, corpus: Documents) -> None:
+        by_signature = defaultdict(list)
+        for line, documents in self.documents.items():
+            for document in documents.values():
+                if document.signature:
+                    by_signature[document.signature].append(line)
+        if not ((near := self._selection.near) and (signatures := sorted(by_signature))):
+            return
+        minima = sign_blocks(corpus, corpus.blocks, near, self._map_jobs).minima
+        joined = b"".join(signatures)
+        found = self._run(
+            corpus,
+            lambda p: jobs.FindSimilarJob(corpus.blocks[p], minima[p], joined, near.least_equal),
+        )
+        self._remember(
+            corpus,
+            [
+                (line, m, True)
+                for m in _matches(found)
+                for line in by_signature[signatures[m.wanted]]
+            ],
+        )
+
+    def drop(self) -> None:
+        selection = self._selection
+        if present := sorted(set().union(*self._present.values())):
+            identities = bytes.fromhex("".join(present))
+            selection.judge(
+                self._map_jobs, lambda part: jobs.ExcludeJob(selection.blocks[part], identities)
+            )
+        selection.takedowns = {
+            line: replace(self._past[line], documents=[found[name] for name in sorted(found)])
+            for line, found in sorted(self.documents.items())
+        }
+
+    def _run(self, corpus: Documents, job_for: Callable[[slice], jobs.FindJob]) -> list[Matches]:
+        groups = block_groups(corpus.blocks)
+        found = self._map_jobs(list(map(job_for, groups)))
+        return [
+            replace(own, matches=[replace(m, block=m.block + group.start) for m in own.matches])
+            for group, own in zip(groups, found, strict=True)
+        ]
+
+    def _remember(self, corpus: Documents, hits: list[tuple[str, Match, bool]]) -> None:
+        """Each hit has a line, a document, and whether it is only a duplicate of a listed one."""
+        signatures = self._signatures(corpus, [match for _, match, is_dup in hits if not is_dup])
+        for line, match, is_duplicate in reversed(hits):  # The first place of each stands.
+            known = self.documents[line].get(
+                match.identity, TakenDown(match.identity, None, b"", True)
+            )
+            if not is_duplicate:
+                source = corpus.sources[corpus.blocks[match.block].source]
+                keys = _hash_of(source, _TEXT_KEYS), _hash_of(source, _BOUNDARY_KEYS)
+                place = Place(
+                    source.name, source.files[match.file], match.member, match.record, *keys
+                )
+                signature = signatures.get((match.block, match.row), known.signature)
+                known = TakenDown(match.identity, place, signature)
+            self.documents[line][match.identity] = known
+            if match.text_hash != match.identity:
+                self.edited_texts.add(_Clue(match.text_hash, line, True))
+            if corpus.is_new:
+                self._present[line].add(match.identity)
+
+    def _signatures(self, corpus: Documents, matches: list[Match]) -> dict[tuple[int, int], bytes]:
+        """Returns the matches' signatures by block and row, if the recipe has near-dedup."""
+        if not (near := self._selection.near):
+            return {}
+        rows = defaultdict(list)
+        for block, row in sorted({(match.block, match.row) for match in matches}):
+            rows[block].append(row)
+        blocks = [corpus.blocks[number] for number in rows]
+        minima = sign_blocks(corpus, blocks, near, self._map_jobs).minima
+        found = self._map_jobs(list(map(jobs.ReadSignaturesJob, minima, rows.values())))
+        places = [(block, row) for block, own in rows.items() for row in own]
+        return dict(zip(places, (one for own in found for one in own), strict=True))
+
+
+def _matches(found: list[Matches]) -> Iterator[Match]:
+    return (match for own in found for match in own.matches)

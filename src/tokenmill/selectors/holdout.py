@@ -1,4 +1,4 @@
-"""Moves a share of the documents from train into held-out splits, by the hash of their text."""
+"""Moves a share of the documents from train into held-out splits, by their text as it was read."""
 
 from collections.abc import Collection
 from typing import Annotated, Any
@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import AfterValidator
 
 from tokenmill.jobs.runner import MapJobs
+from tokenmill.selectors.same_split import join_equal_texts
 from tokenmill.selectors.selector import Selection, Selector, VerdictJob
 from tokenmill.selectors.verdicts import OpenBlock, VerdictChanges, judge_blocks
 from tokenmill.settings import Name, Share
@@ -39,6 +40,7 @@ class HoldoutSelector(Selector):
         if shares := self._shares(selection.sources):
             by_number = [shares.get(split, 0.0) for split in selection.splits]
             selection.judge(map_jobs, lambda group: HoldoutJob(selection.blocks[group], by_number))
+            join_equal_texts(selection, map_jobs)
 
     def _shares(self, sources: Collection[ExtractedSource]) -> dict[str, float]:
         if self.holdout is not None:
@@ -59,7 +61,7 @@ class HoldoutJob(VerdictJob, frozen=True):
         return judge_blocks(store, self.blocks, self._assign_splits, undecided)
 
     def _assign_splits(self, block: OpenBlock) -> None:
-        draws = block.table.hashes[:, 0] >> np.uint64(11)  # These are uniform below 2**53.
+        draws = block.identities[:, 0] >> np.uint64(11)  # These are uniform below 2**53.
         start = 0.0
         for split, share in enumerate(self.shares):
             stop = start + share

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
@@ -11,10 +12,33 @@ from tokenmill.format.manifest import Overlap
 from tokenmill.jobs.job import Job
 from tokenmill.jobs.runner import MapJobs
 from tokenmill.selectors.groups import block_groups
+from tokenmill.selectors.near.settings import NearDedup
 from tokenmill.selectors.verdicts import SelectedBlock, VerdictChanges
 from tokenmill.settings import Section
 from tokenmill.sources.corpus import ExtractedSource
 from tokenmill.sources.model import Source
+from tokenmill.store.takedowns import Takedowns
+
+
+class SourceFiles(NamedTuple):
+    name: str
+    files: list[str]  # The SHA-256 of each.
+    settings: dict[str, Any]  # As a manifest holds them.
+
+
+class Documents(NamedTuple):
+    """The blocks of this build or of the current version, with the sources that they number."""
+
+    blocks: list[SelectedBlock]
+    sources: list[SourceFiles]
+    is_new: bool
+
+
+class Past(NamedTuple):
+    """What earlier builds of the dataset have left for the selectors."""
+
+    takedowns: Takedowns | None = None
+    published: Callable[[], Documents | None] = lambda: None
 
 
 @dataclass
@@ -28,6 +52,17 @@ class Selection:
     ledgers: list[Ledger]  # These are the accounts of each source, from its readers on.
     overlaps: list[Overlap] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    near: NearDedup | None = None
+    past: Past = field(default_factory=Past)
+    takedowns: Takedowns = field(default_factory=dict)
+    lost_track: list[str] = field(default_factory=list)  # Takedowns that may no longer hold.
+
+    def documents(self) -> Documents:
+        sources = [
+            SourceFiles(s.name, [file.blob.sha256 for file in s.files], s.listing.source.settings())
+            for s in self.sources
+        ]
+        return Documents(self.blocks, sources, is_new=True)
 
     def judge(
         self, map_jobs: MapJobs, job_for: Callable[[slice], "VerdictJob"]

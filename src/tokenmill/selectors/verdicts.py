@@ -50,7 +50,6 @@ class VerdictChanges(Struct, frozen=True):
     verdicts: dict[int, BlockVerdicts] = {}
     ledgers: dict[int, Ledger] = {}
     overlaps: dict[int, int] = {}  # This counts the train documents that overlap evaluation files.
-    matched: list[int] = []  # These hashes on the list to exclude were found.
 
     def ledger_of(self, source: int) -> Ledger:
         return self.ledgers.setdefault(source, Ledger())
@@ -69,6 +68,14 @@ class OpenBlock:
     def texts(self) -> Texts:
         return self.selected.block.read_texts(self._store)
 
+    @cached_property
+    def identities(self) -> NDArray[np.uint64]:
+        return self.selected.block.read_identities(self._store, self.table)
+
+    @cached_property
+    def members(self) -> NDArray[np.object_]:
+        return self.selected.block.read_members(self._store, self.table)
+
     def drop(self, wanted: NDArray[np.bool_], reason: str, examples: bool = True) -> None:
         """Drops the documents that `wanted` marks, unless they have been dropped already."""
         rows = np.flatnonzero(wanted & (self.verdicts != DROPPED))
@@ -82,7 +89,7 @@ class OpenBlock:
         """Returns a document's file, by its number in the source, its member and its record."""
         return (
             self.selected.first_file + int(self.table.files[row]),
-            self.selected.block.read_members(self._store, self.table)[row],
+            self.members[row],
             int(self.table.records[row]),
         )
 

@@ -36,6 +36,7 @@ class CleanResult(Struct, frozen=True):
 
 class CleanJob(Job[CleanResult], frozen=True):
     stage = "extract"
+    revision = 2
     unkeyed = ("file_names",)
 
     block: Block
@@ -61,6 +62,7 @@ class CleanJob(Job[CleanResult], frozen=True):
     def _batches(self, store: Store) -> Iterator[DocumentBatch]:
         table, fields = self.block.read_table(store), self.block.read_fields(store)
         members = self.block.read_members(store, table)
+        originals = self.block.read_original_hashes(store)
         is_first = (np.diff(table.files, prepend=-1) != 0) | (
             np.diff(table.members, prepend=-2) != 0
         )
@@ -78,6 +80,7 @@ class CleanJob(Job[CleanResult], frozen=True):
                 np.arange(len(part)),
                 {name: values[rows] for name, values in fields.items()},
                 origin_numbers=numbers[rows],
+                original_hashes=None if originals is None else originals[rows],
             )
             progress.advance(int(table.lengths[rows].sum()))
 

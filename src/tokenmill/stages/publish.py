@@ -16,6 +16,7 @@ from tokenmill.storage import urls
 from tokenmill.store import layout
 from tokenmill.store.datasets import report_url
 from tokenmill.store.store import Store, in_dataset
+from tokenmill.store.takedowns import TakedownChange
 
 
 class NewVersion(NamedTuple):
@@ -24,6 +25,7 @@ class NewVersion(NamedTuple):
     manifest: Manifest
     files: dict[str, bytes]
     examples: Examples  # These go to the store's private side.
+    takedowns: TakedownChange
 
     @property
     def manifest_path(self) -> str:
@@ -44,7 +46,7 @@ class WriteVersionJob(Job[None], frozen=True):
         return (in_dataset(manifest.name, shard.chunks_path) for shard in manifest.shards())
 
     def run(self, store: Store) -> None:
-        (manifest, files, examples), manifest_path = self.version, self.version.manifest_path
+        (manifest, files, examples, _), manifest_path = self.version, self.version.manifest_path
         folder = store.dataset_folder(manifest.name)
         for path in files.keys() - {manifest_path}:
             storage.write(urls.join(folder, path), files[path])

@@ -7,15 +7,21 @@ from tokenmill.display import quoted
 from tokenmill.errors import InputError
 from tokenmill.jobs.runner import MapJobs
 from tokenmill.recipe.model import MOST_SPLITS, Recipe
+from tokenmill.selectors.dedup import DedupSelector
 from tokenmill.selectors.holdout import HoldoutSelector
-from tokenmill.selectors.selector import Selection
+from tokenmill.selectors.near.settings import NearDedup
+from tokenmill.selectors.selector import Past, Selection
 from tokenmill.selectors.verdicts import TRAIN, BlockVerdicts, SelectedBlock
 from tokenmill.sources.corpus import Corpus, CorpusBlock, describe_accounts
 
 
-def select_documents(recipe: Recipe, corpus: Corpus, map_jobs: MapJobs) -> Selection:
+def select_documents(
+    recipe: Recipe, corpus: Corpus, map_jobs: MapJobs, past: Past | None = None
+) -> Selection:
     """Runs each selector in turn, and refuses a result that leaves a requested split empty."""
     selection = _initial_selection(recipe, corpus)
+    dedup = DedupSelector.taken_from(recipe).dedup
+    selection.past, selection.near = past or Past(), dedup if isinstance(dedup, NearDedup) else None
     for selector in recipe.selectors():
         selector.select(selection, map_jobs)
     documents = {name: selection.documents_in(n) for n, name in enumerate(selection.splits)}

@@ -47,6 +47,7 @@ class Block(Struct, frozen=True, omit_defaults=True):
     size: int
     frames: FrameTable | None = None  # In a block of tokenmill-v1, the text is one frame.
     fields: Blob | None = None  # This has the ids, and the fields that cleaning steps ask for.
+    original_hashes: Blob | None = None  # Only if a step has changed a text. See `DocumentBatch`.
 
     def read_texts(self, store: Store, start: int = 0, stop: int | None = None) -> Texts:
         """Returns the documents from row `start` up to `stop`."""
@@ -56,6 +57,16 @@ class Block(Struct, frozen=True, omit_defaults=True):
 
     def read_table(self, store: Store) -> BlockTable:
         return BlockTable._make(store.get_arrays(self.rows))
+
+    def read_original_hashes(self, store: Store) -> NDArray[np.uint8] | None:
+        return store.get_arrays(self.original_hashes)[0] if self.original_hashes else None
+
+    def read_identities(self, store: Store, table: BlockTable) -> NDArray[np.uint64]:
+        """Returns the hash of each text as it was read, in the form of `table.hashes`."""
+        if (originals := self.read_original_hashes(store)) is None:
+            return table.hashes
+        is_edited = originals.any(axis=1, keepdims=True)
+        return np.where(is_edited, originals.view(">u8")[:, :2].astype(np.uint64), table.hashes)
 
     def read_fields(self, store: Store) -> dict[str, list[Any]]:
         return dict(json.loads(store.get(self.fields))) if self.fields else {}
@@ -77,6 +88,7 @@ class _OpenBlock:
         self.records: list[NDArray[np.int64]] = []
         self.files: list[NDArray[np.int32]] = []
         self.members: list[NDArray[np.int32]] = []
+        self.original_hashes: dict[int, NDArray[np.uint8]] = {}  # By the first row of each.
         self.member_names: dict[str, int] = {}
         self.size = self.count = 0
 
@@ -88,6 +100,8 @@ class _OpenBlock:
         self.members.append(np.array(members, np.int32)[numbers])
         self.texts.append(batch.texts.slice(start, stop - start))
         self.records.append(batch.records[start:stop])
+        if batch.original_hashes is not None and batch.original_hashes[start:stop].any():
+            self.original_hashes[self.count] = batch.original_hashes[start:stop]
         for name, values in self.fields.items():
             values += batch.fields[name][start:stop]
         self.size += int(batch.buffers[1][stop] - batch.buffers[1][start])
@@ -112,7 +126,14 @@ class _OpenBlock:
         text, frame_table = frames.put_frames(store, texts)
         fields = store.put(encode_fields(self.fields)) if self.fields else None
         rows = store.put_arrays(*table)
-        return Block(text, rows, members, self.count, self.size, frame_table, fields)
+        originals = self._put_original_hashes(store) if self.original_hashes else None
+        return Block(text, rows, members, self.count, self.size, frame_table, fields, originals)
+
+    def _put_original_hashes(self, store: Store) -> Blob:
+        hashes = np.zeros((self.count, 32), np.uint8)
+        for first, part in self.original_hashes.items():
+            hashes[first : first + len(part)] = part
+        return store.put_arrays(hashes)
 
 
 class BlockWriter:

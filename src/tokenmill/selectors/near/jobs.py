@@ -14,7 +14,7 @@ from tokenmill import progress
 from tokenmill.display import counted
 from tokenmill.documents.texts import batches
 from tokenmill.jobs.job import Job
-from tokenmill.selectors.copies import IN_TRAIN
+from tokenmill.selectors.copies import IN_TRAIN, with_repeated
 from tokenmill.selectors.dropping import SourceStarts
 from tokenmill.selectors.near.settings import BANDS, MINIMA
 from tokenmill.selectors.verdicts import DROPPED, TRAIN, SelectedBlock
@@ -144,9 +144,7 @@ def _pairs_in_buckets(entries: NDArray[np.void]) -> NDArray[np.void]:
     So a bucket of up to four gives all its pairs. In a larger one, the document at each power of
     two stands in for the first ones, which may be dropped as copies of something else.
     """
-    ordered = np.sort(entries["key"])
-    repeated = np.append(ordered[1:][ordered[1:] == ordered[:-1]], ordered[-1:])
-    entries = entries[repeated[repeated.searchsorted(entries["key"])] == entries["key"]]
+    entries = with_repeated(entries, "key")
     entries = entries[np.lexsort((entries["rank"], entries["key"]))]
     firsts, ranks = entries["key"].searchsorted(entries["key"]), entries["rank"]
     places = np.arange(len(entries)) - firsts

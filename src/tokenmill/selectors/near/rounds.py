@@ -1,6 +1,7 @@
 """Runs the rounds of near-deduplication's jobs. Each job's memory is bounded by one group."""
 
 import unicodedata
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,16 +10,32 @@ from tokenmill.selectors.dropping import DocumentNumbers, drop_in_groups
 from tokenmill.selectors.groups import MOST_PARTITIONS, block_groups
 from tokenmill.selectors.near import jobs
 from tokenmill.selectors.near.settings import BANDS, NearDedup
-from tokenmill.selectors.selector import Selection
+from tokenmill.selectors.selector import Documents, Selection
+from tokenmill.selectors.verdicts import SelectedBlock
 from tokenmill.store.partitions import ranges_of
+from tokenmill.store.store import Blob
 
 NEAR_DUPLICATE = "near_duplicate"
 
 
-def drop_near_copies(selection: Selection, settings: NearDedup, map_jobs: MapJobs) -> None:
-    blocks, version = selection.blocks, unicodedata.unidata_version
+class SignatureBlobs(NamedTuple):
+    """Each has an entry for each block."""
+
+    bands: list[Blob]
+    minima: list[Blob]
+
+
+def sign_blocks(
+    corpus: Documents, blocks: list[SelectedBlock], settings: NearDedup, map_jobs: MapJobs
+) -> SignatureBlobs:
+    version = unicodedata.unidata_version
     signed = map_jobs([jobs.SignJob(found.block, settings.band_rows, version) for found in blocks])
-    bands, minima = (list(column) for column in zip(*signed, strict=True))
+    return SignatureBlobs([bands for bands, _ in signed], [minima for _, minima in signed])
+
+
+def drop_near_copies(selection: Selection, settings: NearDedup, map_jobs: MapJobs) -> None:
+    blocks = selection.blocks
+    bands, minima = sign_blocks(selection.documents(), blocks, settings, map_jobs)
     numbers, slices = DocumentNumbers(blocks), block_groups(blocks, MOST_PARTITIONS, BANDS)
     groups = [jobs.SignedGroup(numbers.first_in(s), blocks[s], bands[s], minima[s]) for s in slices]
     starts, count, each = (

@@ -1,0 +1,140 @@
+"""Leads from a published version back to the blocks that it was built from.
+
+Those have what tokens cannot give back: a document's identity, the text of a chat, and an id before
+`redact`. gc keeps them for as long as it keeps their version, but `work/` may have been deleted.
+"""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from tokenmill.documents.fields import ID
+from tokenmill.errors import RestartBuild, TokenmillError
+from tokenmill.format import details
+from tokenmill.format.details import Origins
+from tokenmill.format.hashing import sha256
+from tokenmill.format.manifest import Manifest, ShardRecord, detail_object
+from tokenmill.history import roots
+from tokenmill.history.leases import path_in_store, store_containing
+from tokenmill.jobs.receipts import load_cached
+from tokenmill.selectors.selector import Documents, SourceFiles
+from tokenmill.stages.shard import ShardPlan
+from tokenmill.store import layout
+from tokenmill.store.datasets import read_object
+from tokenmill.store.store import Store, blobs_in
+
+
+class AsRead(NamedTuple):
+    """A document before any step."""
+
+    sha256: str
+    member: str | None
+    id: str | None
+
+
+class WorkFiles:
+    def __init__(self, folder: str, manifest: Manifest) -> None:
+        self._folder, self._manifest = folder, manifest
+        self._store = Store(store_containing(path_in_store(folder)))
+        self._numbers: dict[tuple[str, str], Sequence[int | None]] = {}
+
+    @cached_property
+    def _plans(self) -> dict[str, list[ShardPlan]]:
+        """The plans of each SOURCE/SPLIT, in order."""
+        recorded = roots.read(self._store.url, self._manifest.name, self._manifest.version)
+        numbered = defaultdict[str, dict[int, ShardPlan]](dict)
+        for path in recorded.paths if recorded else ():
+            if (layout.RECEIPT.parse(path) or {}).get("stage") == "shard":
+                for plan in load_cached(self._store, path, list[ShardPlan]) or ():
+                    part, _, number = plan.label.rpartition(", shard ")
+                    numbered[part][int(number)] = plan
+        return {
+            part: [plans[number] for number in sorted(plans)]
+            for part, plans in numbered.items()
+            if len(plans) == max(plans)
+        }
+
+    def documents(self) -> Documents | None:
+        """Returns the blocks that hold the version's documents, as far as they are in the store."""
+        slices = (part for plans in self._plans.values() for plan in plans for part in plan.slices)
+        blocks = {
+            (s.selected.source, s.selected.first_file, s.selected.block.rows): s.selected
+            for s in slices
+        }
+        present = self._store.present(set(blobs_in(list(blocks.values()))))
+        intact = [block for block in blocks.values() if present.issuperset(blobs_in(block))]
+        pairs = zip(self._manifest.sources, self._manifest.recipe["sources"], strict=True)
+        sources = [
+            SourceFiles(source.name, [file.sha256 for file in source.files], settings)
+            for source, settings in pairs
+        ]
+        return Documents(intact, sources, is_new=False) if intact else None
+
+    def as_read(self, source: str, split: str, document: int) -> AsRead | None:
+        """Takes a document's number within its source and split. Returns None if it cannot tell."""
+        plans = self._plans.get(f"{source}/{split}", [])
+        with suppress(TokenmillError, RestartBuild):
+            if (source, split) not in self._numbers:
+                shards = [s for s in self._manifest.splits[split].shards if s.source == source]
+                self._numbers[source, split] = self._planned_numbers(plans, shards)
+            if (planned := self._numbers[source, split][document]) is not None:
+                starts = [0, *itertools.accumulate(plan.document_count for plan in plans)]
+                number = bisect.bisect_right(starts, planned) - 1
+                return self._read(plans[number], planned - starts[number])
+        return None
+
+    def _planned_numbers(
+        self, plans: list[ShardPlan], shards: list[ShardRecord]
+    ) -> Sequence[int | None]:
+        """Returns each published document's number among the planned ones.
+
+        They differ where encoding has dropped some. Origins then tell, but several documents can
+        share one, so the n-th with an origin is matched only if none with that origin was dropped.
+        """
+        count = sum(shard.document_count for shard in shards)
+        if count == sum(plan.document_count for plan in plans):
+            return range(count)
+        planned = _by_origin(
+            (plan.first_file, self._store.get_record(plan.origins, Origins)) for plan in plans
+        )
+        numbers: list[int | None] = [None] * count
+        for origin, own in _by_origin(map(self._published_origins, shards)).items():
+            if len(planned[origin]) == len(own):
+                for document, number in zip(own, planned[origin], strict=True):
+                    numbers[document] = number
+        return numbers
+
+    def _published_origins(self, shard: ShardRecord) -> tuple[int, Origins]:
+        data = read_object(self._folder, detail_object(shard.origins_path))
+        return shard.first_file, details.decode(data, Origins, shard.origins_path)
+
+    def _read(self, plan: ShardPlan, number: int) -> AsRead | None:
+        store = self._store
+        for part in plan.slices:
+            block, rows = part.selected.block, part.read_rows(store)
+            if number < len(rows):
+                row, originals = int(rows[number]), block.read_original_hashes(store)
+                if originals is not None and originals[row].any():
+                    identity = originals[row].tobytes().hex()
+                else:
+                    identity = sha256(block.read_texts(store, row, row + 1)[0].as_py())
+                member = block.read_members(store, block.read_table(store))[row]
+                ids = block.read_fields(store).get(ID)
+                return AsRead(identity, member, ids[row] if ids else None)
+            number -= len(rows)
+        return None
+
+
+def _by_origin(shards: Iterator[tuple[int, Origins]]) -> dict[tuple[object, ...], list[int]]:
+    """Numbers the documents of consecutive shards, each of which is given with its first file."""
+    documents, numbers = defaultdict(list), itertools.count()
+    for first_file, origins in shards:
+        runs = zip(origins.file, origins.member, origins.record, origins.count, strict=True)
+        for file, member, first, count in runs:
+            for record in range(first, first + count):
+                documents[first_file + file, member, record].append(next(numbers))
+    return documents
