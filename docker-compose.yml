@@ -83,6 +83,8 @@ services:
     environment:
       <<: *no-telemetry
       PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_AUTH_STRING:?set it in .env}
+      # By default Prefect answers the pages of every origin.
+      PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200
       # Kept in memory, a run's lease would be lost in a restart, and its deployment blocked for good.
       PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD}@postgres:5432/prefect

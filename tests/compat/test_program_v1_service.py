@@ -1,6 +1,7 @@
 """The deployments of release 0.1.0. Servers hold their names, entrypoints and parameters."""
 
 import importlib
+import os
 import time
 from pathlib import Path
 
@@ -29,7 +30,9 @@ def flow(name):
 
 @pytest.fixture
 def server(prefect_url):
-    with settings.temporary_settings({settings.PREFECT_API_URL: prefect_url}):
+    login = os.environ["PREFECT_API_AUTH_STRING"]
+    values = {settings.PREFECT_API_URL: prefect_url, settings.PREFECT_API_AUTH_STRING: login}
+    with settings.temporary_settings(values):
         yield prefect_url
 
 
@@ -39,8 +42,11 @@ def published_events(server, name):
         "event": {"name": ["tokenmill.dataset.published"]},
         "resource": {"id": [f"tokenmill.dataset.{name}"]},
     }
+    login = tuple(os.environ["PREFECT_API_AUTH_STRING"].split(":"))
     for _ in range(600):
-        answer = httpx.post(f"{server}/events/filter", json={"filter": query}, timeout=60)
+        answer = httpx.post(
+            f"{server}/events/filter", json={"filter": query}, auth=login, timeout=60
+        )
         if events := answer.json()["events"]:
             return events
         time.sleep(0.1)

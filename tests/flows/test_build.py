@@ -13,7 +13,6 @@ import threading
 
 import psutil
 import pytest
-from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from prefect.client.schemas.sorting import FlowRunSort
 
@@ -25,12 +24,6 @@ from tokenmill.stages.encode import ShardEncoder
 from tokenmill.store.layout import STAGES
 
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
-
-
-@pytest.fixture
-def api(prefect_url):
-    with SyncPrefectClient(prefect_url) as client:
-        yield client
 
 
 def last_run(api):

@@ -5,8 +5,6 @@ import json
 import uuid
 
 import pytest
-from prefect import settings
-from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.client.schemas.sorting import ArtifactSort
 from prefect.flow_engine import run_flow
@@ -17,15 +15,6 @@ from support.building import recipe_of
 from support.corpora import jsonl, texts, write
 from tokenmill.flows.build import build_dataset
 from tokenmill.tasks.naming import is_generated_name
-
-
-@pytest.fixture
-def api(prefect_url):
-    with (
-        settings.temporary_settings({settings.PREFECT_API_URL: prefect_url}),
-        SyncPrefectClient(prefect_url) as client,
-    ):
-        yield client
 
 
 @pytest.fixture

@@ -1,14 +1,25 @@
-"""Which store the scheduled deployments have after they are deployed again."""
+"""What the deployments have after they are deployed again."""
 
 import uuid
 
 import pytest
-from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentUpdate
-from ruamel.yaml import YAML
+from prefect.client.schemas.schedules import CronSchedule
 
-from support.stack import ROOT
-from tokenmill.service.deploy import DeployTarget, _deployments, _full_name
+from tokenmill import UsageError
+from tokenmill.service.deploy import DeployTarget, deploy
+
+
+@pytest.fixture
+def deployed(api):
+    """Deploys one recipe, and returns its nightly build, its verification and its gc."""
+    name = uuid.uuid4().hex
+
+    def again(store=None, cron=None):
+        names = deploy([DeployTarget(name, "/r.yaml", store or "/recipe", bool(store))], cron)
+        return [api.read_deployment_by_name(found) for found in names if name in found]
+
+    return again
 
 
 @pytest.mark.parametrize(
@@ -23,25 +34,77 @@ from tokenmill.service.deploy import DeployTarget, _deployments, _full_name
     ],
 )
 def test_a_store_from_the_form_stays_until_the_flag_names_another(
-    prefect_url, first, typed, second, wanted
+    api, deployed, first, typed, second, wanted
 ):
-    name = uuid.uuid4().hex
-    shipped = YAML(typ="safe").load(ROOT / "deployments" / "prefect.yaml")["deployments"]
-
-    def deploy(api, flag):
-        target = DeployTarget(name, "/r.yaml", flag or "/recipe", bool(flag))
-        for item in _deployments(api, [d for d in shipped if "schedules" in d], [target], None):
-            flow = api.create_flow_from_name(_full_name(item).partition("/")[0])
-            made = api.create_deployment(
-                flow, item["name"], version=item["version"], parameters=item["parameters"]
-            )
-            yield api.read_deployment(made)
-
-    with SyncPrefectClient(prefect_url) as api:
-        nightly, *_ = deploy(api, first)
-        edited = nightly.parameters | {"store": typed}
-        api.update_deployment(nightly.id, DeploymentUpdate(parameters=edited))
-        nightly, verify, gc = deploy(api, second)
+    nightly, *_ = deployed(first)
+    edited = nightly.parameters | {"store": typed}
+    api.update_deployment(nightly.id, DeploymentUpdate(parameters=edited))
+    nightly, verify, gc = deployed(second)
     assert nightly.parameters == {"recipe": "/r.yaml", "store": wanted}
-    folder = f"{wanted or '/recipe'}/datasets/{name}"
+    folder = f"{wanted or '/recipe'}/datasets/{nightly.name.removeprefix('nightly-')}"
     assert (verify.parameters["dataset"], gc.parameters["where"]) == (folder, folder)
+
+
+def test_new_deployments_queue_their_runs_and_gc_starts_paused(deployed):
+    found = [
+        (
+            item.paused,
+            [(s.schedule.cron, s.schedule.timezone, s.active) for s in item.schedules],
+            item.global_concurrency_limit.limit,
+            item.concurrency_options.collision_strategy,
+        )
+        for item in deployed()
+    ]
+    assert found == [
+        (False, [("0 2 * * *", "UTC", True)], 1, "ENQUEUE"),
+        (False, [("0 5 * * 0", "UTC", True)], 1, "ENQUEUE"),
+        (True, [("0 12 * * 0", "UTC", False)], 1, "ENQUEUE"),
+    ]
+
+
+def test_whatever_an_operator_edited_stays(api, deployed):
+    def settings(deployment):
+        limit = deployment.global_concurrency_limit.limit
+        return limit, deployment.model_dump(exclude={"updated", "global_concurrency_limit"})
+
+    edits = DeploymentUpdate(
+        description="Ask {{ Ada }} first.",
+        tags=["team-a"],
+        concurrency_limit=3,
+        concurrency_options={"collision_strategy": "CANCEL_NEW"},
+        work_pool_name="tokenmill",
+        work_queue_name="urgent",
+        paused=True,
+    )
+    edited = []
+    for deployment in deployed(cron="1 1 * * *"):
+        api.update_deployment(deployment.id, edits)
+        berlin = CronSchedule(cron="7 7 * * *", timezone="Europe/Berlin")
+        api.update_deployment_schedule(deployment.id, deployment.schedules[0].id, schedule=berlin)
+        edited.append(settings(api.read_deployment(deployment.id)))
+    assert edited[0][1]["tags"] == ["team-a"]
+    for cron in ("1 1 * * *", None, "1 1 * * *"):
+        assert list(map(settings, deployed(cron=cron))) == edited
+
+
+def test_another_cron_moves_the_schedule_and_leaves_its_pause(api, deployed):
+    def schedules(cron):
+        return [(s.slug, s.schedule.cron, s.active) for s in deployed(cron=cron)[0].schedules]
+
+    nightly = deployed(cron="1 1 * * *")[0]
+    api.update_deployment_schedule(nightly.id, nightly.schedules[0].id, active=False)
+    assert schedules("2 2 * * *") == [("nightly", "2 2 * * *", False)]
+    api.delete_deployment_schedule(nightly.id, nightly.schedules[0].id)
+    assert schedules("2 2 * * *") == []
+    assert schedules("3 3 * * *") == [("nightly", "3 3 * * *", True)]
+    with pytest.raises(UsageError, match='--cron "at night" is not a schedule'):
+        schedules("at night")
+
+
+def test_the_served_store_reaches_the_adhoc_deployments_until_it_is_left_out(api):
+    def stores(adhoc):
+        return [api.read_deployment_by_name(n).parameters["store"] for n in deploy([], None, adhoc)]
+
+    assert stores({"store": "/flag"}) == ["/flag", "/flag"]
+    assert stores(None) == ["/flag", "/flag"]  # as `tokenmill deploy` does
+    assert stores({"store": None}) == [None, None]

@@ -6,26 +6,22 @@ import uuid
 import httpx
 import pytest
 from prefect import settings
-from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate
+from prefect.settings import get_current_settings
 
 from tokenmill.service import reports
 
 
 @pytest.fixture
-def get(prefect_url):
+def get(api):
     """Asks for the report of a run whose artifact records this location."""
+    own = tuple(get_current_settings().api.auth_string.get_secret_value().split(":"))
 
-    def request(location, kind="report", password=None, **options):
+    def request(location, kind="report", auth=own, **options):
         run = uuid.uuid4()
-        with (
-            settings.temporary_settings({settings.PREFECT_API_URL: prefect_url}),
-            SyncPrefectClient(prefect_url) as api,
-        ):
-            api.create_artifact(ArtifactCreate(flow_run_id=run, metadata_={kind: location}))
-        values = {settings.PREFECT_API_URL: prefect_url, settings.PREFECT_API_AUTH_STRING: password}
-        with settings.temporary_settings(values), reports.serving_reports(0) as address:
-            return httpx.get(f"{address}/runs/{run}/{kind}", trust_env=False, **options)
+        api.create_artifact(ArtifactCreate(flow_run_id=run, metadata_={kind: location}))
+        with reports.serving_reports(0) as address:
+            return httpx.get(f"{address}/runs/{run}/{kind}", trust_env=False, auth=auth, **options)
 
     return request
 
@@ -58,14 +54,25 @@ def test_it_reads_only_allowed_stores(get, shared, monkeypatch, tmp_path):
     assert get(shared.result.report).status_code == 200
 
 
-def test_it_wants_the_password_or_else_a_local_name(get, shared):
-    logins = [None, ("admin", "wrong"), ("admin", "dummy")]
-    answers = [get(shared.result.report, password="admin:dummy", auth=login) for login in logins]
-    assert [answer.status_code for answer in answers] == [401, 401, 200]
-    assert get(shared.result.report, headers={"Host": "other.test"}).status_code == 403
+def test_it_wants_the_password(get, shared):
+    for login in (None, ("tokenmill", "wrong")):
+        assert get(shared.result.report, auth=login).status_code == 401
+
+
+@pytest.mark.parametrize("headers", [{"Host": "other.test"}, {"Origin": "http://127.0.0.1:1"}])
+def test_it_answers_no_other_name_or_origin(get, shared, headers):
+    assert get(shared.result.report, headers=headers).status_code == 403
+
+
+def test_it_answers_at_the_address_that_links_have(get, shared, monkeypatch):
+    monkeypatch.setenv("TOKENMILL_REPORTS_URL", "https://Reports.test/")
+    assert get(shared.result.report, headers={"Host": "reports.test"}).status_code == 200
 
 
 def test_it_does_not_listen_beyond_loopback_without_a_password(monkeypatch):
     monkeypatch.setattr(reports.uvicorn, "run", lambda *_, **__: pytest.fail("It listened."))
-    with pytest.raises(SystemExit, match="Set PREFECT_API_AUTH_STRING"):
+    with (
+        settings.temporary_settings({settings.PREFECT_API_AUTH_STRING: None}),
+        pytest.raises(SystemExit, match="Set PREFECT_API_AUTH_STRING"),
+    ):
         reports.main("0.0.0.0", "0")

@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import NamedTuple
 
+import httpx
 import psutil
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
@@ -26,21 +29,34 @@ pytestmark = pytest.mark.service
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 
 
+class Served(NamedTuple):
+    api: SyncPrefectClient
+    process: psutil.Process
+    address: str
+    link: str
+    export: str  # the line to paste into a shell
+    password: str
+
+
 @pytest.fixture
 def serving(tmp_path):
     """Serves r.json, always with the same database, and sees that stopping leaves no process."""
 
     @contextmanager
-    def serve(*options, ending=signal.SIGTERM):
+    def serve(*options, ending=signal.SIGTERM, chosen=None):
         port = processes.free_port()
         command, log = [*TOKENMILL, "serve", "r.json", "--port", str(port)], tmp_path / str(port)
         environment = os.environ | {"PREFECT_HOME": str(tmp_path / "home")}
+        environment |= {"PREFECT_SERVER_API_AUTH_STRING": chosen} if chosen else {}
         process = processes.start([*command, *options], log, cwd=tmp_path, env=environment)
         try:
-            wait_for(lambda: process.poll() or "UI is at" in log.read_text(), "serve")
-            assert "build-dataset/nightly-test" in log.read_text()
-            with SyncPrefectClient(f"http://127.0.0.1:{port}/api") as api:
-                yield api, psutil.Process(process.pid)
+            wait_for(lambda: process.poll() or "command line: " in log.read_text(), "serve")
+            printed, address = log.read_text(), f"http://127.0.0.1:{port}"
+            assert "build-dataset/nightly-test" in printed
+            link, export = re.search(r"UI is at (\S+)\n.*?(export .*)", printed).groups()
+            password = chosen or export.partition("PREFECT_API_AUTH_STRING=")[2]
+            with SyncPrefectClient(f"{address}/api", auth_string=password) as api:
+                yield Served(api, psutil.Process(process.pid), address, link, export, password)
             family = psutil.Process(process.pid).children(recursive=True)
         finally:
             process.send_signal(ending)
@@ -48,6 +64,11 @@ def serving(tmp_path):
         wait_for(lambda: not any(map(processes.is_alive, family)), "its processes to end")
 
     return serve
+
+
+def log_in(page, link):
+    page.goto(link)
+    page.get_by_role("link", name="Deployments").first.wait_for()
 
 
 def edit_schedule(page, url, cron):
@@ -66,11 +87,13 @@ def test_an_edited_schedule_builds_into_the_served_store_and_a_click_opens_the_r
 ):
     recipe = recipe_of("data", store="elsewhere")
     write(tmp_path, {"data/a.jsonl": jsonl(texts(50)), "r.json": json.dumps(recipe)})
-    with serving("--store", "store", "--cron", "5 4 29 2 *") as (api, process):
-        ui = str(api.api_url).replace("/api/", "/v2")
+    with serving("--store", "store", "--cron", "5 4 29 2 *") as served:
+        api, process, ui = served.api, served.process, f"{served.address}/v2"
+        log_in(page, served.link)
         nightly = api.read_deployment_by_name("build-dataset/nightly-test").id
         edit_schedule(page, f"{ui}/deployments/deployment/{nightly}", "* * * * *")
-        assert api.read_deployment(nightly).schedules[0].parameters["store"] is None
+        (schedule,) = api.read_deployment(nightly).schedules
+        assert (schedule.slug, schedule.parameters["store"]) == ("nightly", None)
         page.goto("about:blank")
         wait_for(lambda: os.path.exists(f"{store}/datasets/test/manifest.json"), "the build", 300)
         assert processes.answers(str(api.api_url).replace("/api/", "/dashboard"))
@@ -90,17 +113,78 @@ def test_an_edited_schedule_builds_into_the_served_store_and_a_click_opens_the_r
         page.get_by_role("link", name="Open the report").click()
         page.locator("svg[role=img]").first.wait_for()
         assert page.url.endswith(f"/runs/{run.id}/report")
+        assert httpx.get(page.url, trust_env=False).status_code == 401
         page.goto(f"{ui}/runs")
         page.get_by_text(run.state.message).first.wait_for()
     assert tokenmill.open_dataset(f"{store}/datasets/test")["train"].document_count == 50
     assert not (tmp_path / "elsewhere").exists()
 
 
+START_A_RUN = """async ([address, deployment, password]) => {
+  const url = `${address}/api/deployments/${deployment}/create_flow_run`;
+  const headers = {"Content-Type": "application/json", Authorization: `Basic ${btoa(password)}`};
+  const post = (options) => fetch(url, {method: "POST", ...options}).then(r => r.status, () => 0);
+  const opens = await new Promise((resolve) => {
+    const socket = new WebSocket(`${address.replace("http", "ws")}/api/events/in`, "prefect");
+    socket.onopen = () => resolve(true);
+    socket.onerror = () => resolve(false);
+  });
+  // A blob has no content type, so this request needs no preflight.
+  await post({mode: "no-cors", credentials: "include", body: new Blob(["{}"])});
+  return [await post({headers, body: "{}"}), opens];
+}"""
+
+
+def test_only_the_printed_link_and_line_can_start_a_run(serving, site, store, tmp_path, page):
+    recipe = recipe_of("data", store="elsewhere")
+    write(tmp_path, {"data/a.jsonl": jsonl(texts(50)), "r.json": json.dumps(recipe)})
+    site.files["/page.html"] = b"<!doctype html><p>Another origin"
+    with serving("--store", "store", "--cron", "5 4 29 2 *") as served:
+        api, address = served.api, served.address
+        assert httpx.post(f"{address}/api/flows/filter", trust_env=False).status_code == 401
+        assert httpx.get(address, headers={"Host": "a.test"}, trust_env=False).status_code == 403
+        page.goto(served.link + "0")
+        page.get_by_text("does not have the server's password").wait_for()
+        log_in(page, served.link)
+        assert served.password not in page.url
+
+        adhoc = api.read_deployment_by_name("build-dataset/adhoc").id
+        runs, call = FlowRunFilter(deployment_id={"any_": [adhoc]}), [address, str(adhoc)]
+        page.goto(f"{site.url}/page.html")
+        assert page.evaluate(START_A_RUN, [*call, served.password]) == [0, False]
+        assert api.read_flow_runs(flow_run_filter=runs) == []
+
+        line = f"prefect deployment run build-dataset/adhoc -p recipe={tmp_path}/r.json --watch"
+        done = subprocess.run("sh", input=f"{served.export}\n{line}", text=True, cwd=tmp_path)
+        assert done.returncode == 0
+        family = [served.process, *served.process.children(recursive=True)]
+        secret = served.password.partition(":")[2]
+        assert secret not in repr([member.as_dict(["cmdline"]) for member in family])
+
+        page.goto(f"{address}/v2/deployments")  # The same script works from the UI's own origin.
+        assert page.evaluate(START_A_RUN, [*call, served.password]) == [201, True]
+    assert tokenmill.open_dataset(f"{store}/datasets/test")["train"].document_count == 50
+    assert not (tmp_path / "elsewhere").exists()
+    files = [path for path in (tmp_path / "home").rglob("*") if path.is_file()]
+    holding = {p.name: p.stat().st_mode & 0o777 for p in files if secret.encode() in p.read_bytes()}
+    assert holding == {"tokenmill-password": 0o600}
+
+
+def test_a_password_that_the_user_chose_is_used_and_not_printed(serving, tmp_path):
+    write(tmp_path, {"r.json": json.dumps(recipe_of("data"))})
+    with serving(chosen="me:chosen") as served:
+        assert served.api.read_work_pool("tokenmill").type == "process"
+        assert served.link == served.address
+    assert "me:chosen" not in (tmp_path / served.address.rpartition(":")[2]).read_text()
+    assert not (tmp_path / "home/tokenmill-password").exists()
+
+
 def test_a_restart_frees_the_nightly_build_and_keeps_what_was_set(serving, site, tmp_path):
     gate = threading.Event()
     site.files["/a.txt"], site.script = b"a", [lambda: gate.wait(300) and None]
     write(tmp_path, {"r.json": json.dumps(recipe_of(f"{site.url}/a.txt", store="first"))})
-    with serving("--cron", "5 4 29 2 *", ending=signal.SIGHUP) as (api, _):
+    with serving("--cron", "5 4 29 2 *", ending=signal.SIGHUP) as first:
+        api = first.api
         nightly = api.read_deployment_by_name("build-dataset/nightly-test")
         gc = api.read_deployment_by_name("collect-garbage/weekly-test")
         wanted = gc.parameters | {"keep": 50}
@@ -114,7 +198,9 @@ def test_a_restart_frees_the_nightly_build_and_keeps_what_was_set(serving, site,
         wait_for(site.downloads, "the download")
     gate.set()
 
-    with serving() as (api, _):
+    with serving() as second:
+        api = second.api
+        assert second.password == first.password
         assert api.read_flow_run(cut_short).state.name == "Crashed"
         gc, nightly = api.read_deployment(gc.id), api.read_deployment(nightly.id)
         assert (gc.paused, gc.parameters, len(gc.schedules)) == (False, wanted, 2)

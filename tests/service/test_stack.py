@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from datetime import UTC, datetime, timedelta
 
+import httpx
 import psutil
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
@@ -113,6 +114,13 @@ def test_the_api_and_s3_want_their_secrets(stack):
     ):
         with pytest.raises(urllib.error.HTTPError, match=r"40[13]"):
             urllib.request.urlopen(url)
+
+
+def test_the_api_lets_no_other_origin_read_it(stack):
+    url = stack.environment("worker")["PREFECT_API_URL"] + "/flows/filter"
+    headers = {"Origin": "http://other.test", "Access-Control-Request-Method": "POST"}
+    answer = httpx.options(url, headers=headers, trust_env=False)
+    assert (answer.status_code, "access-control-allow-origin" in answer.headers) == (400, False)
 
 
 def test_the_deployments(stack, api):

@@ -1,6 +1,6 @@
 """The commands that set up Prefect: serve and deploy."""
 
-import os
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -11,6 +11,7 @@ from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
     from tokenmill.service.deploy import DeployTarget
+    from tokenmill.service.serve import Service
 
 Recipes = Annotated[
     list[str] | None, Argument(metavar="[RECIPE]...", help="Recipe files to build every night.")
@@ -46,14 +47,22 @@ def serve(
 ) -> None:
     """Run the Prefect UI, a worker and the schedules on this machine."""
     from tokenmill.service.serve import serve
-    from tokenmill.store.store import DEFAULT_STORE, named_store
 
-    def ready(address: str, deployments: list[str]) -> None:
-        say(f"The Prefect UI is at {address}, with {', '.join(deployments)}.")
-        say(f"For the command line: export PREFECT_API_URL={address}/api")
+    serve(_targets(recipes, store, local=True), store, port, cron, _say_ready)
 
-    default = named_store(store) or os.path.abspath(DEFAULT_STORE)
-    serve(_targets(recipes, store, local=True), default, port, cron, ready)
+
+def _say_ready(service: "Service") -> None:
+    from tokenmill.service.login import login_link
+
+    link, variables = service.address, f"PREFECT_API_URL={service.address}/api"
+    if service.password:
+        link = login_link(service.address, service.password)
+        variables += f" PREFECT_API_AUTH_STRING={shlex.quote(service.password)}"
+    else:
+        say("To log in, use your PREFECT_SERVER_API_AUTH_STRING, as PREFECT_API_AUTH_STRING too.")
+    say(f"Deployed {', '.join(service.deployments)}.")
+    say(f"The Prefect UI is at {link}")
+    say(f"For the command line: export {variables}")
 
 
 def deploy(recipes: Recipes = None, store: Store = None, cron: Cron = None) -> None:

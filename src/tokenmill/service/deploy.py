@@ -1,20 +1,31 @@
-"""Registers the deployments of prefect.yaml, with the scheduled ones copied for each recipe."""
+"""Registers the deployments of prefect.yaml, with the scheduled ones copied for each recipe.
+
+A deployment that exists is updated only in what tokenmill decides: its flow, its locations and its
+`cron`. Its version records the locations and the `cron` that it was last given. If one is given
+again, the value on the server stays, since an operator may have changed it there.
+"""
 
 import json
-import os
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
-from importlib.resources import as_file, files
+from collections.abc import Mapping
+from importlib.resources import files
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import (
+    DeploymentScheduleCreate,
+    DeploymentUpdate,
+    WorkPoolCreate,
+    WorkPoolUpdate,
+)
+from prefect.client.schemas.objects import ConcurrencyOptions
 from prefect.client.schemas.responses import DeploymentResponse
-from prefect.exceptions import ObjectNotFound
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from prefect.settings import get_current_settings
+from prefect.utilities.importtools import import_object
 
+from tokenmill.display import quoted
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.format.hashing import sha256
 from tokenmill.recipe.loading import parse
@@ -23,6 +34,9 @@ from tokenmill.store import layout
 
 POOL = "tokenmill"
 _FILES = files("tokenmill.deployments")
+
+# Parameters by name. None takes back the location that was given last time.
+Locations = Mapping[str, str | None]
 
 
 class DeployTarget(NamedTuple):
@@ -34,137 +48,156 @@ class DeployTarget(NamedTuple):
     overrides: bool  # If this is true, `store` wins over the recipe's and the worker's.
 
 
-def prefect_command(*arguments: str) -> list[str]:
-    return [sys.executable, "-P", "-m", "prefect", "--no-prompt", *arguments]
+class _Registered(NamedTuple):
+    name: str  # FLOW/DEPLOYMENT
+    parameters: dict[str, Any]
 
 
-def _run_prefect(*arguments: str, folder: str) -> None:
-    environment = os.environ | {"PREFECT_API_URL": get_current_settings().api.url or ""}
-    command = prefect_command(*arguments)
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        last = " ".join((done.stdout + done.stderr).strip().splitlines()[-3:])
-        raise TokenmillError(f"`prefect {arguments[0]}` failed: {last}")
-
-
-def _full_name(deployment: dict[str, Any]) -> str:
-    """Returns the name by which Prefect knows a deployment, which is FLOW/DEPLOYMENT."""
-    return f"{deployment['entrypoint'].rpartition('.')[2].replace('_', '-')}/{deployment['name']}"
-
-
-def _read_deployment(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
-    try:
-        return client.read_deployment_by_name(name)
-    except ObjectNotFound:
-        return None
-
-
-def _with_server_settings(
-    deployment: dict[str, Any], found: DeploymentResponse | None
-) -> dict[str, Any]:
-    """Returns a deployment with the pause, schedules and parameters that it has on the server."""
-    if found is None:
-        return deployment
-    schedules = [
-        item.model_dump(mode="json", include={"slug", "active", "parameters"}, exclude_none=True)
-        | item.schedule.model_dump(mode="json", exclude_none=True)
-        for item in found.schedules
-    ]
-    parameters = deployment["parameters"] | found.parameters
-    return deployment | {"paused": found.paused, "schedules": schedules, "parameters": parameters}
-
-
-def _copy_for_dataset(
-    client: SyncPrefectClient, shipped: dict[str, Any], name: str, locations: dict[str, str | None]
-) -> dict[str, Any]:
-    """Returns a scheduled deployment of prefect.yaml, named for a dataset and given its locations.
-
-    The deployment's version records the locations that it was given. If one is given again, the
-    value on the server stays, since an operator may have changed it there.
-    """
-    copy = shipped | {"name": f"{shipped['name']}-{name}"}
-    found = _read_deployment(client, _full_name(copy))
-    copy = _with_server_settings(copy, found)
-    parameters = dict(copy["parameters"])
-    earlier = dict(parse_qsl(found.version or "")) if found else {}
-    for key, location in locations.items():
-        current = parameters.get(key)
-        was_edited = bool(current) and _digest(current) != earlier.get(key)
-        is_new = location is not None and _digest(location) != earlier.get(key)
-        if is_new or not was_edited:
-            parameters[key] = location
-    version = urlencode({key: _digest(location) for key, location in locations.items()})
-    return copy | {"parameters": parameters, "version": version}
-
-
-def _digest(location: object) -> str:
-    return sha256(json.dumps(location).encode())[:8]
-
-
-def _scheduled_deployments(
-    client: SyncPrefectClient, shipped: list[dict[str, Any]], target: DeployTarget, cron: str | None
-) -> Iterator[dict[str, Any]]:
-    """Yields a recipe's nightly build, and the upkeep of the dataset that the build publishes."""
-    (build,) = [item for item in shipped if "recipe" in item["parameters"]]
-    locations = {"recipe": target.recipe, "store": target.store if target.overrides else None}
-    nightly = _copy_for_dataset(client, build, target.name, locations)
-    if cron:
-        (schedule,) = build["schedules"]
-        others = [item for item in nightly["schedules"] if item.get("slug") != schedule["slug"]]
-        nightly["schedules"] = [schedule | {"cron": cron}, *others]
-    yield nightly
-    store = str(nightly["parameters"]["store"] or target.store).rstrip("/")
-    dataset = f"{store}/{layout.DATASET.path(dataset=target.name)}"
-    for upkeep in shipped:
-        for key in upkeep["parameters"].keys() & {"dataset", "where"}:
-            yield _copy_for_dataset(client, upkeep, target.name, {key: dataset})
-
-
-def _deployments(
-    client: SyncPrefectClient,
-    shipped: list[dict[str, Any]],
-    targets: list[DeployTarget],
-    cron: str | None,
-) -> Iterator[dict[str, Any]]:
-    scheduled = [item for item in shipped if "schedules" in item]
-    copies = [
-        copy
-        for target in targets
-        for copy in _scheduled_deployments(client, scheduled, target, cron)
-    ]
-    for item in shipped:
-        if "schedules" in item:
-            yield from (copy for copy in copies if copy["entrypoint"] == item["entrypoint"])
-        else:
-            yield _with_server_settings(item, _read_deployment(client, _full_name(item)))
-
-
-def deploy(targets: list[DeployTarget], cron: str | None) -> list[str]:
+def deploy(
+    targets: list[DeployTarget], cron: str | None, adhoc: Locations | None = None
+) -> list[str]:
     """Registers the work pool and the deployments, and returns the deployments' full names.
 
-    Whatever an operator has changed on the server stays, except the schedule if `cron` is given,
-    and a location that differs from the one that was deployed last time.
+    `adhoc` has locations for the deployments that run on request.
     """
     if not get_current_settings().api.url:
         raise UsageError(
             "There is no server to deploy to. Set PREFECT_API_URL, or use `tokenmill serve`."
         )
-    project = parse(_FILES.joinpath("prefect.yaml").read_bytes(), "prefect.yaml")
+    if cron:
+        check_cron(cron)
+    shipped = parse(_FILES.joinpath("prefect.yaml").read_bytes(), "prefect.yaml")["deployments"]
+    scheduled = [item for item in shipped if "schedules" in item]
+    on_request = [item for item in shipped if "schedules" not in item]
     with prefect_api(), get_client(sync_client=True) as client:
-        project["deployments"] = list(_deployments(client, project["deployments"], targets, cron))
-        pool_arguments = _pool_arguments(client)
-    with tempfile.TemporaryDirectory() as folder, as_file(_FILES / "work-pool.json") as template:
-        path = os.path.join(folder, "prefect.yaml")
-        with open(path, "w", encoding="utf-8") as file:
-            json.dump(project, file, ensure_ascii=False)
-        _run_prefect(*pool_arguments, "--base-job-template", str(template), folder=folder)
-        _run_prefect("deploy", "--all", "--prefect-file", path, folder=folder)
-    return list(map(_full_name, project["deployments"]))
+        try:
+            _register_pool(client)
+            registered = [_register(client, item, item["name"], adhoc or {}) for item in on_request]
+            for target in targets:
+                registered += _register_scheduled(client, scheduled, target, cron)
+        except PrefectHTTPStatusError as error:
+            cause = " ".join(str(error).splitlines()[:2])
+            raise TokenmillError(f"The Prefect server refused a deployment: {cause}") from None
+    return [item.name for item in registered]
 
 
-def _pool_arguments(client: SyncPrefectClient) -> list[str]:
-    """Returns the arguments of `prefect` that create the work pool, or update it if it exists."""
+def check_cron(cron: str) -> None:
     try:
-        return ["work-pool", "update", client.read_work_pool(POOL).name]
+        CronSchedule(cron=cron)
+    except ValueError:
+        raise UsageError(
+            f'--cron {quoted(cron)} is not a schedule. Write one like "30 1 * * *".'
+        ) from None
+
+
+def _register_pool(client: SyncPrefectClient) -> None:
+    template = json.loads(_FILES.joinpath("work-pool.json").read_bytes())
+    try:
+        client.update_work_pool(POOL, WorkPoolUpdate(base_job_template=template))
     except ObjectNotFound:
-        return ["work-pool", "create", POOL, "--type", "process"]
+        client.create_work_pool(
+            WorkPoolCreate(name=POOL, type="process", base_job_template=template)
+        )
+
+
+def _register_scheduled(
+    client: SyncPrefectClient, shipped: list[dict[str, Any]], target: DeployTarget, cron: str | None
+) -> list[_Registered]:
+    """Registers a recipe's nightly build, and the upkeep of the dataset that it publishes."""
+    (build,) = [item for item in shipped if "recipe" in item["parameters"]]
+    locations = {"recipe": target.recipe, "store": target.store if target.overrides else None}
+    nightly = _register(client, build, f"{build['name']}-{target.name}", locations, cron)
+    store = str(nightly.parameters["store"] or target.store).rstrip("/")
+    dataset = f"{store}/{layout.DATASET.path(dataset=target.name)}"
+    upkeep = [
+        _register(client, item, f"{item['name']}-{target.name}", {key: dataset})
+        for item in shipped
+        for key in item["parameters"].keys() & {"dataset", "where"}
+    ]
+    return [nightly, *upkeep]
+
+
+def _register(
+    client: SyncPrefectClient,
+    shipped: dict[str, Any],
+    name: str,
+    locations: Locations,
+    cron: str | None = None,
+) -> _Registered:
+    """Creates or updates a deployment of prefect.yaml under this name."""
+    flow = import_object(shipped["entrypoint"])
+    full_name = f"{flow.name}/{name}"
+    try:
+        found = client.read_deployment_by_name(full_name)
+    except ObjectNotFound:
+        found = None
+    earlier = dict(parse_qsl(found.version or "")) if found else {}
+    given = {**locations, "cron": cron} if cron else locations
+    digests = earlier | {key: _digest(value) for key, value in given.items()}
+    changed = {key for key, value in given.items() if value and digests[key] != earlier.get(key)}
+
+    parameters = shipped["parameters"] | (found.parameters if found else {})
+    for key, location in locations.items():
+        was_edited = bool(parameters.get(key)) and _digest(parameters[key]) != earlier.get(key)
+        if key in changed or not was_edited:
+            parameters[key] = location
+    ours = {
+        "entrypoint": shipped["entrypoint"],
+        "parameter_openapi_schema": flow.parameters.model_dump_for_openapi(),
+        "parameters": parameters,
+        "version": urlencode(digests) or None,
+    }
+    if found:
+        if "cron" in changed:  # First, so that the version records only what was done.
+            _reschedule(client, found, *_schedules(shipped, cron))
+        client.update_deployment(found.id, DeploymentUpdate(**ours))
+    else:
+        client.create_deployment(client.create_flow(flow), name, **ours, **_defaults(shipped, cron))
+    return _Registered(full_name, parameters)
+
+
+def _digest(value: object) -> str:
+    return sha256(json.dumps(value).encode())[:8]
+
+
+def _defaults(shipped: dict[str, Any], cron: str | None) -> dict[str, Any]:
+    """Returns what a new deployment starts with, and is the operator's to change from then on."""
+    concurrency = shipped.get("concurrency_limit", {})
+    strategy = concurrency.get("collision_strategy")
+    return {
+        "description": shipped["description"],
+        "work_pool_name": shipped["work_pool"]["name"],
+        "pull_steps": [],
+        "enforce_parameter_schema": shipped.get("enforce_parameter_schema", True),
+        "paused": shipped.get("paused", False),
+        "schedules": _schedules(shipped, cron),
+        "concurrency_limit": concurrency.get("limit"),
+        "concurrency_options": strategy and ConcurrencyOptions(collision_strategy=strategy),
+    }
+
+
+def _schedules(shipped: dict[str, Any], cron: str | None) -> list[DeploymentScheduleCreate]:
+    return [
+        DeploymentScheduleCreate(
+            schedule=CronSchedule(cron=cron or item["cron"], timezone=item["timezone"]),
+            slug=item["slug"],
+            active=item.get("active", True),
+        )
+        for item in shipped.get("schedules", ())
+    ]
+
+
+def _reschedule(
+    client: SyncPrefectClient, deployment: DeploymentResponse, wanted: DeploymentScheduleCreate
+) -> None:
+    """Changes the time of tokenmill's own schedule, but not its pause or its parameters."""
+    for found in deployment.schedules:
+        if found.slug == wanted.slug:
+            client.update_deployment_schedule(deployment.id, found.id, schedule=wanted.schedule)
+            return
+    client.request(
+        "POST",
+        "/deployments/{id}/schedules",
+        path_params={"id": deployment.id},
+        json=[wanted.model_dump(mode="json", exclude_unset=True)],
+    )

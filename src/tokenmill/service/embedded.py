@@ -1,7 +1,8 @@
 """Starts a Prefect server for this process alone, when none is configured.
 
 Prefect would start one itself, but only once the flow is imported, and would leave it running if
-this process were killed. This one starts first, and ends when its standard input closes.
+this process were killed. This one starts first, and ends when its standard input closes. Its
+password is known only to this process and to the build's workers.
 """
 
 import atexit
@@ -13,11 +14,11 @@ import sys
 import tempfile
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, NamedTuple
 
 from tokenmill.errors import StorageError, TokenmillError
-from tokenmill.service import NO_TELEMETRY, embedded_server
+from tokenmill.service import NO_TELEMETRY, embedded_server, new_password
 from tokenmill.service.database import PrefectDatabaseError, check_database, check_server_log
 
 _START_SECONDS = 300
@@ -37,6 +38,7 @@ _SETTINGS = {
 
 class _EmbeddedServer(NamedTuple):
     url: str
+    password: str
     process: subprocess.Popen[bytes]
     output: IO[bytes]
 
@@ -91,6 +93,8 @@ def _start() -> _EmbeddedServer:
 
 def _spawn(settings: dict[str, str]) -> _EmbeddedServer:
     output = tempfile.TemporaryFile()  # noqa: SIM115
+    password = new_password()
+    login = {"PREFECT_SERVER_API_AUTH_STRING": password}
     with socket.create_server(("127.0.0.1", 0)) as listener:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", embedded_server.__name__, str(listener.fileno())],
@@ -98,11 +102,12 @@ def _spawn(settings: dict[str, str]) -> _EmbeddedServer:
             stdout=output,
             stderr=output,
             pass_fds=[listener.fileno()],
-            env={**os.environ, **settings, **NO_TELEMETRY, **_SETTINGS},
+            env={**os.environ, **settings, **NO_TELEMETRY, **_SETTINGS, **login},
             start_new_session=True,  # It must outlive a Ctrl-C, to record how the run ended.
         )
         atexit.register(_stop, process)
-        return _EmbeddedServer(f"http://127.0.0.1:{listener.getsockname()[1]}/api", process, output)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        return _EmbeddedServer(url, password, process, output)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -134,8 +139,7 @@ def prefect_api() -> Iterator[None]:
         yield
         return
     try:
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        direct.open(f"{server.url}/health", timeout=_START_SECONDS).close()
+        wait_until_up(server.url)
     except OSError:
         _blame_database(server, 0)
         lines = server.log().strip().splitlines()
@@ -146,13 +150,27 @@ def prefect_api() -> Iterator[None]:
         ) from None
     log_start = server.log_size()
     try:
-        with settings.temporary_settings({settings.PREFECT_API_URL: server.url}):
+        with using_server(server.url, server.password):
             yield
     except TokenmillError:
         raise
     except Exception:
         _blame_database(server, log_start)
         raise
+
+
+def wait_until_up(api_url: str) -> None:
+    """Waits for a server that was handed its listening socket. Raises OSError if it has ended."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct.open(f"{api_url}/health", timeout=_START_SECONDS).close()
+
+
+def using_server(api_url: str, password: str) -> AbstractContextManager[object]:
+    from prefect import settings
+
+    return settings.temporary_settings(
+        {settings.PREFECT_API_URL: api_url, settings.PREFECT_API_AUTH_STRING: password}
+    )
 
 
 def _blame_database(server: _EmbeddedServer, log_start: int) -> None:
@@ -177,5 +195,6 @@ def _require_configured_server() -> None:
             cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
             raise StorageError(
                 f"Cannot use the Prefect server at {client.api_url}: {cause}. Check "
-                "PREFECT_API_URL and PREFECT_API_AUTH_STRING, or unset them to use an embedded one."
+                "PREFECT_API_URL and PREFECT_API_AUTH_STRING, which `tokenmill serve` prints, or "
+                "unset them to use an embedded server."
             ) from None

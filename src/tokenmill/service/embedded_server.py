@@ -36,10 +36,12 @@ def _serve(listener: socket.socket) -> None:
     from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings
 
+    from tokenmill.service.guard import guarded
     from tokenmill.storage.local import locked
 
     async def run() -> None:
-        server = uvicorn.Server(uvicorn.Config(create_app(), log_level="error", lifespan="on"))
+        app = guarded(create_app())
+        server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
         home = get_current_settings().home
         os.makedirs(home, exist_ok=True)
         with locked(str(home)):  # Two servers must not migrate one database at once.

@@ -5,8 +5,7 @@ given only if it is a report or a manifest in an allowed store. Under Compose th
 `python -m tokenmill.service.reports HOST PORT`.
 """
 
-import base64
-import secrets
+import os
 import socket
 import sys
 import threading
@@ -24,13 +23,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from tokenmill import storage
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.service.guard import LOCAL_NAMES, LOOPBACK, guarded
+from tokenmill.service.login import has_password, has_reports_cookie
 from tokenmill.storage import access, urls
 from tokenmill.store import layout
 
-_LOOPBACK = ("127.0.0.1", "localhost")
 _KINDS = {
     "report": (layout.REPORT, "text/html"),
     "manifest": (layout.VERSION_MANIFEST, "application/json"),
@@ -49,7 +50,8 @@ def create_app() -> Starlette:
     password = api.auth_string.get_secret_value() if api.auth_string else None
 
     def give(request: Request) -> Response:
-        _require_access(request, password)
+        if password:
+            _require_login(request, password)
         run, kind = request.path_params["run"], request.path_params["kind"]
         try:
             with SyncPrefectClient(str(api.url), auth_string=password) as client:
@@ -62,14 +64,19 @@ def create_app() -> Starlette:
     return Starlette(routes=[health, Route("/runs/{run:uuid}/{kind}", give)])
 
 
-def _require_access(request: Request, password: str | None) -> None:
-    if password:
-        wanted = b"Basic " + base64.b64encode(password.encode())
-        if not secrets.compare_digest(request.headers.get("authorization", "").encode(), wanted):
-            challenge = {"WWW-Authenticate": 'Basic realm="tokenmill", charset="UTF-8"'}
-            raise HTTPException(401, "Log in with the Prefect UI's user and password.", challenge)
-    elif request.url.hostname not in _LOOPBACK:  # A web page can point its own name at loopback.
-        raise HTTPException(403, "Without a password, reports are given only at 127.0.0.1.")
+def _local_app() -> ASGIApp:
+    public_urls = [os.environ.get("TOKENMILL_REPORTS_URL"), get_current_settings().ui_url]
+    return guarded(create_app(), public_urls)
+
+
+def _require_login(request: Request, password: str) -> None:
+    if not (has_password(request, password) or has_reports_cookie(request, password)):
+        raise HTTPException(
+            401,
+            "Log in with the Prefect UI's user and password, or open the link that "
+            "`tokenmill serve` printed.",
+            {"WWW-Authenticate": 'Basic realm="tokenmill", charset="UTF-8"'},
+        )
 
 
 def _recorded_location(client: SyncPrefectClient, run: UUID, kind: str) -> str:
@@ -103,14 +110,14 @@ def _read(url: str, kind: str) -> bytes:
 def serving_reports(port: int) -> Iterator[str]:
     """Serves on loopback during the block, and gives the address. A busy port is replaced."""
     try:
-        listener = socket.create_server((_LOOPBACK[0], port))
+        listener = socket.create_server((LOOPBACK, port))
     except (OSError, OverflowError):
-        listener = socket.create_server((_LOOPBACK[0], 0))
-    config = uvicorn.Config(create_app(), log_config=None, timeout_graceful_shutdown=1)
+        listener = socket.create_server((LOOPBACK, 0))
+    config = uvicorn.Config(_local_app(), log_config=None, timeout_graceful_shutdown=1)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     with listener:
-        address = f"http://{_LOOPBACK[0]}:{listener.getsockname()[1]}"
+        address = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
         thread.start()
         try:
             yield address
@@ -120,9 +127,11 @@ def serving_reports(port: int) -> Iterator[str]:
 
 
 def main(host: str, port: str) -> None:
-    if host not in _LOOPBACK and not get_current_settings().api.auth_string:
+    has_login = bool(get_current_settings().api.auth_string)
+    if not has_login and host not in LOCAL_NAMES:
         sys.exit(f"Reports need a password to be served on {host}. Set PREFECT_API_AUTH_STRING.")
-    uvicorn.run(create_app(), host=host, port=int(port), log_level="warning")
+    app = create_app() if has_login else _local_app()  # A container has many names.
+    uvicorn.run(app, host=host, port=int(port), log_level="warning")
 
 
 if __name__ == "__main__":

@@ -1,27 +1,33 @@
 """Runs the Prefect server, its UI, a worker and the reports on one machine, until it is stopped."""
 
+import errno
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import psutil
-from prefect import get_client, settings
+from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
+from prefect.settings import get_current_settings
 from prefect.states import Crashed
 
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.service import NO_TELEMETRY
 from tokenmill.service.database import check_database
-from tokenmill.service.deploy import POOL, DeployTarget, deploy, prefect_command
+from tokenmill.service.deploy import POOL, DeployTarget, check_cron, deploy
+from tokenmill.service.embedded import using_server, wait_until_up
+from tokenmill.service.guard import LOOPBACK
+from tokenmill.service.login import stored_password
 from tokenmill.service.reports import serving_reports
 from tokenmill.service.server_log import ServerLog
+from tokenmill.store.store import DEFAULT_STORE, named_store
 
-_HOST = "127.0.0.1"
 _STOP_SECONDS = 20
 _REPORTS_PORT_OFFSET = 1000  # A port that follows from the UI's keeps links alive after a restart.
 _ACTIVE_STATES = ["PENDING", "RUNNING", "CANCELLING"]
@@ -29,24 +35,37 @@ _ACTIVE_STATES = ["PENDING", "RUNNING", "CANCELLING"]
 _LEASE_STORAGE = "prefect.server.concurrency.lease_storage.filesystem"
 
 
-def _port_in_use(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((_HOST, port)) == 0
+class Service(NamedTuple):
+    """A running `serve`, as its user is told of it."""
+
+    address: str
+    password: str | None  # None if the user chose it, and it is not ours to print.
+    deployments: list[str]
+
+
+def _listen(port: int) -> socket.socket:
+    """Takes the port before the server starts, so that no other program is sent its password."""
+    try:
+        return socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        problem = "is in use" if error.errno == errno.EADDRINUSE else "cannot be opened"
+        raise UsageError(f"Port {port} {problem}. Choose another with --port.") from None
 
 
 @contextmanager
-def _prefect_process(
-    *arguments: str, log: ServerLog | None = None
+def _running(
+    command: list[str], log: ServerLog | None = None, pass_fds: Sequence[int] = ()
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Runs a `prefect` command for the length of the block, and then ends it and its descendants.
+    """Runs a command for the length of the block, and then ends it and its descendants.
 
     They are ended one by one, because a worker puts each run in a process group of its own.
     """
     process = subprocess.Popen(
-        prefect_command(*arguments),
+        command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE if log else sys.stderr,
         stderr=subprocess.STDOUT,
+        pass_fds=pass_fds,
         start_new_session=True,
     )
     if log and process.stdout:
@@ -87,44 +106,64 @@ def _exit_on_signals() -> None:
         signal.signal(signal.SIGINT, lambda *_: None)
 
 
+def _configure(api: str, password: str, store: str | None) -> None:
+    """Sets the environment that the server, the worker and its runs inherit."""
+    os.environ.update(
+        NO_TELEMETRY,
+        PREFECT_API_URL=api,
+        PREFECT_API_AUTH_STRING=password,
+        PREFECT_SERVER_API_AUTH_STRING=password,
+        TOKENMILL_STORE=named_store(store) or os.path.abspath(DEFAULT_STORE),
+    )
+    os.environ.setdefault("PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE", _LEASE_STORAGE)
+    if "PREFECT_UI_API_URL" not in os.environ:
+        # The UI then calls the origin that it came from, whichever name and port that has.
+        os.environ.setdefault("PREFECT_SERVER_UI_API_URL", "/api")
+
+
 def serve(
     targets: list[DeployTarget],
-    store: str,
+    store: str | None,
     port: int,
     cron: str | None,
-    ready: Callable[[str, list[str]], None],
+    ready: Callable[[Service], None],
 ) -> None:
     """Starts the server, deploys the targets, and runs a worker until a signal arrives.
 
-    Once all is running, `ready` is called with the UI's address and the deployments' names.
+    `store` is that of every run that names none itself. `ready` is called once all is running.
     """
-    if _port_in_use(port):
-        raise UsageError(f"Port {port} is in use. Choose another with --port.")
-    address = f"http://{_HOST}:{port}"
-    api = f"{address}/api"
-    os.environ.update(NO_TELEMETRY, PREFECT_API_URL=api, TOKENMILL_STORE=store)
-    os.environ.setdefault("PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE", _LEASE_STORAGE)
+    if cron:
+        check_cron(cron)
+    listener = _listen(port)
     check_database()
+    settings = get_current_settings()
+    secret = settings.server.api.auth_string
+    chosen = secret.get_secret_value() if secret else None
+    password = chosen or stored_password(settings.home)
+    address = f"http://{LOOPBACK}:{port}"
+    api = f"{address}/api"
+    _configure(api, password, store)
     _exit_on_signals()
     log = ServerLog()
+    command = [sys.executable, "-P", "-m", "tokenmill.service.ui_server", str(listener.fileno())]
     with (
         log.explaining_failure(),
-        settings.temporary_settings({settings.PREFECT_API_URL: api}),
-        _prefect_process(
-            "server", "start", "--host", _HOST, "--port", str(port), log=log
-        ) as server,
+        using_server(api, password),
+        _running(command, log, [listener.fileno()]) as server,
         serving_reports(port + _REPORTS_PORT_OFFSET) as reports,
     ):
+        listener.close()
         os.environ.setdefault("TOKENMILL_REPORTS_URL", reports)
-        while not _port_in_use(port):
-            if server.poll() is not None:
-                raise TokenmillError("The Prefect server did not start. Its log is above.")
-            time.sleep(0.2)
-        names = deploy(targets, cron)
+        try:
+            wait_until_up(api)
+        except OSError:
+            raise TokenmillError("The Prefect server did not start. Its log is above.") from None
+        names = deploy(targets, cron, {"store": named_store(store) if store else None})
         _mark_orphaned_runs_crashed()
         log.relay()
-        with _prefect_process("worker", "start", "--pool", POOL) as worker:
-            ready(address, names)
+        worker_command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", "worker", "start"]
+        with _running([*worker_command, "--pool", POOL]) as worker:
+            ready(Service(address, None if chosen else password, names))
             while server.poll() is None and worker.poll() is None:
                 time.sleep(0.5)
                 log.relay()
