@@ -17,7 +17,7 @@ from tokenmill.recipe import Recipe
 from tokenmill.sources.corpus import Corpus
 from tokenmill.stages.compare import Comparison
 from tokenmill.storage import access, urls
-from tokenmill.tasks.artifacts import announce_build, announce_report_link, announce_tokenizer
+from tokenmill.tasks.artifacts import announce_report_link, announce_tokenizer
 from tokenmill.tasks.compare import (
     compare,
     load_candidates,
@@ -25,9 +25,10 @@ from tokenmill.tasks.compare import (
     train_candidates,
 )
 from tokenmill.tasks.encode import encode
+from tokenmill.tasks.events import mark_event_due, send_missed_event
 from tokenmill.tasks.extract import check_extracted, extract
 from tokenmill.tasks.fetch import fetch, list_sources
-from tokenmill.tasks.outcome import completed
+from tokenmill.tasks.outcome import clearing_outcome, completed
 from tokenmill.tasks.parameters import filling_nulls, local_caller, open_build, require_absolute
 from tokenmill.tasks.publish import publish
 from tokenmill.tasks.select import select
@@ -42,6 +43,7 @@ R = TypeVar("R")
 
 def all_stages(build: Build, held: Lease, repair: Repair) -> Outcome:
     before = read_state(build)
+    send_missed_event(build.folder, before.manifest)
     corpus = read_corpus(build)
     selection = select(build, corpus)
     tokenizer = train(build, selection, before.manifest)
@@ -49,6 +51,7 @@ def all_stages(build: Build, held: Lease, repair: Repair) -> Outcome:
     shards = encode(build, plans, tokenizer)
     validated = validate(build, shards)
     version = assemble(build, selection, tokenizer, shards, validated)
+    mark_event_due(build.folder, version.manifest, before.manifest)
     return publish(build, version, corpus, before, held, repair)
 
 
@@ -84,6 +87,7 @@ def stages_up_to_train(build: Build, held: Lease, repair: Repair) -> Tokenizer:
 # Parameters are checked inside, so that a wrong one fails with the command line's message.
 @flow(name="build-dataset", validate_parameters=False, persist_result=False)
 @failing_clearly
+@clearing_outcome
 @filling_nulls
 def build_dataset(
     recipe: str | Recipe,
@@ -94,6 +98,7 @@ def build_dataset(
     refresh: bool = False,
     allow_shrink: bool = False,
     repair: bool = False,
+    allow_restore: bool = False,
 ) -> BuildResult:
     """Turns a recipe's sources into a validated token dataset, and publishes it.
 
@@ -106,14 +111,16 @@ def build_dataset(
         refresh: Fetch every file again, even if it seems unchanged.
         allow_shrink: Publish even if a source has lost more than half of its data.
         repair: Verify the current version in full, and make again whatever is damaged.
+        allow_restore: Publish even if lines were taken off the takedown list.
     """
-    options = BuildOptions(retrain, refresh, allow_shrink, repair)
+    options = BuildOptions(retrain, refresh, allow_shrink, repair, allow_restore)
     with open_build(recipe, store, executor, workers, options) as build:
         announce_report_link()
         outcome = run_with_restarts(build, all_stages)
-    result = build_result(build, outcome)
-    announce_build(result, outcome)
-    return completed(result)
+        result = build_result(build, outcome)
+        if caller := local_caller.get():
+            caller.finished.append(result)
+    return completed(build.folder, result, outcome)
 
 
 @flow(name="train-tokenizer", validate_parameters=False, persist_result=False)

@@ -1,4 +1,4 @@
-"""What a run leaves in Prefect: artifacts, warnings in its log, and the event of a new version."""
+"""What a run leaves in Prefect: artifacts, and warnings in its log."""
 
 import os
 import re
@@ -10,7 +10,6 @@ from urllib.parse import quote
 from prefect import get_client, get_run_logger, runtime
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.actions import ArtifactCreate
-from prefect.events import emit_event
 
 from tokenmill.checks.shards import CHECKS
 from tokenmill.checks.verify import Verification
@@ -23,8 +22,6 @@ from tokenmill.pipeline.result import BuildResult, TokenizerResult
 from tokenmill.storage import urls
 from tokenmill.store.datasets import version_url
 from tokenmill.tasks.artifact_order import create_in_order
-
-PUBLISHED = "tokenmill.dataset.published"
 
 
 def _key(name: str, what: str) -> str:
@@ -118,12 +115,6 @@ def announce_build(result: BuildResult, outcome: Outcome) -> None:
     manifest = outcome.manifest
     name, log = manifest.name, get_run_logger()
     pinned = version_url(urls.split(result.manifest)[0], result.version)
-    if result.status == "published":
-        emit_event(
-            PUBLISHED,
-            {"prefect.resource.id": f"tokenmill.dataset.{name}", "prefect.resource.name": name},
-            payload={"dataset": name, "version": result.version, "manifest": pinned},
-        )
     for warning in result.warnings:
         log.warning("%s", warning)
     log.info("%s: %s, version %s, at %s", name, result.status, result.version, result.manifest)

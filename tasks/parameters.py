@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -14,6 +14,7 @@ from prefect.context import FlowRunContext
 
 from tokenmill.errors import UsageError
 from tokenmill.pipeline.build import Build, BuildOptions
+from tokenmill.pipeline.result import BuildResult
 from tokenmill.progress import ProgressDisplay
 from tokenmill.recipe import Recipe, load_recipe
 from tokenmill.recipe.loading import parse, validated
@@ -34,7 +35,8 @@ class LocalCaller(NamedTuple):
 
     recipe: Recipe  # It may be large, or hold signed URLs.
     display: ProgressDisplay | None
-    locations: Sequence[str] = ()  # These may be signed too.
+    locations: Sequence[str]  # These may be signed too.
+    finished: list[BuildResult]  # The flow puts its result here, in case Prefect then fails.
 
 
 local_caller: ContextVar[LocalCaller | None] = ContextVar("local_caller", default=None)
@@ -140,5 +142,6 @@ def open_build(
             yield Build(checked, runner, options, f"run {runtime.flow_run.id}")
         finally:
             access.is_deployed_run.reset(token)
-            runner.close()
+            with suppress(Exception):  # It must neither hide an error nor undo a success.
+                runner.close()
             meter.close()

@@ -230,6 +230,7 @@ def prefect_url():
     from tokenmill.service import embedded
 
     server = embedded.start_if_needed()
+    os.environ["PREFECT_API_AUTH_STRING"] = server.password  # for the commands that tests start
     with embedded.prefect_api():
         return server.url
 

@@ -35,6 +35,7 @@ def build(
     retrain: bool = False,
     refresh: bool = False,
     allow_shrink: bool = False,
+    allow_restore: bool = False,
     repair: bool = False,
 ) -> "BuildResult":
     """Runs the build-dataset flow, on the configured Prefect server or an embedded one.
@@ -53,6 +54,7 @@ def build(
         retrain=retrain,
         refresh=refresh,
         allow_shrink=allow_shrink,
+        allow_restore=allow_restore,
         repair=repair,
     )
     if not _is_in_notebook():
@@ -81,12 +83,20 @@ def run_flow(
     """Runs a flow of `tokenmill.flows.build`. The server starts while Prefect is imported."""
     embedded.start_if_needed()
     from tokenmill.flows import build as flows
+    from tokenmill.tasks.outcome import not_recorded
     from tokenmill.tasks.parameters import LocalCaller, local_caller
 
-    token = local_caller.set(LocalCaller(recipe, display, locations))
+    caller = LocalCaller(recipe, display, locations, finished=[])
+    token = local_caller.set(caller)
     try:
         with embedded.prefect_api():
             return getattr(flows, name)(_as_parameter(recipe), **parameters)
+    except Exception as error:
+        if not caller.finished:
+            raise
+        (result,) = caller.finished
+        result.warnings.append(not_recorded("the end of the run", error))
+        return result
     finally:
         local_caller.reset(token)
 

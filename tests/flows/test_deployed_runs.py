@@ -4,10 +4,13 @@ import html
 import json
 import uuid
 
+import httpx
 import pytest
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.client.schemas.sorting import ArtifactSort
 from prefect.flow_engine import run_flow
+from prefect.states import Scheduled
 from prefect.utilities.names import generate_slug
 
 import tokenmill
@@ -115,3 +118,28 @@ def test_each_run_says_how_it_ended_and_what_changed(api, deployed, corpus, stor
     ended, summary, _ = run()
     assert (ended.state.name, ended.tags, "<img>" in summary) == ("Failed", [], False)
     assert ended.state.message in html.unescape(summary)
+
+
+def test_a_retried_run_that_fails_loses_its_outcome_and_keeps_other_tags(
+    api, deployed, corpus, store
+):
+    run = deployed({"recipe": recipe_of(corpus), "store": store})
+    api.update_flow_run(run.id, tags=[*run.tags, "team-a"])
+    write(corpus, {"b.jsonl": '{"text": "a"}\n{"text": 1}\n'})
+    api.set_flow_run_state(run.id, Scheduled(name="AwaitingRetry"), force=True)
+    again = api.read_flow_run(run.id)
+    run_flow(build_dataset, flow_run=again, parameters=again.parameters, return_type="state")
+    ended = api.read_flow_run(run.id)
+    assert (run.tags[0][:9], ended.state.name, ended.tags) == ("published", "Failed", ["team-a"])
+
+
+def test_a_run_that_has_published_completes_though_its_artifacts_are_refused(
+    deployed, corpus, store, monkeypatch
+):
+    def refuse(*_):
+        raise httpx.ConnectError("The server is away")
+
+    monkeypatch.setattr(SyncPrefectClient, "create_artifact", refuse)
+    run = deployed({"recipe": recipe_of(corpus), "store": store})
+    version = tokenmill.open_dataset(f"{store}/datasets/test").version
+    assert (run.state.name, run.tags) == ("Completed", [f"published {version[:12]}, 1 warning"])
