@@ -27,7 +27,8 @@ def extract(build: Build, cursors: list[SourceCursor], fetched: list[list[RawFil
 
 
 def check_extracted(build: Build, corpus: Corpus) -> None:
-    """Warns of the guesses that reading took, and refuses too many bad records."""
+    """Refuses what reading left in doubt and too many bad records, and says what it chose."""
+    corpus.require_no_doubt(build.recipe.tolerated)
     for warning in reading_warnings(corpus):
         build.warn(warning)
     require_few_bad_records(build, corpus.sources())

@@ -1,6 +1,7 @@
 """Opens a raw file down to the files inside it, through compression, tar and zip."""
 
 import lzma
+import re
 import tarfile
 import zipfile
 import zlib
@@ -17,6 +18,9 @@ MAX_LAYERS = 6
 # A file may expand to FREE_EXPANSION bytes plus MAX_EXPANSION times its size.
 MAX_EXPANSION = 1000
 FREE_EXPANSION = 512 << 20
+
+# Beside these, a WACZ file holds indexes, logs and lists of its pages.
+WACZ_DATA = re.compile(r"archive/.+\.w?arc(\.gz|\.zst)?|[^/]+\.wacz")
 
 _WORTH_A_THREAD = 1 << 20
 _CHUNKS_AHEAD = 8
@@ -94,8 +98,14 @@ class Unpacker:
         except (*_ZIP_FAULTS, NotImplementedError) as error:
             raise damaged_file("zip", error) from None
         members = sorted(archive.infolist(), key=lambda info: info.filename)
-        if any(info.filename == "[Content_Types].xml" for info in members):
+        names = {info.filename for info in members}
+        if "[Content_Types].xml" in names or {"mimetype", "content.xml"} <= names:
             raise UnreadableFile("this is an Office document. Save it as CSV or as plain text.")
+        if {"mimetype", "META-INF/container.xml"} <= names:
+            raise UnreadableFile("this is an EPUB book. Convert it to plain text.")
+        crawl = [info for info in members if WACZ_DATA.fullmatch(info.filename)]
+        if crawl and "datapackage.json" in names:
+            members = crawl
         self._require_within_limit(self._expanded[layer] + sum(m.file_size for m in members))
         for info in members:
             is_link = info.external_attr >> 28 == 0o12

@@ -1,24 +1,34 @@
 """Reads a web page as one document, which is its main text without menus and markup."""
 
-import codecs
-import re
+import functools
+import importlib.metadata
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from tokenmill.documents.batch import TOO_LARGE
 from tokenmill.errors import require_extra
 from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.reader import Record, RecordReader
-from tokenmill.readers.spec import ReadSpec
+from tokenmill.readers.spec import ReadSettings, ReadSpec
 from tokenmill.readers.stream import ByteStream, split_at
 
-MOST_PAGE_BYTES = 16 << 20  # Parsing takes many times a page's size in memory.
-_CHARSET_TAG = re.compile(rb"<meta[^<>]{1,200}?charset\s*=\s*[\"']?([\w-]+)", re.I)
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+MAX_PAGE_BYTES = 16 << 20  # Parsing takes many times a page's size in memory.
+# Reasons for which a record of a crawl is dropped.
+NOT_A_PAGE, UNREADABLE_PAGE, PAGE_TOO_LARGE = "not_a_page", "unreadable_page", "page_too_large"
+
+_DECODING_PACKAGES = ("warcio", "w3lib", "frostwork")  # w3lib decodes with frostwork.
+_EXTRACTING_PACKAGES = {
+    "resiliparse": ("resiliparse",),
+    "trafilatura": ("trafilatura", "lxml", "justext"),
 }
+
+
+class Page(NamedTuple):
+    content: bytes
+    content_type: str | None = None  # The HTTP header, which may name a charset.
+    url: str | None = None
+    is_truncated: bool = False
 
 
 class HtmlReader(RecordReader):
@@ -31,22 +41,28 @@ class HtmlReader(RecordReader):
     def records(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
         if spec.fields:
             raise UnreadableFile("a web page has no fields. Remove the keys that name any.")
-        for page in split_at(stream, None):
-            if page is None:
+        # With `encoding`, detection has converted the stream.
+        content_type = "text/html; charset=utf-8" if spec.settings.encoding else None
+        for content in split_at(stream, None):
+            if content is None:
                 yield Record.bad(1, TOO_LARGE)
             else:
-                yield page_record(1, page, spec.settings.encoding, spec, stream.notices)
+                yield page_record(1, Page(content, content_type), spec)
 
 
-def page_record(
-    number: int, page: bytes, encoding: str | None, spec: ReadSpec, notices: list[str]
-) -> Record:
-    """Returns the record of a page, given the encoding that its server or the recipe names."""
-    if len(page) > MOST_PAGE_BYTES:
-        return Record(number, reason="page_too_large")
+def page_record(number: int, page: Page, spec: ReadSpec) -> Record:
+    if len(page.content) > MAX_PAGE_BYTES:
+        return Record(number, reason=PAGE_TOO_LARGE)
     extractor = spec.settings.html or "resiliparse"
-    require_extra("web", "resiliparse", extractor)
-    html = _decoded(page, encoding, notices)
+    require_extra("web", "w3lib", extractor)
+    from w3lib.encoding import html_to_unicode
+
+    from tokenmill.readers.html_limits import is_within_limits  # It loads Numba, which is slow.
+
+    spec.packages.update(page_packages(spec.settings))
+    _, html = html_to_unicode(page.content_type, page.content, url=page.url)
+    if not is_within_limits(html.encode()):
+        return Record(number, reason=PAGE_TOO_LARGE)
     if extractor == "trafilatura":
         import trafilatura
 
@@ -58,22 +74,14 @@ def page_record(
     return Record(number, text.encode(errors="replace"))
 
 
-def _decoded(page: bytes, encoding: str | None, notices: list[str]) -> str:
-    """Follows a byte-order mark, valid UTF-8, `encoding` or the page's own tag, in that order.
+def page_packages(settings: ReadSettings) -> dict[str, str]:
+    """Returns the installed versions of the packages that make a source's pages into text."""
+    names = (*_DECODING_PACKAGES, *_EXTRACTING_PACKAGES[settings.html or "resiliparse"])
+    return {name: version for name in names if (version := _installed_version(name))}
 
-    Failing all of those it guesses, which is counted.
-    """
-    from resiliparse.parse.encoding import detect_encoding, map_encoding_to_html5
 
-    marked = next((name for mark, name in _MARKS.items() if page.startswith(mark)), None)
-    declared = encoding and map_encoding_to_html5(encoding, fallback_utf8=False)
-    # UTF-16 and ISO-2022 can pass for UTF-8. Any other page that does was declared wrongly.
-    first = declared if b"\0" in page[:100] or b"\x1b" in page else None
-    for codec in [str(name) for name in (marked, first, "utf-8", declared) if name]:
-        with suppress(UnicodeDecodeError, LookupError):
-            return page.decode(codec)
-    if tag := _CHARSET_TAG.search(page, 0, 4096):
-        with suppress(UnicodeDecodeError, LookupError):
-            return page.decode(map_encoding_to_html5(tag[1].decode(), fallback_utf8=False) or "")
-    notices.append("guessed_encoding")
-    return page.decode(detect_encoding(page) or "utf-8", "replace")
+@functools.cache
+def _installed_version(package: str) -> str | None:
+    with suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    return None

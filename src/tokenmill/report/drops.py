@@ -28,7 +28,7 @@ _REASONS = {
         "path",
     ),
     "unreadable_page": ("The page's HTTP response is damaged or cut off.", "path"),
-    "page_too_large": ("The page is larger than 16 MiB.", "html"),
+    "page_too_large": ("The page is past a limit on its size, depth or elements.", "html"),
     "nothing_to_train_on": ("The chat has no reply of the assistant to train on.", "chat"),
     "no_tokens": ("The tokenizer gives the text no tokens.", "tokenizer"),
 }

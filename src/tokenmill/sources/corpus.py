@@ -5,16 +5,18 @@ only their text can tell how many of them are needed.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from tokenmill.display import counted
+from tokenmill.display import counted, quoted
 from tokenmill.documents.ledger import Ledger
-from tokenmill.sources.listing import Listing, SourceFile
+from tokenmill.errors import InputError
+from tokenmill.readers.html import NOT_A_PAGE, PAGE_TOO_LARGE, UNREADABLE_PAGE
+from tokenmill.sources.listing import Listing, SourceFile, require_no_doubt
 from tokenmill.sources.notes import ReadingNotes
 from tokenmill.sources.raw import RawFile
 from tokenmill.store.blocks import Block
@@ -130,6 +132,33 @@ class ExtractedSource:
     def text_bytes_read(self) -> int:
         return sum(part.block.size for part in self.blocks)
 
+    def require_most_pages(self, tolerated: Callable[[int], int]) -> None:
+        """Refuses a crawl that lost most of its pages, unless max_bad_records allows as many.
+
+        Every crawl has a few such pages, so they are not bad records one by one.
+        """
+        dropped, source = self.ledger.dropped, f"Source {quoted(self.name)}"
+        pages = self.records_read - dropped.get(NOT_A_PAGE, 0)
+        if self.records_read and not pages:
+            raise InputError(
+                f"{source} has no page among its {counted(self.records_read, 'record')}, only "
+                "requests, errors, redirects or other kinds of file. Correct its path."
+            )
+        losses = {why: dropped[why] for why in (UNREADABLE_PAGE, PAGE_TOO_LARGE) if why in dropped}
+        lost = sum(losses.values())
+        if lost and self.listing.is_evaluation:
+            remedy = "No evaluation record may be skipped, so leave those out of its path."
+        elif 2 * lost > pages and lost > tolerated(pages):
+            remedy = f"To build without them, set max_bad_records to {lost} or more."
+        else:
+            return
+        first = next(drop for drop in self.ledger.examples if drop.reason in losses)
+        reasons = ", ".join(f"{count:,} {why}" for why, count in losses.items())
+        raise InputError(
+            f"{source} loses {lost:,} of {counted(pages, 'page')} ({reasons}). The first is record "
+            f"{first.record:,} of {self.files[first.file].name}. {remedy}"
+        )
+
 
 def describe_accounts(
     sources: Sequence[ExtractedSource], fates: Sequence[Mapping[str, int]] = ()
@@ -149,6 +178,7 @@ def describe_accounts(
 
 class Corpus:
     def __init__(self, listings: list[Listing]) -> None:
+        require_no_doubt(listings)
         self.listings = listings
         self._cursors = []
         for listing in listings:
@@ -164,6 +194,12 @@ class Corpus:
         """Returns the sources of the dataset, or else the evaluation sources."""
         listings = [listing for listing in self.listings if listing.is_evaluation == evaluation]
         return [self._extracted(listing, number) for number, listing in enumerate(listings)]
+
+    def require_no_doubt(self, tolerated: Callable[[int], int]) -> None:
+        """Refuses what only all of a source's files can show, once they have been read."""
+        for source in (*self.sources(), *self.sources(evaluation=True)):
+            source.notes.require_no_doubt(source.listing.source, not source.listing.is_evaluation)
+            source.require_most_pages(tolerated)
 
     def _extracted(self, listing: Listing, number: int) -> ExtractedSource:
         source = ExtractedSource(listing)

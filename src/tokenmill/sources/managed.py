@@ -17,6 +17,7 @@ from tokenmill import storage
 from tokenmill.detect import filenames
 from tokenmill.display import listed, quoted
 from tokenmill.errors import InputError, StorageError, TransientError, UsageError
+from tokenmill.readers.archives import WACZ_DATA
 from tokenmill.sources.paths import FoundFiles
 from tokenmill.storage import FileInfo, S3Login, access, urls
 from tokenmill.threads import prefetch_map
@@ -25,6 +26,7 @@ _MOST_METADATA_BYTES = 256 * 10**6
 _NAME_THE_FILES = "or list the files that you want under the source's path."
 _DELTA_COMMIT = re.compile(r"\d{20}\.json")
 _DATASETS_CACHE_FILE = re.compile(r"cache-[0-9a-f]+\w*\.arrow")
+_WACZ_METADATA = re.compile(r"(indexes|pages|logs)/|datapackage(-digest)?\.json$")
 _SHARD_SUFFIX = re.compile(r"(-\d+-of-\d+)?\.arrow$")
 
 
@@ -41,6 +43,7 @@ def as_their_tools_read_them(found: FoundFiles, login: S3Login) -> ManagedFiles:
     folder = _Folder(found, login)
     _refuse_hub_cache(folder)
     _skip_dolma_attributes(folder, managed)
+    _skip_wacz_metadata(managed)
     tables, arrow_folders = defaultdict(list), defaultdict(list)
     for name in managed.files:
         if name.endswith(".arrow"):
@@ -139,6 +142,17 @@ def _skip_dolma_attributes(folder: _Folder, managed: ManagedFiles) -> None:
             "has Dolma's layout, so its documents/ are read, and its attributes/ are neither read "
             "nor applied. Narrow its path to documents/."
         )
+
+
+def _skip_wacz_metadata(managed: ManagedFiles) -> None:
+    """Leaves only the crawl of a WACZ file that has been unpacked."""
+    for marker in [name for name in managed.files if f"/{name}".endswith("/datapackage.json")]:
+        root = marker.removesuffix("datapackage.json")
+        inside = [name for name in managed.files if name.startswith(root)]
+        others = [name for name in inside if not WACZ_DATA.fullmatch(name.removeprefix(root))]
+        for name in others if len(others) < len(inside) else ():
+            if _WACZ_METADATA.match(name.removeprefix(root)):
+                del managed.files[name]
 
 
 def _table_folder(url: str) -> str:

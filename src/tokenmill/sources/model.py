@@ -11,6 +11,7 @@ from tokenmill.cleaning.running import ReadyStep, make_ready
 from tokenmill.cleaning.step import CleaningStep, FetchFile
 from tokenmill.display import quoted
 from tokenmill.readers import READERS
+from tokenmill.readers.html import page_packages
 from tokenmill.readers.spec import ReadSettings
 from tokenmill.settings import Location, Name, Section, Sha256, Size, Text, with_keys_of
 from tokenmill.steps import STEPS
@@ -77,6 +78,27 @@ class DocumentSettings(ReadSettings):
     def filters_by(self, field: str) -> bool:
         filters = (WhereStep.taken_from(self), JoinStep.taken_from(self))
         return any(field in step.wanted_fields() for step in filters)
+
+
+class KeyedSettings(DocumentSettings):
+    """The settings as a job holds them, with all else that decides its documents."""
+
+    packages: dict[str, str] = Field(default={})
+    """The versions of the packages that shape the text."""
+
+    @classmethod
+    def of(cls, settings: DocumentSettings, packages: dict[str, str]) -> Self:
+        values: dict[str, Any] = dict(settings) | {"packages": packages}
+        return cls.model_construct(**values)
+
+    def renewed(self, used: dict[str, str]) -> Self | None:
+        """Returns settings with another key, if a cached result used versions that are gone.
+
+        Names tell which sources have pages. Only reading finds those in a tar, or under any name.
+        """
+        if not used or self.packages or used == page_packages(self):
+            return None
+        return self.of(self, page_packages(self))
 
 
 class Source(DocumentSettings, SourceLocation):

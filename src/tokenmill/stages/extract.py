@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from tokenmill import progress
 from tokenmill.cleaning.running import ReadyStep, fields_wanted_by, run_cleaning
@@ -18,7 +18,7 @@ from tokenmill.readers.parts import FilePart
 from tokenmill.readers.stream import ByteStream
 from tokenmill.recipe import Recipe
 from tokenmill.sources.corpus import Corpus, ExtractedFiles, ExtractResult, SourceCursor
-from tokenmill.sources.model import DocumentSettings
+from tokenmill.sources.model import DocumentSettings, KeyedSettings
 from tokenmill.sources.notes import ReadingNotes
 from tokenmill.sources.raw import RawFile, open_raw_files
 from tokenmill.sources.reading import DocumentReader, FileDocuments, describe_bad_record
@@ -33,11 +33,11 @@ _REJECTS_IN_A_BLOB = 50_000
 
 class ExtractJob(Job[ExtractResult], frozen=True):
     stage = "extract"
-    revision = 3
+    revision = 4
     unkeyed = ("most_bad_records",)
 
     files: list[RawFile]
-    settings: DocumentSettings
+    settings: KeyedSettings
     unpack: bool
     budget: int | None  # This much is left of the source's max_bytes.
     is_evaluation: bool
@@ -109,7 +109,7 @@ def extract_wave(
     """Reads the files that were fetched for each source, and moves its cursor past them."""
     wave = [_plan_source(recipe, *pair) for pair in zip(cursors, fetched, strict=True)]
     pieces = _in_parts([job for jobs in wave for job in jobs], map_jobs)
-    results = iter(map_jobs([piece for job_pieces in pieces for piece in job_pieces]))
+    results = iter(_results([piece for job_pieces in pieces for piece in job_pieces], map_jobs))
     counts = iter(map(len, pieces))
     extracted: list[list[ExtractedFiles]] = [[] for _ in wave]
     for done, jobs in zip(extracted, wave, strict=True):
@@ -119,6 +119,19 @@ def extract_wave(
             done.append(ExtractedFiles(job.files, whole))
     for cursor, done in zip(cursors, clean_wave(cursors, extracted, map_jobs), strict=True):
         cursor.advance(done)
+
+
+def _results(jobs: list[ExtractJob], map_jobs: MapJobs) -> list[ExtractResult]:
+    """Runs the jobs, and once more those whose cached text came from other packages' versions."""
+    results = map_jobs(jobs)
+    stale = {
+        number: replace(job, settings=settings)
+        for number, job in enumerate(jobs)
+        if (settings := job.settings.renewed(results[number].notes.packages))
+    }
+    for number, result in zip(stale, map_jobs(list(stale.values())), strict=True):
+        results[number] = result
+    return results
 
 
 def _plan_source(recipe: Recipe, cursor: SourceCursor, files: list[RawFile]) -> list[ExtractJob]:
@@ -150,9 +163,8 @@ def _in_parts(jobs: list[ExtractJob], map_jobs: MapJobs) -> list[Sequence[Extrac
 
 
 def reading_warnings(corpus: Corpus) -> Iterator[str]:
-    """Yields the guesses that reading took, and refuses those that contradict each other."""
+    """Yields what reading chose."""
     for source in (*corpus.sources(), *corpus.sources(evaluation=True)):
-        source.notes.require_one_text_field(source.name)
         settings, names = source.listing.source, [file.name for file in source.files]
         goes_to_train = not source.listing.is_evaluation and settings.split in (None, "train")
         yield from source.notes.describe(settings, names.__getitem__, goes_to_train)
