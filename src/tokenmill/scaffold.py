@@ -6,12 +6,14 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tokenmill.display import byte_size, counted, printable, quoted
 from tokenmill.errors import InputError, UsageError
 from tokenmill.recipe.loading import name_for, validated
-from tokenmill.sources.listing import Listing, SourceFile, list_source
+from tokenmill.settings import Name
+from tokenmill.sources.listing import Listing, SourceFile, list_source, require_no_doubt
 from tokenmill.sources.model import DocumentSettings, Source
 from tokenmill.sources.survey import Suggestion, Survey, suggest_settings, survey_source
 from tokenmill.storage import urls
@@ -21,6 +23,10 @@ _TEXT_BYTES_PER_TOKEN = 400  # A vocabulary gets about one token for this much t
 _MOST_SEPARATE_PATHS = 8  # With more, a shell has probably expanded a glob.
 _SHOWN_DOCUMENTS = 3
 _SHOWN_CHARACTERS = 160
+
+
+class _InitSettings(DocumentSettings):
+    split: Name | None = None
 
 
 class DraftRecipe(NamedTuple):
@@ -46,21 +52,27 @@ class _DraftSource(NamedTuple):
         return f"{files} of {' and '.join(formats)}, {size}. A document has about {mean}."
 
     def warnings(self) -> list[str]:
-        listing, is_train = self.listing, "split" not in self.settings
-        names = [file.name for file in listing.files]
-        found = self.survey.notes.describe(self.survey.source, names.__getitem__, is_train)
-        return [*listing._replace(source=self.survey.source).warnings(), *found]
+        names = [file.name for file in self.listing.files]
+        found = self.survey.notes.describe(self.survey.source, names.__getitem__, True)
+        return [*self.as_written().warnings(), *found]
+
+    def as_written(self) -> Listing:
+        return self.listing._replace(source=self.survey.source)
 
 
 def draft_recipe(paths: list[str], output: str | None, given: Mapping[str, Any]) -> DraftRecipe:
     """`given` has settings for every source. Local paths start at the folder of `output`."""
-    validated(DocumentSettings, given, "--set")
+    validated(_InitSettings, given, "--set")
     locations = list(dict.fromkeys(map(urls.absolute, paths)))
-    held_out = _held_out_urls(_list("all", locations))
+    held_out = {} if "split" in given else _held_out_urls(_list("all", locations))
     sources: list[_DraftSource] = []
     for group in _source_groups(locations):
         name = name_for(group[0] if len(group) == 1 else urls.split(group[0])[0])
         sources += _draft_sources(name, group, given, held_out, sources)
+    with _naming_the_flag():
+        for source in sources:
+            source.survey.require_readable()
+        require_no_doubt([source.as_written() for source in sources])
     if output:
         _require_not_among_data(output, locations)
 
@@ -119,7 +131,6 @@ def _draft_sources(
     taken = {source.name for source in earlier}
     listing = _list(_unused_name(name, taken), paths)
     settings, survey = suggest_settings(listing, given)
-    _require_readable(survey)
     by_split: dict[str | None, list[SourceFile]] = defaultdict(list)
     for file in listing.files:
         is_code = survey.source.format == "code"
@@ -131,19 +142,19 @@ def _draft_sources(
         if split:
             own["split"] = Suggestion(split, "a guess: its files are named so")
         if len(by_split) == 1:
-            survey.source = survey.source.model_copy(update={"split": split})
+            survey.source = survey.source.model_copy(update={"split": split or given.get("split")})
             return [_DraftSource(listing.source.label, paths, listing, own, survey)]
         label = _unused_name(f"{name[:80]}-{split}" if split else name, taken)
         part = part._replace(source=part.source.model_copy(update={"name": label}))
         part_survey = survey_source(part, {key: item.value for key, item in own.items()})
-        _require_readable(part_survey)
         sources.append(_DraftSource(label, _paths_for(part.files, listing), part, own, part_survey))
     return sources
 
 
-def _require_readable(survey: Survey) -> None:
+@contextmanager
+def _naming_the_flag() -> Iterator[None]:
     try:
-        survey.require_readable()
+        yield
     except InputError as error:
         if not re.search(r"\b[Ss]et ", str(error)):
             raise

@@ -54,6 +54,17 @@ CASES = {
     "no header": ({"a.csv": delimited(LINES).partition(b"\n")[2]}, LINES),
     "stray quotes": ({"a.tsv": 'id\ttext\n1\t"a b\n2\tc"\n'}, ['"a b', 'c"']),
     "backslashes": ({"a.csv": 'id,text\n1,"a \\"b\\" c"\n'}, ['a "b" c']),
+    "a table in a text file": (
+        {"a.txt": "id\tsentence\n" + "".join(f"{n}\tLine {n}.\n" for n in range(5))},
+        [f"Line {n}." for n in range(5)],
+    ),
+    "pages": ({"a.html": "<p>One page.</p>", "b.html": "<p>Two.</p>"}, ["One page.", "Two."]),
+    "words": ({"a.jsonl": jsonl([{"text": ["a", "b", "c", "d"]}])}, ["a b c d"]),
+    "a small usual field": (
+        {"a.jsonl": jsonl([{"body": "van", "ad": "A red van."}])},
+        ["A red van."],
+    ),
+    "bare quotes": ({"a.csv": 'id,text\n1,a 5" nail\n2,"b, c"\n'}, ['a 5" nail', "b, c"]),
     "WikiExtractor": ({"wiki_00": '<doc id="1" title="A">\na\n</doc>\n'}, ["a"]),
     "Dolma": (
         {"documents/0.jsonl": jsonl(LINES), "attributes/q/0.jsonl": jsonl([{"id": "1", "q": [1]}])},
@@ -134,8 +145,14 @@ def test_it_prints_each_guess_and_the_first_documents(cli, data):
             ["header=false", "delimiter=|", "text_field=2"],
             ["b", "d"],
         ),
+        (
+            {"a.tar": tar({"train.jsonl": jsonl(["a"]), "test.jsonl": jsonl(["b"])})},
+            "`split: train`",
+            ["split=train"],
+            ["a", "b"],
+        ),
     ],
-    ids=["cp1252", "mostly ASCII", "two texts", "only ids", "unclear header"],
+    ids=["cp1252", "mostly ASCII", "two texts", "only ids", "unclear header", "packed splits"],
 )
 def test_a_real_doubt_stops_it_until_a_setting_is_given(
     cli, data, store, tmp_path, files, message, settings, documents

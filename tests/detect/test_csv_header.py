@@ -94,26 +94,22 @@ def test_a_doubtful_delimiter_or_column_is_named(read):
         read("a.csv", "1,a\n2,b\n", header=False)
 
 
+def test_a_title_that_is_passed_over_is_warned_of_until_the_header_is_confirmed(warned):
+    files = {"a.csv": "Notes\nid,text\n1,a\n"}
+    assert "passes over 1 row above it" in warned(files)[1]
+    assert warned(files, header=True) == (["a"], "")
+
+
 @pytest.mark.parametrize(
-    ("files", "source", "warning"),
-    [
-        ({"a.csv": "Notes\nid,text\n1,a\n"}, {}, "passes over 1 row above it"),
-        ({"a.csv": "7,text,x\n8,a,y\n"}, {}, "line 1 is taken for the header, but it looks like"),
-        ({"a.csv": "7,b\n8,a\n"}, {"text_field": "b"}, "looks like the rows below it"),
-    ],
+    ("content", "source"), [("7,text,x\n8,a,y\n", {}), ("7,b\n8,a\n", {"text_field": "b"})]
 )
-def test_a_row_that_is_passed_over_is_warned_of_until_the_header_is_confirmed(
-    warned, files, source, warning
-):
-    assert warning in warned(files, **source)[1]
-    assert warned(files, header=True, **source) == (["a"], "")
+def test_a_header_that_looks_like_data_must_be_confirmed(read, content, source):
+    with pytest.raises(InputError, match=r"looks like the rows below it.*`header: true`"):
+        read("a.csv", content, **source)
+    assert read("a.csv", content, header=True, **source) == ["a"]
 
 
 def test_confirming_a_default_changes_no_version(store, data):
     write(data, {"a.csv": "id,text\n1,a\n"})
     confirmed = {"path": str(data), "header": True, "quoting": True}
     assert build(store, data).version == build(store, confirmed).version
-
-
-def test_plain_text_that_is_taken_for_csv_is_warned_of(warned):
-    assert "it is read as CSV" in warned({"a.txt": "mind,body,spirit\na,b,c\n"})[1]

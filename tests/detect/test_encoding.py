@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from support.building import build
+from support.building import extracted
 from support.corpora import (
     parquet,
     write,
@@ -65,18 +65,21 @@ def test_other_encodings_need_the_setting(read, name, content, where):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "shift_jis", "iso2022_jp", "utf-16-le"])
-@pytest.mark.parametrize("before", [0, 65535, 200_000])
-def test_an_encoding_does_not_garble_the_files_in_utf8(store, data, encoding, before):
-    text = "a" * before + ("Café “naïve”" if encoding == "cp1252" else "東京の空")
-    saved = {"a.txt": text.encode(encoding)}
-    saved["b.txt"] = text.encode("utf-8-sig" if encoding == "utf-16-le" else "utf-8")
-    built = build(store, {"path": write(data, saved), "encoding": encoding})
-    assert built.texts() == [text, text]
-    assert ("1 file in UTF-8" in str(built.result.warnings)) == (encoding != "utf-16-le")
+@pytest.mark.parametrize("before", [0, (1 << 20) - 1])
+def test_only_a_byte_order_mark_overrides_the_encoding(store, data, encoding, before):
+    text = "a" * before + ("Café “naïve” Ã©" if encoding == "cp1252" else "東京の空")
+    saved = {"a.txt": text.encode(encoding), "b.txt": text.encode("utf-8-sig")}
+    assert extracted(store, {"path": write(data, saved), "encoding": encoding}) == [text, text]
+
+
+def test_bytes_that_are_valid_utf8_too_are_read_as_stated(read):
+    assert read("a.txt", "模型".encode("gbk"), encoding="gbk") == ["模型"]
 
 
 def test_utf16_without_a_mark_is_not_read_as_nuls(read):
     content = "plain words".encode("utf-16-le")
     with pytest.raises(InputError, match="Set `encoding: utf-16-le`"):
         read("a.txt", content)
+    with pytest.raises(InputError, match="Set `encoding` to utf-16-le or utf-16-be"):
+        read("a.txt", content, encoding="utf-16")
     assert read("a.txt", content, encoding="utf-16-le") == ["plain words"]

@@ -31,11 +31,6 @@ def test_prose_is_not_taken_for_another_format(read, text):
     assert read("a.txt", text) == [text]
 
 
-def test_plain_text_that_seems_to_need_a_separator_is_warned_of(store, data):
-    built = build(store, write(data, {"tales.txt": "One.\n<|endoftext|>\nTwo."}))
-    assert any("may hold many documents" in warning for warning in built.result.warnings)
-
-
 @pytest.mark.parametrize(
     ("record", "source"),
     [

@@ -75,5 +75,6 @@ def test_a_list_of_strings_is_one_text(warned, container):
     ],
     ids=["json", "parquet", "csv", "wrapper"],
 )
-def test_a_usual_name_on_a_small_field_is_warned_of(warned, content):
-    assert 'though "review" holds far more' in warned({"a.csv": content})[1]
+def test_a_usual_name_on_a_small_field_is_refused(read, content):
+    with pytest.raises(InputError, match=r'but "review" holds far more. Set text_field'):
+        read("a.csv", content)

@@ -50,10 +50,11 @@ def test_a_quoted_text_of_several_lines_raises_no_doubt(warned, text, delimiter)
     assert warned({"a.csv": delimited([text, "z"], delimiter)}) == ([text, "z"], "")
 
 
-def test_quotes_that_are_used_in_two_ways_are_warned_of(warned):
-    files = {"a.tsv": 'text\nShe said "no" twice\n"Yes\nor no."\n'}
-    assert "quotes may be lost and rows joined" in warned(files)[1]
-    assert warned(files, quoting=True)[1] == ""
+def test_quotes_that_are_used_in_two_ways_are_refused(read):
+    content = 'text\nShe said "no" twice\n"Yes\nor no."\n'
+    with pytest.raises(InputError, match=r"line 3: .*quotes may be lost and rows joined"):
+        read("a.tsv", content)
+    assert read("a.tsv", content, quoting=True) == ['She said "no" twice', "Yes\nor no."]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,10 @@ def test_backslash_escapes_are_named_and_then_read(read, written, text):
 
 
 def test_backslashes_outside_quotes(warned):
-    assert "`escape: backslash`" in warned({"a.csv": 'id,text\n1,a \\"b\\" c\n'})[1]
+    files = {"a.csv": 'id,text\n1,G\\"odel\n'}
+    with pytest.raises(InputError, match=r"`escape: backslash`.*set `quoting`"):
+        warned(files)
+    assert warned(files, quoting=True) == (['G\\"odel'], "")
     assert warned({"a.csv": 'id,text\n1,"C:\\"\n2,"a\\""b"\n'}) == (["C:\\", 'a\\"b'], "")
     dump = {"a.tsv": 'id\ttext\n1\ta\\nb\\t"c"\\\\\n2\td\\\ne\n'}
     assert warned(dump, escape="backslash", quoting=False)[0] == ['a\nb\t"c"\\', "d\ne"]

@@ -38,8 +38,9 @@ def test_an_article_that_is_not_closed_is_an_error(read, content):
         read("wiki_00", content, max_bad_records=9)
 
 
-def test_reading_it_as_plain_text_is_warned_of(warned):
-    assert "format wikiextractor" in warned({"wiki_00": DUMP}, documents={"separator": "</doc>"})[1]
+def test_only_format_has_it_read_as_plain_text(read):
+    assert read("wiki_00", DUMP, documents={"separator": "</doc>"}) == ARTICLES
+    assert read("wiki_00", DUMP, format="text", documents="file") == [DUMP]
 
 
 def test_unusual_line_ends_never_turn_the_tags_into_text(read):

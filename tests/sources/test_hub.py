@@ -183,12 +183,12 @@ def test_a_dataset_that_has_only_a_loading_script_is_refused(store, hub, beside)
         splits(store)
 
 
-def test_records_beside_a_loading_script_are_read_with_a_warning(store, hub):
+def test_records_beside_a_loading_script_are_read_once_they_are_named(store, hub):
     commit(hub, ["set.py", "train.jsonl"])
-    for settings, count in (({}, 1), ({"files": "train.jsonl"}, 0)):
-        built = build(store, {"hub": {"dataset": "org/set", **settings}})
-        assert built.texts() == ["train.jsonl"]
-        assert str(built.result.warnings).count("loading script set.py") == count
+    with pytest.raises(InputError, match=r'"train\.jsonl" may not be its data.*hub\.files'):
+        splits(store)
+    built = build(store, {"hub": {"dataset": "org/set", "files": "train.jsonl"}})
+    assert built.texts() == ["train.jsonl"]
 
 
 @pytest.mark.parametrize("token", ["", "hf_stranger"])

@@ -48,8 +48,10 @@ def test_a_joined_document_past_the_limit_is_a_bad_record(read, monkeypatch):
     assert read("a.jsonl", content, join=join, max_bad_records=1) == ["a\nb"]
 
 
-def test_rows_that_are_not_grouped_by_their_key_are_counted_and_warned_of(store, data):
-    write(data, {"a.jsonl": jsonl({"text": "row", "page": page} for page in (1, 1, 2, 1, 3, 2))})
-    built = build(store, {"path": str(data), "join": {"by": "page"}})
-    assert built.source["counted"]["recurring_keys"] == 2
-    assert "has 2 documents whose `join.by` key has come before" in built.result.warnings[0]
+@pytest.mark.parametrize("recent", [1, 2, 100])
+def test_rows_that_are_not_grouped_by_their_key_stop_the_build(read, monkeypatch, recent):
+    monkeypatch.setattr("tokenmill.steps.join._MAX_RECENT_KEYS", recent)
+    content = jsonl({"text": str(page), "page": page} for page in (1, 1, 2, 3, 4, 5, 2))
+    with pytest.raises(InputError, match=r'a\.jsonl, line 7: its value of "page".*consecutive'):
+        read("a.jsonl", content, join={"by": "page"}, max_bad_records=9)
+    assert read("a.jsonl", content, join={"by": "page", "consecutive": True}) == ["1\n1", *"23452"]

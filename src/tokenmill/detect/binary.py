@@ -1,4 +1,4 @@
-"""Names the files that are not text, and that no reader understands."""
+"""Names the files that no reader understands."""
 
 import re
 
@@ -25,9 +25,31 @@ _OTHER_FORMATS = {
     "a Python pickle": rb"\x80[\x04\x05]\x95",
     "an old Office document": rb"\xd0\xcf\x11\xe0",
 }
+_TO_WARC = "Convert it to WARC, or save its pages as HTML files."
+# Each of these holds many pages or much markup, so it is not one bad record to skip.
+_CONTAINERS = {
+    "a ZIM archive": (rb"ZIM\x04", _TO_WARC),
+    "a Safari web archive": (rb"bplist00(?s:.{0,64})Web(MainResource|Subresources)", _TO_WARC),
+    "an MHTML web archive": (
+        rb"From: [<\"]?Saved by|(?=[\w-]+:)(?:[^\r\n]++\r?\n){0,30}?"
+        rb"(?i:Content-Type: *multipart/related)",
+        _TO_WARC,
+    ),
+    "a HAR log of a browser's requests": (
+        rb'\s*\{\s*"log"\s*:\s*\{(?=(?s:.*?)"(creator|startedDateTime)"\s*:)',
+        _TO_WARC,
+    ),
+    "a CDX index of a web archive": (
+        rb" ?CDX( [a-zA-Z])+\r?\n|[\w,:-]+\)/\S* \d{14} [{h]",
+        "Give the WARC files that it lists.",
+    ),
+    "a MediaWiki XML dump": (rb"(<\?xml[^>]*>)?\s*<mediawiki\s", "Convert it with WikiExtractor."),
+    "an RTF document": (rb"\{\\rtf1", "Convert it to plain text."),
+}
 _SIGNATURES = re.compile(
     b"|".join(b"(%s)" % mark for mark in (*_COMPRESSIONS.values(), *_OTHER_FORMATS.values()))
 )
+_ANY_CONTAINER = re.compile(b"|".join(mark for mark, _ in _CONTAINERS.values()))
 _NAMES = [*_COMPRESSIONS, *_OTHER_FORMATS]
 # Text may hold tabs, line breaks, form feeds, backspaces, bells and terminal escapes.
 _CONTROL_BYTES = bytes([*range(7), *range(0x10, 0x1A)])
@@ -39,6 +61,17 @@ def unknown_compression(head: bytes, name: str) -> str | None:
         return found
     by_name = COMPRESSIONS_BY_SUFFIX.get(name.rpartition(".")[2].lower())
     return by_name if by_name and not is_utf8(head) else None
+
+
+def unknown_container(head: bytes) -> str | None:
+    """Names a kind of archive or document that tokenmill does not read, and says what to do."""
+    if not _ANY_CONTAINER.match(head):
+        return None
+    return next(
+        f"this is {name}, which tokenmill does not read. {remedy}"
+        for name, (mark, remedy) in _CONTAINERS.items()
+        if re.match(mark, head)
+    )
 
 
 def binary_kind(head: bytes) -> str | None:

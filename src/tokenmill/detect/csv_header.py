@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import operator
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from tokenmill.readers.spec import ReadSettings
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\ud800"  # A single column is read with this, which decoding never gives.
 _MOST_TITLE_ROWS = 30
+_MIN_TABLE_ROWS = 3
+_TABLE_HEAD_BYTES = 32 << 10
+_FIRST_TABLE_ROW = re.compile(rb'"?\w[\w ]{0,30}"?[,;|\t]\S')
 
 
 class TopRow(NamedTuple):
@@ -73,6 +77,42 @@ def starts_with_header(head: bytes, settings: ReadSettings) -> bool:
         return True
     are_short = all(len(name.split()) <= 3 for name in header.cells)
     return are_short and header.delimiter.encode() in second
+
+
+def has_text_below_header(head: bytes, settings: ReadSettings) -> bool:
+    """Says whether a usual name is borne out, since a list of words may start with one too."""
+    if (found := find_header(head, settings)) is None:
+        return False
+    width = len(found.row.cells)
+    rows = [row.cells for row in found.below if len(row.cells) == width]
+    return any(
+        name == "text" or any(" " in row[column] or not row[column].isascii() for row in rows)
+        for column, name in _text_columns(found.row, settings)
+    )
+
+
+def is_table(head: bytes, settings: ReadSettings) -> bool:
+    """Says whether a file that is not named as a table has columns, whatever their names.
+
+    Prose is full of commas, so those count only below short names, or after a number on each line.
+    """
+    if not _FIRST_TABLE_ROW.match(head) and b"\t" not in head.lstrip()[:4096].partition(b"\n")[0]:
+        return False  # This spares nearly every plain text file the work below.
+    lines = list(filter(bytes.strip, head[:_TABLE_HEAD_BYTES].splitlines()))
+    lines = (lines[:-1] if len(head) > _TABLE_HEAD_BYTES else lines)[:_MOST_TITLE_ROWS]
+    if len(lines) < _MIN_TABLE_ROWS:
+        return False
+    if b"\t" in lines[0] and len({line.count(b"\t") for line in lines}) == 1:
+        return all(b"\t" in line.lstrip() for line in lines[1:])  # Tabs may only indent.
+    for rows in tables_by_delimiter(b"\n".join(lines), settings):
+        if len(rows) < _MIN_TABLE_ROWS or len(first := rows[0].cells) < 2 or rows[0].is_spaced:
+            continue
+        has_names = all(name.replace(" ", "_").isidentifier() and name.isascii() for name in first)
+        is_numbered = all(row.cells[0].isdigit() for row in rows)
+        # The last row may be cut off inside its quotes.
+        if (has_names or is_numbered) and all(len(row.cells) == len(first) for row in rows[:-1]):
+            return True
+    return False
 
 
 def tables_by_delimiter(head: bytes, settings: ReadSettings) -> list[list[TopRow]]:

@@ -64,7 +64,7 @@ def _check_header(spec: ReadSpec, found: HeaderCandidate) -> None:
         if spec.text_field_was_chosen and spec.text_field.lower() != "text":
             cause = f"{doubt} {quoted(spec.text_field)} may be a value. {_SETTLE_HEADER}"
             raise UnreadableFile(cause, suggestion={"header": False})
-        spec.warn(f"{doubt} {_SETTLE_HEADER}")
+        raise UnreadableFile(f"{doubt} {_SETTLE_HEADER}")
     if found.rows_passed_over:
         spec.warn(
             f"line {line} is taken for the header, which passes over "
@@ -77,6 +77,7 @@ def _role_of(found: HeaderCandidate) -> Literal["header", "data", "unclear"]:
     """Judges a row by whether its cells are of the same kind as those below them."""
     cells = found.row.cells
     rows = [row.cells for row in found.below if len(row.cells) == len(cells) and row.cells != cells]
+    rows = [row for row in rows if not row[0].startswith("\ufeff")]  # A header, after `cat`.
     pairs = [(cell, [row[n] for row in rows if row[n]]) for n, cell in enumerate(cells) if cell]
     over_numbers = [cell for cell, below in pairs if below and all(map(NUMBER.fullmatch, below))]
     is_numbering = len(pairs) > 1 and all(cell == str(n) for n, (cell, _) in enumerate(pairs))

@@ -1,4 +1,4 @@
-"""Settles a text file's encoding, and converts the file to UTF-8."""
+"""Converts text to UTF-8: by its byte-order mark, or else from the encoding that is stated."""
 
 import codecs
 import re
@@ -9,7 +9,6 @@ from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.spec import ReadSettings
 from tokenmill.readers.stream import ByteStream
 
-_SCANNED_BYTES = 64 << 10
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",  # This must come before UTF-16's, with which it starts.
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -28,9 +27,18 @@ def as_utf8(stream: ByteStream, settings: ReadSettings) -> ByteStream:
     encoding = _BYTE_ORDER_MARKS.get(mark) or settings.encoding or "utf-8"
     if encoding in ("utf-8", "utf-8-sig"):
         return ByteStream(stream)
-    if encoding in ("utf-16", "utf-32"):  # There is no mark to give the order.
-        encoding += "-be" if stream.peek(1) == b"\0" else "-le"
+    if encoding in ("utf-16", "utf-32") and stream.peek(1):
+        raise UnreadableFile(
+            f"it has no byte-order mark, which {encoding} needs. "
+            f"Set `encoding` to {encoding}-le or {encoding}-be."
+        )
     return ByteStream(_transcoded(stream, encoding), notices=stream.notices)
+
+
+def decoded(data: bytes) -> str:
+    """Decodes a small file that has no `encoding`, or raises UnicodeDecodeError."""
+    mark = _byte_order_mark(data)
+    return data[len(mark) :].decode(_BYTE_ORDER_MARKS.get(mark, "utf-8"))
 
 
 def is_binary(head: bytes, encoding: str | None) -> bool:
@@ -66,27 +74,5 @@ def _refuse_unmarked_utf16(head: bytes) -> None:
 
 
 def _transcoded(stream: ByteStream, encoding: str) -> Iterator[bytes]:
-    """Converts a file, unless it turns out to be UTF-8 at the point where its ASCII ends."""
-    decoder = codecs.getincrementaldecoder(encoding)(MARK_UNDECODABLE)
-
-    def converted(chunk: bytes, final: bool = False) -> bytes:
-        return decoder.decode(chunk, final).encode(errors="surrogatepass")
-
-    if not _is_wide(encoding):
-        while (head := stream.peek(_SCANNED_BYTES)) and head.isascii():
-            yield converted(stream.read(_SCANNED_BYTES))
-        if head and _starts_as_utf8(stream, 2 * _SCANNED_BYTES):
-            stream.notices.append("already_utf8")
-            yield from stream
-            return
-    yield from map(converted, stream)
-    yield converted(b"", final=True)
-
-
-def _starts_as_utf8(stream: ByteStream, size: int) -> bool:
-    head = stream.peek(size)
-    try:
-        codecs.utf_8_decode(head, "strict", len(head) < size)
-    except UnicodeDecodeError:
-        return False
-    return True
+    for text in codecs.iterdecode(stream, encoding, MARK_UNDECODABLE):
+        yield text.encode(errors="surrogatepass")

@@ -17,11 +17,19 @@ _SUFFIXES: dict[Hint, str] = {
     "json": "json jsonl ndjson jl ldjson",
     "csv": "csv tsv tab psv",
     "table": "parquet pq arrow feather ipc",
-    "archive": "tar tgz tbz2 txz tzst zip",
+    "archive": "tar tgz tbz2 txz tzst zip wacz",
     "code": "asm bash c cc cjs clj cmake cpp cs css cu cxx dart el erl ex f90 go h hpp hs java "
     "js jsx kt lua m mjs ml php pl pm proto py pyi pyx r rb rs s scala sh sql swift ts tsx vue zig",
 }
 _HINTS = {suffix: hint for hint, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_DATA_KINDS: tuple[Hint, ...] = ("json", "csv", "table", "archive")
+_DATA_SUFFIXES = re.compile(
+    r"(\.(warc|wet|arc|gz|gzip|zst|zstd|bz2|xz|snappy|{}))+$".format(
+        "|".join(suffix for kind in _DATA_KINDS for suffix in _SUFFIXES[kind].split())
+    ),
+    re.I,
+)
+_LANGUAGE_CODES = ("cs", "el", "ml", "pl", "sh", "ts")
 # tokenmill does not undo these, and they may have no signature to be known by.
 COMPRESSIONS_BY_SUFFIX = {"br": "Brotli", "snappy": "Snappy", "lz4": "LZ4", "deflate": "DEFLATE"}
 _PROJECT_FILES = {"package", "package-lock", "tsconfig", "jsconfig", "composer"}
@@ -31,7 +39,7 @@ _LITTER_FOLDER = re.compile(
 _LITTER_FILE = re.compile(
     r"\..*|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini|~\$.*|.*~"
     r"|.*\.(crc|(md5|sha\d+)(sums?)?)|((md5|sha\d+)sums?|checksums?)(\.txt)?|.*_\$folder\$"
-    r"|.*\.(bak|orig)|#.*#|recipe\.ya?ml",
+    r"|.*\.(bak|orig)|#.*#|recipe\.ya?ml|.*\.cdxj?(\.gz|\.idx)?",
     re.I | re.S,
 )
 _PAPERWORK = re.compile(
@@ -61,7 +69,16 @@ def is_web_page(name: str) -> bool:
 
 
 def is_web_archive(name: str) -> bool:
-    return _uncompressed(name.lower()).endswith((".warc", ".wet"))
+    return _uncompressed(name.lower()).endswith((".warc", ".wet", ".arc"))
+
+
+def may_hold_pages(name: str) -> bool:
+    return is_web_page(name) or _uncompressed(name.lower()).endswith((".warc", ".arc", ".wacz"))
+
+
+def is_markup(name: str) -> bool:
+    """Says whether a file is a written document, whose name is then its subject."""
+    return is_web_page(name) or name.lower().endswith((".md", ".rst"))
 
 
 def partitions(name: str) -> dict[str, str | None]:
@@ -77,14 +94,43 @@ def partitions(name: str) -> dict[str, str | None]:
 
 
 def stored_twice(names: Collection[str]) -> list[str]:
-    """Returns files of records whose names differ only in their format or their compression."""
+    """Returns two files whose names differ only in their format or their packing, if any do."""
     seen: dict[str, str] = {}
-    for name in filter(holds_records, names):
-        stem = _uncompressed(name)
-        stem = stem.rpartition(".")[0] if hint(name) != "packed" else stem
-        if seen.setdefault(stem, name) != name:
-            return [seen[stem], name]
+    archives: dict[str, str] = {}
+    for name in names:
+        if holds_records(name) or is_web_archive(name):
+            stem = _DATA_SUFFIXES.sub("", name)
+            if seen.setdefault(stem, name) != name:
+                return [seen[stem], name]
+            if hint(name) == "archive":
+                archives[stem] = name
+    for name in names if seen else ():
+        if seen.get(name, name) != name:  # a.txt beside a.txt.gz
+            return [name, seen[name]]
+        for slash in re.finditer("/", name) if archives else ():
+            if archive := archives.get(name[: slash.start()]):  # a.tar beside its folder a/
+                return [name, archive]
     return []
+
+
+def data_among_code(sizes: Mapping[str, int]) -> list[str]:
+    """Returns the files that may be what a folder of code is really about.
+
+    Those are records with over a quarter of its bytes, and pages beside only scripts and styles.
+    """
+    records = [name for name in sizes if hint(name) in _DATA_KINDS]
+    if 4 * sum(sizes[name] for name in records) > sum(sizes.values()):
+        return records
+    is_site = all(name.lower().endswith((".js", ".css")) for name in sizes if hint(name) == "code")
+    return list(filter(is_web_page, sizes)) if is_site else []
+
+
+def may_be_translations(names: Collection[str]) -> bool:
+    """Says whether suffixes such as .pl and .cs may stand for Polish and Czech, and not code."""
+    parts = [name.rpartition(".") for name in names if hint(name) == "code"]
+    if not all(suffix in _LANGUAGE_CODES for _, _, suffix in parts):
+        return False
+    return len({stem for stem, _, _ in parts}) < len(parts)
 
 
 def what_it_suggests(name: str) -> object:

@@ -2,7 +2,9 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -14,6 +16,7 @@ from tokenmill.display import listed, quoted
 from tokenmill.documents.fields import CsvCell
 from tokenmill.readers import READERS
 from tokenmill.readers.errors import UnreadableFile
+from tokenmill.readers.http import STARTS_AS_PAGE
 from tokenmill.readers.json_values import LENIENT_DECODER
 from tokenmill.readers.spec import ReadSettings, ReadSpec
 from tokenmill.readers.stream import ByteStream
@@ -21,6 +24,7 @@ from tokenmill.readers.stream import ByteStream
 _SIGNATURE_BYTES = 8192
 _HEAD_BYTES = 64 << 10
 _POINTER_FILES = (b"version https://git-lfs.github.com/spec/", b"/annex/objects/")
+_XML = re.compile(rb"\s*<\?xml\s")
 # This is an object with a quoted key. Prose such as `[Chapter 1]` or `{{Infobox` does not match.
 _JSON_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 
@@ -50,45 +54,57 @@ def detect(
     )
     head = stream.peek(_SIGNATURE_BYTES)
     proven = next((kind for kind, reader in READERS.items() if reader.has_signature(head)), None)
-    wants_text = settings.format == "text" or settings.documents
-    is_page = filenames.is_web_page(name)
     if settings.format == "code":
         spec = replace(spec, format="code", is_binary=is_binary(head, settings.encoding))
         if not spec.is_binary:
             stream = as_utf8(stream, settings)
-    elif proven and not READERS[proven].is_text and not (proven == "warc" and wants_text):
+    elif proven and not READERS[proven].is_text and (proven, settings.format) != ("warc", "text"):
         spec = replace(spec, format=proven)
-    elif settings.format == "html" or (settings.html and is_page and settings.format == "auto"):
+    elif settings.format == "html" or (settings.format == "auto" and _is_page(head, name)):
         spec = replace(spec, format="html")
+        _refuse_unread_file(head, name, settings)
+        if settings.encoding:
+            stream = as_utf8(stream, settings)
     else:
-        if proven and (settings.format != "auto" or settings.documents):
-            if settings.format != proven:
-                spec.warn(
-                    f"it is in the format {proven}, and is read as the source's settings say."
-                )
-            proven = None
-        spec, stream = _as_text(stream, name, replace(spec, format=proven or settings.format))
+        kind = proven if proven and settings.format == "auto" else settings.format
+        spec, stream = _as_text(stream, name, replace(spec, format=kind))
     if spec.records and spec.format != "json":
         raise UnreadableFile(f"`records` is for JSON, and this is {spec.format}. Remove that key.")
-    if is_page and spec.format == "text" and not wants_text:
-        spec.warn("it is read with all its markup. Set `html` to take its text, or `format: text`.")
     if not settings.text_field and (sample := READERS[spec.format].sample_fields(stream, spec)):
         spec = choose_text_field(spec, sample)
     return _without_absent_columns(_with_partition_values(spec, stream, name), stream), stream
 
 
-def _as_text(stream: ByteStream, name: str, spec: ReadSpec) -> tuple[ReadSpec, ByteStream]:
-    settings, raw_head = spec.settings, stream.peek(_SIGNATURE_BYTES)
-    if raw_head.startswith(_POINTER_FILES) and len(raw_head) < 1024:
+def _is_page(head: bytes, name: str) -> bool:
+    """An error page that was saved in the place of records is left to fail as those."""
+    if filenames.is_web_page(name):
+        return not _JSON_RECORD.match(head)
+    is_open = filenames.hint(name) in ("", "packed") and not filenames.is_web_archive(name)
+    return is_open and bool(STARTS_AS_PAGE.match(head))
+
+
+def _refuse_unread_file(head: bytes, name: str, settings: ReadSettings) -> None:
+    if head.startswith(_POINTER_FILES) and len(head) < 1024:
         raise UnreadableFile("this is a pointer to a file, not the file. Run `git lfs pull`.")
-    is_wide = has_wide_characters(raw_head, settings.encoding)
-    if not is_wide and (compression := binary.unknown_compression(raw_head, name)):
+    if has_wide_characters(head, settings.encoding):
+        return
+    if compression := binary.unknown_compression(head, name):
         raise UnreadableFile(
             f"it is compressed with {compression}, which tokenmill does not read. Unpack it, or "
             "compress it with gzip, zstd, bz2 or xz."
         )
+
+
+def _as_text(stream: ByteStream, name: str, spec: ReadSpec) -> tuple[ReadSpec, ByteStream]:
+    settings, raw_head = spec.settings, stream.peek(_SIGNATURE_BYTES)
+    _refuse_unread_file(raw_head, name, settings)
+    is_wide = has_wide_characters(raw_head, settings.encoding)
     stream = as_utf8(stream, settings)
     head = stream.peek(_HEAD_BYTES)
+    is_open = settings.format == "auto" and not settings.records
+    if is_open and (container := binary.unknown_container(head[:_SIGNATURE_BYTES])):
+        more = " To read it as it is, set `format`." if binary.is_utf8(head) else ""
+        raise UnreadableFile(container + more)
     if not is_wide and (binary_kind := binary.binary_kind(raw_head)):
         # As one plain text that is not UTF-8, it is a bad record, which a build may skip.
         is_one_text = settings.format in ("auto", "text") and settings.documents in (None, "file")
@@ -98,6 +114,8 @@ def _as_text(stream: ByteStream, name: str, spec: ReadSpec) -> tuple[ReadSpec, B
             return replace(spec, format="text", binary_kind=binary_kind), stream
         raise UnreadableFile(f"this is {binary_kind}, not text. Leave it out of the source's path.")
     kind = _guess_format(head, name, spec) if spec.format == "auto" else spec.format
+    if kind == "html":  # Its tags were hidden by UTF-16, whose mark the page's reader needs.
+        return replace(spec, format=kind), ByteStream(chain([BOM_UTF8], stream))
     if not READERS[kind].is_text:
         start = quoted(head.decode(errors="replace"), 40)
         wanted = "WARC" if kind == "warc" else "Parquet or Arrow"
@@ -114,6 +132,12 @@ def _as_text(stream: ByteStream, name: str, spec: ReadSpec) -> tuple[ReadSpec, B
 
 def _guess_format(head: bytes, name: str, spec: ReadSpec) -> str:
     hint, settings = filenames.hint(name), spec.settings
+    if _is_page(head, name):
+        return "html"
+    if READERS["wikiextractor"].has_signature(head):
+        return "wikiextractor"
+    if filenames.is_web_archive(name):
+        return "warc"
     if settings.documents:
         return "text"
     if _JSON_RECORD.match(head) and hint != "code":
@@ -123,8 +147,6 @@ def _guess_format(head: bytes, name: str, spec: ReadSpec) -> str:
         return "csv"
     if hint in ("json", "csv"):
         return hint
-    if filenames.is_web_archive(name):
-        return "warc"
     if hint == "table":
         return "parquet"
     if hint == "archive":
@@ -134,10 +156,8 @@ def _guess_format(head: bytes, name: str, spec: ReadSpec) -> str:
     ):
         return "csv"
     if has_header:
-        spec.warn(
-            "it is read as CSV, since its first line looks like a header. Set `format` to confirm "
-            "or change that."
-        )
+        if not csv_header.has_text_below_header(head, settings):
+            raise _table_error()
         return "csv"
     if settings.text_field and head.strip() and not spec.optional_fields:
         what = "has a text_field" if spec.has_text else "names fields"
@@ -145,7 +165,24 @@ def _guess_format(head: bytes, name: str, spec: ReadSpec) -> str:
             f"source {quoted(settings.label)} {what}, but this is plain text. "
             "Leave the file out of the source's path, or set its format."
         )
-    return "code" if hint == "code" else "text"
+    if hint == "code":
+        return "code"
+    if _XML.match(head):
+        raise UnreadableFile(
+            "this is XML, whose markup would be read as text. Convert it to JSON Lines, or set "
+            "`format: text` to keep the markup."
+        )
+    if csv_header.is_table(head, settings):
+        raise _table_error()
+    return "text"
+
+
+def _table_error() -> UnreadableFile:
+    return UnreadableFile(
+        "its lines look like the rows of a table. Set `format: csv` and text_field to read one "
+        "column, or `format: text` to read it as it is.",
+        suggestion={"format": "csv"},
+    )
 
 
 def _with_partition_values(spec: ReadSpec, stream: ByteStream, name: str) -> ReadSpec:

@@ -42,12 +42,16 @@ def held_out_by_name(names: Collection[str]) -> dict[str, str]:
     """Maps each name that looks held out to its split.
 
     A keyword among other words counts in a file of records, and in one that has a twin for train,
-    as wiki.test.raw has. So an article such as test-cricket.txt is left alone.
+    as wiki.test.raw has. So an article such as test-cricket.txt is left alone, and so is a
+    manual's testing.md, unless there is a folder train/ too.
     """
     keywords = {name: split_keyword_in(name.lower()) for name in names if may_name_a_split(name)}
     twins = {_without_split(name) for name, split in keywords.items() if split == "train"}
+    has_train_folder = any("/train/" in f"/{name.lower()}" for name in keywords)
     found = {}
     for name, keyword in keywords.items():
+        if filenames.is_markup(name) and not has_train_folder:
+            continue
         if split := named_split(name):
             found[name] = split
         elif keyword not in (None, "train") and (

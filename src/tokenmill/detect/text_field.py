@@ -1,7 +1,7 @@
 """Chooses the field that holds the text, for a source that names none.
 
-A usual name decides. Failing that, the only string is taken, with a warning, unless a list holds
-more text than it does. Anything less clear is an error that names the setting which settles it.
+A usual name decides. Failing that, the only string is taken. Where another field holds clearly
+more text, or anything else is unclear, the error names the setting which settles it.
 """
 
 import re
@@ -24,6 +24,7 @@ _NEVER_TEXT = re.compile(r"(.*[._])?(id|uuid|url|uri|path|date|timestamp|source|
 _SPEAKER_FIELDS = {"role", "from", "speaker"}
 _CLEARLY_MORE = 2  # One field clearly holds more text than another from this many times as much.
 _SAMPLED_ITEMS = 100
+_MAX_LABEL_CHARACTERS = 200  # A wrapper's title or licence is no longer than this.
 
 
 def choose_text_field(spec: ReadSpec, sample: FieldSample) -> ReadSpec:
@@ -62,6 +63,7 @@ def _choose(spec: ReadSpec, sample: FieldSample) -> ReadSpec:
     if largest_list and fields.sizes[largest_list] > most_in_a_string:
         return _from_list(spec, sample, fields, largest_list)
     if len(strings) == 1 and not usual:
+        _refuse_if_text_is_elsewhere(spec, fields, strings[0])
         return replace(spec, text_field=strings[0], text_field_was_chosen=True)
     raise no_text_field_error(spec, sample)
 
@@ -92,12 +94,34 @@ def _check_usual_field(spec: ReadSpec, sample: FieldSample, name: str) -> None:
         lengths = [len(items) for items in fields.lists.values()]
         if len(fields.lists.get(name, ())) > 1 and lengths.count(len(fields.lists[name])) > 1:
             raise _one_or_many_error(name)
-    for other, size in fields.sizes.most_common(1):
-        if size > _CLEARLY_MORE * fields.sizes[name] and fields.holds_sentences(other):
-            key = "text_field or `records`" if other in fields.lists else "text_field"
-            spec.warn(
-                f"{quoted(name)} is taken for the text, though {quoted(other)} holds far more. "
-                f"Set {key} to confirm or change that."
+    _refuse_if_text_is_elsewhere(spec, fields, name)
+
+
+def _refuse_if_text_is_elsewhere(spec: ReadSpec, fields: "_FieldContents", name: str) -> None:
+    for other, size in fields.sizes.most_common():
+        if size <= _CLEARLY_MORE * fields.sizes[name]:
+            return
+        if fields.holds_sentences(other) and not _NEVER_TEXT.fullmatch(other):
+            is_list = other in fields.lists
+            raise UnreadableFile(
+                f"{quoted(name)} is named like the text, but {quoted(other)} holds far more. Set "
+                f"text_field{' or `records`' * is_list} on source {quoted(spec.settings.label)}.",
+                suggestion={} if is_list else {"text_field": other},
+            )
+
+
+def _refuse_if_text_is_beside(
+    spec: ReadSpec, fields: "_FieldContents", name: str, path: str
+) -> None:
+    """Refuses a wrapper that holds text outside its list, as a post does beside its comments."""
+    for other, size in fields.sizes.items():
+        is_large = size > _MAX_LABEL_CHARACTERS or other in fields.lists
+        if other != name and is_large and fields.holds_sentences(other):
+            raise UnreadableFile(
+                f"its list {quoted(name)} holds records, but {quoted(other)} holds text too. Set "
+                f"`records: {quoted(path)}` to read only that list, or text_field, on source "
+                f"{quoted(spec.settings.label)}.",
+                suggestion={"records": path},
             )
 
 
@@ -137,6 +161,7 @@ def _from_list(
         if len(_with_usual_name(inner.names)) != 1:
             cause = f"{problem} the list {quoted(name)}. {remedy}"
             raise UnreadableFile(cause, suggestion={"records": path})
+        _refuse_if_text_is_beside(spec, fields, name, path)
         spec.warn(
             f"the records are taken from the list {quoted(name)}, and the rest of the file is "
             "passed over. Set `records` to confirm or change that."

@@ -25,12 +25,14 @@ class QuoteChecker:
         settings = self._spec.settings
         if '"' not in lines[0] or settings.quoting is not None:
             return
+        if lines[0].startswith("\ufeff"):  # A header, in files that were joined by `cat`.
+            return
         written = "".join(lines)
         if not settings.escape and '\\"' in written and '\\""' not in written:
             if len(row) != self._width:
                 raise self._escape_error(line)
             if any('\\"' in cell for cell in row):
-                self._spec.warn(f"its quotes seem to be escaped with backslashes. {_SET_ESCAPE}")
+                raise self._escape_error(line, " If the backslashes are text, set `quoting`.")
         if len(lines) > 1 and self._are_rows_of_their_own(row, lines):
             raise UnreadableFile(
                 f"a quote joins {len(lines):,} lines into one row, though each of them looks like "
@@ -42,9 +44,11 @@ class QuoteChecker:
         if not (settings.escape or '""' in written):
             self._saw_bare |= any('"' in cell for cell in row)
         if self._saw_enclosed and self._saw_bare:
-            self._spec.warn(
+            raise UnreadableFile(
                 "some values are enclosed in quotes while others hold bare ones, so quotes may be "
-                f"lost and rows joined. {_SETTLE_QUOTING}"
+                f"lost and rows joined. {_SETTLE_QUOTING}",
+                line,
+                {"quoting": self._delimiter != "\t"},
             )
 
     def _are_rows_of_their_own(self, row: list[str], lines: list[str]) -> bool:
@@ -79,9 +83,9 @@ class QuoteChecker:
         remedy = "Mend it, or set `quoting: false` if quotes are text."
         return UnreadableFile(f"not valid CSV: {problem}. {remedy}", line, suggestion)
 
-    def _escape_error(self, line: int) -> UnreadableFile:
+    def _escape_error(self, line: int, more: str = "") -> UnreadableFile:
         cause = f"not valid CSV: its quotes seem to be escaped with backslashes. {_SET_ESCAPE}"
-        return UnreadableFile(cause, line, {"escape": "backslash"})
+        return UnreadableFile(cause + more, line, {"escape": "backslash"})
 
 
 def _kind(cell: str) -> str:

@@ -9,8 +9,11 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from tokenmill.display import listed, quoted
 from tokenmill.documents.fields import CsvCell
+from tokenmill.readers.errors import UnreadableFile
 from tokenmill.readers.parts import FilePart
 from tokenmill.settings import Name, Section, Text, TextOrEmpty
+
+_MIN_WORDS = 4
 
 _FieldName = Annotated[
     Text,
@@ -54,7 +57,7 @@ class ReadSettings(Section):
     escape: Literal["backslash"] | None = None
     """Whether a backslash escapes quotes and delimiters in CSV, as Spark and MySQL write it."""
     html: Literal["resiliparse", "trafilatura"] | None = None
-    """What turns web pages into text. Default: resiliparse in WARC, and nothing for .html files."""
+    """What turns web pages into text. Default: resiliparse."""
 
     @field_validator("encoding")
     @classmethod
@@ -116,8 +119,9 @@ class ReadSpec(Struct, frozen=True, kw_only=True):
     # The file's path gives these fields. Optional ones that a table lacks are here too.
     partition_values: dict[str, CsvCell | None] = {}
     part: FilePart | None = None  # Only this part of the file is to be read.
-    # Detection and the reader add each guess that the user should check, as a sentence.
+    # Detection and the reader add what they chose that loses no text, as a sentence.
     warnings: list[str] = []
+    packages: dict[str, str] = {}  # The reader adds the versions of those that shaped the text.
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -127,6 +131,12 @@ class ReadSpec(Struct, frozen=True, kw_only=True):
         """Makes one text of a list of strings. Nulls in it are left out."""
         separator = self.settings.list_separator
         if separator is None:
+            if _are_words(strings):
+                raise UnreadableFile(
+                    f"{quoted(self.text_field)} holds lists of words or tokens, which would each "
+                    'get a line. Set `list_separator` to what belongs between them, such as " ".',
+                    suggestion={"list_separator": " "},
+                )
             self.warn(
                 f"{quoted(self.text_field)} holds lists of strings, and each list is joined with "
                 "newlines into one document. Set `list_separator` to confirm or change that."
@@ -144,3 +154,12 @@ class ReadSpec(Struct, frozen=True, kw_only=True):
             f"no field {quoted(name)} (it has {listed(present)}). "
             f"{remedy} on source {quoted(self.settings.label)}."
         )
+
+
+def _are_words(strings: Sequence[str | None]) -> bool:
+    """Tells words from lines. Lines of Chinese have no spaces either, but more bytes."""
+    if len(strings) < _MIN_WORDS:
+        return False
+    words = [text.strip() for text in strings if text and not text.isspace()]
+    text = "".join(words)
+    return len(words) >= _MIN_WORDS and " " not in text and len(text.encode()) < 14 * len(words)

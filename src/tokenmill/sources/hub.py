@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from itertools import filterfalse
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenmill.detect import filenames
 from tokenmill.detect.splits import split_keyword_in
@@ -19,13 +19,8 @@ _SHARDED = re.compile(r"data/(\w+)-\d{5}-of-\d{5}[^/]*")
 _CONVERTED = "refs/convert/parquet"
 
 
-class HubChoice(NamedTuple):
-    splits: dict[str, str]  # Each chosen file goes to this split.
-    warnings: tuple[str, ...]
-
-
-def choose_files(hub: Hub, repository: Repository) -> HubChoice:
-    """Lists no more of the repository than the choice needs."""
+def choose_files(hub: Hub, repository: Repository) -> dict[str, str]:
+    """Returns each file's split. It lists no more of the repository than the choice needs."""
     configs = repository.card.get("configs")
     if hub.revision == _CONVERTED:
         chosen = _as_converted(hub, repository)
@@ -35,7 +30,8 @@ def choose_files(hub: Hub, repository: Repository) -> HubChoice:
         chosen = _by_card(hub, configs if isinstance(configs, list) else [configs], repository)
     else:
         chosen = _by_rules(repository, _config_folder(hub, repository))
-    warnings = () if hub.files else _check_loading_script(hub, repository, chosen)
+    if not hub.files:
+        _refuse_loading_script(hub, repository, chosen)
     partial = r"(^|/)partial(-[^/]*)?/" if hub.revision == _CONVERTED else r"/partial-\w+/\d+\.parq"
     if any(re.search(partial, name) for name in chosen):
         raise InputError(
@@ -49,7 +45,7 @@ def choose_files(hub: Hub, repository: Repository) -> HubChoice:
         chosen = {name: "train" for name, split in chosen.items() if split == hub.split}
     if not chosen:
         raise InputError(f"{hub.dataset} has no data files that match. Name them with hub.files.")
-    return HubChoice(chosen, warnings)
+    return chosen
 
 
 def _names_in(repository: Repository, folder: str, recursive: bool = True) -> list[str]:
@@ -70,22 +66,21 @@ def _matching(repository: Repository, pattern: str, folders: bool) -> list[str]:
     return [name for name in names if matches(pattern, name, folders)]
 
 
-def _check_loading_script(
-    hub: Hub, repository: Repository, chosen: dict[str, str]
-) -> tuple[str, ...]:
+def _refuse_loading_script(hub: Hub, repository: Repository, chosen: dict[str, str]) -> None:
     """Doubts the files beside a loading script, which may be its lists of URLs or its fixtures."""
     script = f"{posixpath.basename(hub.dataset)}.py"
     if script.lower() not in map(str.lower, repository.folder().files):
-        return ()
+        return
     if not any(filenames.holds_records(n) and not n.startswith("dummy/") for n in chosen):
         raise InputError(
             f"{hub.dataset} gets its data through the loading script {script}, which tokenmill "
             f"does not run. If the Hub has converted it, set hub.revision to {_CONVERTED}. If "
             "files in the repository are the data, name them with hub.files."
         )
-    return (
-        f"has the loading script {script}, which is not run, so {listed(chosen, 3)} is taken for "
-        f"its data. Set hub.files to confirm that, or set hub.revision to {_CONVERTED}.",
+    raise InputError(
+        f"{hub.dataset} has the loading script {script}, which tokenmill does not run, so "
+        f"{listed(chosen, 3)} may not be its data. Name the data with hub.files, or set "
+        f"hub.revision to {_CONVERTED}."
     )
 
 

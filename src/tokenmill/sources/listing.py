@@ -1,7 +1,7 @@
 """Lists each source's files, in order, under names that do not depend on where they lie."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii as json_string
 from typing import NamedTuple
 
@@ -9,13 +9,15 @@ from msgspec import Struct, structs
 
 from tokenmill.cleaning.running import ReadyStep
 from tokenmill.detect import filenames, splits
+from tokenmill.detect.separators import LONGER_THAN_A_BOOK
 from tokenmill.display import counted, listed, quoted
 from tokenmill.errors import InputError
 from tokenmill.format.hashing import canonical, key
 from tokenmill.readers.archives import name_as_text
+from tokenmill.readers.html import page_packages
 from tokenmill.sources.hub import choose_files
 from tokenmill.sources.managed import ManagedFiles, as_their_tools_read_them
-from tokenmill.sources.model import DocumentSettings, Hub, Source
+from tokenmill.sources.model import DocumentSettings, Hub, KeyedSettings, Source
 from tokenmill.sources.paths import FoundFiles, find_files, read_url_list
 from tokenmill.storage import FileInfo, S3Login, access, hub, urls
 from tokenmill.threads import prefetch_map
@@ -51,51 +53,76 @@ class Listing(NamedTuple):
             return False
         return filenames.mostly_code(sizes) and not filenames.mostly_records(sizes)
 
-    def document_settings(self) -> DocumentSettings:
-        settings = DocumentSettings.taken_from(self.source)
+    def document_settings(self) -> KeyedSettings:
+        settings, names = DocumentSettings.taken_from(self.source), self._names()
         if self.seems_to_be_code():
-            return settings.model_copy(update={"format": "code"})
-        return settings
+            settings = settings.model_copy(update={"format": "code"})
+        has_pages = settings.format == "html" or (
+            settings.format in ("auto", "warc") and any(map(filenames.may_hold_pages, names))
+        )
+        return KeyedSettings.of(settings, page_packages(settings) if has_pages else {})
+
+    def _names(self) -> list[str]:
+        return [file.name for file in self.files]
 
     def unpacks_archives(self) -> bool:
         """Says whether its archives are data. In a folder of code, they are fixtures."""
-        is_code = self.document_settings().format == "code"
-        return not (is_code and filenames.mostly_code([file.name for file in self.files]))
+        return not (self._is_code() and filenames.mostly_code(self._names()))
+
+    def _is_code(self) -> bool:
+        return self.source.format == "code" or self.seems_to_be_code()
 
     def held_out_by_name(self) -> dict[str, str]:
-        """Returns the files whose names, or whose folder's name, say that they are held out."""
-        is_held_out = self.source.split not in (None, "train")
-        if is_held_out or self.source.hub or self.document_settings().format == "code":
+        """Returns the files that go to train by default, though their paths name another split."""
+        if self.source.split or self.source.hub or self.is_evaluation or self._is_code():
             return {}
-        in_train = [file.name for file in self.files if file.split in (None, "train")]
+        in_train = [file.name for file in self.files if file.split is None]
         if self.folder_split:
             return dict.fromkeys(in_train, self.folder_split)
         return splits.held_out_by_name(in_train)
 
-    def warnings(self) -> Iterator[str]:
-        """Says what was chosen among the source's files, and what looks wrong about them."""
-        source, names = f"Source {quoted(self.source.label)}", [file.name for file in self.files]
-        yield from (f"{source} {remark}" for remark in self.remarks)
+    def doubts(self) -> Iterator[str]:
+        """Yields what the names of its files leave open. Each of these stops a build."""
+        source, names = f"Source {quoted(self.source.label)}", self._names()
         if self.seems_to_be_code():
-            if records := list(filter(filenames.holds_records, names)):
+            sizes = {file.name: file.info.size or 0 for file in self.files}
+            if others := filenames.data_among_code(sizes):
                 yield (
-                    f"{source} is mostly code, so no records are read out of {listed(records)}. "
-                    "Set `format: code`, or narrow its path to the data."
+                    f"{source} is mostly code, but also has {listed(others, 3)}. Set "
+                    "`format: code` to read every file as it is, or narrow its path to the data."
                 )
-            else:
-                example = next(name for name in names if filenames.hint(name) == "code")
+            elif filenames.may_be_translations(names):
                 yield (
-                    f"{source} is read as source code, one document for each file, because of "
-                    f"names such as {quoted(example)}. Set `format: code` to confirm that, or set "
-                    "`documents`."
+                    f"{source} has files such as {listed(names, 3)}, whose suffixes may mean code "
+                    "or a language. Set `format: code`, or `format: text` and `documents`."
                 )
         elif self.source.format != "code" and (twins := filenames.stored_twice(names)):
-            yield f"{source} reads both {listed(twins)}, which may hold the same data. Keep one."
-        if not self.is_evaluation and (held_out := self.held_out_by_name()):
             yield (
-                f"{source} puts {listed(held_out, 3)} into train, though its path says that it is "
-                "held out. Give each split a source with its `split`, as `tokenmill init` does."
+                f"{source} would read both {listed(twins)}, which may hold the same data. Narrow "
+                f"its {'hub.files' if self.source.hub else 'path'} to one form, or give each a "
+                "source of its own if they differ."
             )
+        if self.source.documents and self.source.format == "auto":
+            records = [name for name in names if filenames.hint(name) in ("json", "csv")]
+            if 0 < len(records) < len(names):
+                yield (
+                    f"{source} has `documents`, which would read {listed(records, 3)} as plain "
+                    "text too. Give such files a source of their own, or set `format: text`."
+                )
+
+    def warnings(self) -> Iterator[str]:
+        """Says what was chosen among the source's files, and what looks wrong about them."""
+        source = f"Source {quoted(self.source.label)}"
+        yield from self.doubts()
+        yield from (f"{source} {remark}" for remark in self.remarks)
+        names = self._names() if self.seems_to_be_code() else []
+        if records := list(filter(filenames.holds_records, names)):
+            yield (
+                f"{source} is mostly code, so no records are read out of {listed(records)}. "
+                "Set `format: code` to confirm that."
+            )
+        if held_out := self.held_out_by_name():
+            yield _held_out_in_train(self, held_out)
         has_login = self.source.profile or self.source.endpoint
         locations = [self.source.url_list or "", *(file.info.url for file in self.files)]
         is_on_s3 = any(urls.scheme(url) == "s3" for url in locations)
@@ -104,6 +131,32 @@ class Listing(NamedTuple):
                 yield f"{source} is not on S3, so `{switch}` has no effect. Remove it."
         if has_login and not is_on_s3:
             yield f"{source} is not on S3, so `profile` and `endpoint` have no effect. Remove them."
+
+
+def require_no_doubt(listings: Sequence[Listing]) -> None:
+    """Refuses sources whose files may give wrong data, by their names alone."""
+    for listing in listings:
+        for doubt in listing.doubts():
+            raise InputError(doubt)
+    # A recipe whose only train data is test.jsonl can mean nothing else.
+    named = [(listing, listing.held_out_by_name()) for listing in listings]
+    splits_in_train = {
+        held_out.get(file.name)
+        for listing, held_out in named
+        for file in listing.files
+        if file.split in (None, "train") and not listing.is_evaluation
+    }
+    for listing, held_out in named:
+        if held_out and len(splits_in_train) > 1:
+            raise InputError(_held_out_in_train(listing, held_out))
+
+
+def _held_out_in_train(listing: Listing, names: Iterable[str]) -> str:
+    return (
+        f"Source {quoted(listing.source.label)} puts {listed(names, 3)} into train, though its "
+        "path says that it is held out. Give each split a source with its `split`, as "
+        "`tokenmill init` does, or set `split: train`."
+    )
 
 
 def login_of(source: Source) -> S3Login:
@@ -135,12 +188,12 @@ def require_unchanged(listing: Listing, store: str) -> None:
 
 def _list_on_hub(source: Source, dataset: Hub) -> Listing:
     repository = hub.Repository("dataset", dataset.dataset, dataset.revision)
-    choice, files = choose_files(dataset, repository), []
-    for name, upstream_split in sorted(choice.splits.items()):
+    files = []
+    for name, upstream_split in sorted(choose_files(dataset, repository).items()):
         info, sha256 = repository.listed_files[name]
         split = source.split or (None if upstream_split == "train" else upstream_split)
         files.append(SourceFile(name, info, key(name, info.stamp), sha256, split))
-    return Listing(source, key(dataset.dataset), files, repository.commit, remarks=choice.warnings)
+    return Listing(source, key(dataset.dataset), files, repository.commit)
 
 
 def _list_at_paths(source: Source, store: str) -> Listing:
@@ -209,7 +262,9 @@ def _without_paperwork_and_scripts(data: ManagedFiles) -> ManagedFiles:
     """Leaves out the paperwork and the scripts beside records, and warns of the scripts."""
     if not filenames.mostly_records({name: info.size for name, info in data.files.items()}):
         return data
-    if scripts := sorted(name for name in data.files if filenames.hint(name) == "code"):
+    # A large file with such a suffix is data, such as a corpus.pl in Polish.
+    small = (name for name, info in data.files.items() if (info.size or 0) <= LONGER_THAN_A_BOOK)
+    if scripts := sorted(name for name in small if filenames.hint(name) == "code"):
         data.warnings.append(
             f"is mostly records, so its code is passed over: {listed(scripts)}. Narrow its path "
             "to the data, or set `format: code`."

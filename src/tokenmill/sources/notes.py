@@ -1,6 +1,6 @@
-"""What reading a source chose and doubted, and the warnings that this gives.
+"""What reading a source chose, and the doubts that only all its files together can raise.
 
-Notes are not part of a version, so they can warn of a guess that turns out to be right.
+Notes are not part of a version.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +13,8 @@ from tokenmill.detect.text_field import USUAL_FIELDS
 from tokenmill.display import counted, listed, quoted, record_location
 from tokenmill.errors import InputError
 from tokenmill.readers import READERS
-from tokenmill.readers.spec import ReadSettings, ReadSpec
+from tokenmill.readers.spec import ReadSpec
+from tokenmill.sources.model import Source
 
 T = TypeVar("T")
 
@@ -36,12 +37,14 @@ class ReadingNotes(Struct, frozen=True):
     chosen_records: list[str | None] = []  # It took the records from these lists.
     warnings: dict[str, AffectedFiles] = {}
     split_members: list[str] = []  # The names of these members of archives may name a split.
+    packages: dict[str, str] = {}  # These versions of packages shaped the text.
 
     def add_file(self, spec: ReadSpec, file: int, member: str | None) -> None:
         _add_new(self.formats, [spec.format])
         _add_new(self.chosen_records, [spec.records])
         if spec.text_field_was_chosen:
             _add_new(self.chosen_fields, [spec.text_field])
+        self.packages.update(spec.packages)
         for message in spec.warnings:
             self._add_warning(message, AffectedFiles(file, member, 1))
         may_be_held_out = member and spec.format != "code" and splits.may_name_a_split(member)
@@ -52,6 +55,7 @@ class ReadingNotes(Struct, frozen=True):
         _add_new(self.formats, other.formats)
         _add_new(self.chosen_fields, other.chosen_fields)
         _add_new(self.chosen_records, other.chosen_records)
+        self.packages.update(other.packages)
         for message, affected in other.warnings.items():
             self._add_warning(message, affected._replace(file=first_file + affected.file))
         self.split_members.extend(other.split_members[: _MOST_MEMBERS - len(self.split_members)])
@@ -61,6 +65,27 @@ class ReadingNotes(Struct, frozen=True):
             self.warnings[message] = known._replace(total=known.total + affected.total)
         elif len(self.warnings) < _MOST_WARNINGS:
             self.warnings[message] = affected
+
+    def require_no_doubt(self, settings: Source, goes_to_train: bool) -> None:
+        self.require_one_text_field(settings.label)
+        for doubt in self._doubts(settings, goes_to_train):
+            raise InputError(doubt)
+
+    def _doubts(self, settings: Source, goes_to_train: bool) -> Iterator[str]:
+        source = f"Source {quoted(settings.label)}"
+        if {"html", "code"} <= set(self.formats):
+            yield (
+                f"{source} holds both web pages and code, such as their scripts and styles. Narrow "
+                "its path to the pages, as in **/*.html, or set `format: code` to read every file "
+                "as it is."
+            )
+        held_out = splits.held_out_by_name(self.split_members)
+        if held_out and goes_to_train and not settings.split:
+            yield (
+                f"{source} puts {listed(held_out, 3)} into train, though its name says that it is "
+                "held out. Unpack the archive, and give each split a source with its `split`, or "
+                "set `split: train`."
+            )
 
     def require_one_text_field(self, source: str) -> None:
         """Refuses files whose text was guessed to be in different fields, since one is wrong."""
@@ -75,10 +100,11 @@ class ReadingNotes(Struct, frozen=True):
         return [name for name in self.chosen_fields if name.lower() not in USUAL_FIELDS]
 
     def describe(
-        self, settings: ReadSettings, name_of: Callable[[int], str], goes_to_train: bool
+        self, settings: Source, name_of: Callable[[int], str], goes_to_train: bool
     ) -> Iterator[str]:
         """Yields the warnings, given the source's settings and the name of each of its files."""
         source = f"Source {quoted(settings.label)}"
+        yield from self._doubts(settings, goes_to_train)
         if guessed := self._guessed_fields():
             yield f"{source} has no text_field, so {listed(guessed)} is taken for its text."
         for message, (file, member, total) in self.warnings.items():
@@ -93,11 +119,6 @@ class ReadingNotes(Struct, frozen=True):
             yield f"{source} holds {formats}, on which {listed(idle)} has no effect. Remove it."
         if self.formats and settings.format not in ("auto", *self.formats):
             yield f"{source} has the format {settings.format}, but holds {listed(self.formats)}."
-        if goes_to_train and (held_out := splits.held_out_by_name(self.split_members)):
-            yield (
-                f"{source} puts {listed(held_out, 3)} into train, though its name says that it is "
-                "held out. Unpack the archive, and give each split a source with its `split`."
-            )
 
 
 def _add_new(items: list[T], new: Iterable[T]) -> None:

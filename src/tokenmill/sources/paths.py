@@ -1,7 +1,6 @@
 """Finds the files that a path, folder, glob or list of URLs stands for."""
 
 import functools
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +10,7 @@ from fsspec.utils import glob_translate
 
 from tokenmill import storage
 from tokenmill.detect import filenames
+from tokenmill.detect.encoding import decoded
 from tokenmill.display import quoted
 from tokenmill.errors import InputError
 from tokenmill.readers.compression import compression_of, decompressed
@@ -146,7 +146,7 @@ def read_url_list(url: str, base: str | None, login: S3Login) -> dict[str, str |
             raise InputError(f"{url}: {error}") from None
     base = base.rstrip("/") if base else urls.split(url)[0]
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = decoded(data)
     except UnicodeDecodeError:
         raise InputError(f"{url} is not text. url_list wants one URL on each line.") from None
     listed: dict[str, str | None] = {}

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenmill.detect import filenames, members
 from tokenmill.detect.encoding import has_wide_characters
 from tokenmill.detect.formats import detect
-from tokenmill.detect.separators import notice_missing_separator
+from tokenmill.detect.separators import require_one_document
 from tokenmill.display import quoted, record_location, redact
 from tokenmill.documents.batch import DocumentBatch, FileOrigin
 from tokenmill.documents.ledger import DropRecord
@@ -137,7 +137,8 @@ def _as_detected(spec: ReadSpec, batch: DocumentBatch) -> DocumentBatch:
     if spec.partition_values:
         constants = {name: [value] * len(batch) for name, value in spec.partition_values.items()}
         batch = batch.replace(fields={**batch.fields, **constants})
-    return notice_missing_separator(spec, batch)
+    require_one_document(spec, batch)
+    return batch
 
 
 def describe_bad_record(

@@ -64,7 +64,7 @@ def sample_files(listing: Listing, documents: int, fields: Sequence[str]) -> Sou
         sample.batches.extend(WeightedBatch(batch, weight) for batch in chosen if len(batch))
         left -= sum(map(len, chosen))
     names = [file.name for file in listing.files]
-    sample.warnings.extend(notes.describe(listing.source, names.__getitem__, False))
+    sample.warnings.extend(notes.describe(listing.source, names.__getitem__, True))
     return sample
 
 

@@ -30,7 +30,10 @@ _REASONS = {
     "chat": "a guess: the records are conversations",
     "records": "a guess: this list holds most of the text",
     "header": "a guess: the first row looks like the others",
-    "quoting": "a guess: the quotes seem to be part of the text",
+    "format": "a guess: its lines look like the rows of a table",
+    "documents": "a guess: file, line, paragraph or {separator: ...}",
+    "list_separator": "a guess: the lists hold words",
+    "quoting": "a guess: true if quotes enclose values, false if they are part of the text",
     "escape": "a guess: backslashes stand before quotes",
 }
 
@@ -83,7 +86,7 @@ class Survey:
         if not self.texts:
             empty = f"Source {self.source.label} holds no documents. Check its path."
             raise InputError(next(iter(self.bad_records), empty))
-        self.notes.require_one_text_field(self.source.label)
+        self.notes.require_no_doubt(self.source, goes_to_train=True)
 
 
 class Suggestion(NamedTuple):
@@ -102,7 +105,7 @@ def suggest_settings(
 
     survey = try_reading()
     sizes = {file.name: file.info.size or 0 for file in listing.files}
-    if settings.keys() <= {"encoding"}:
+    if settings.keys() <= {"encoding", "split"}:
         if all(filenames.hint(name) == "archive" for name in sizes):
             sizes = (try_reading(format="code") if survey.failure else survey).sizes
         if filenames.is_repository(sizes):
@@ -113,7 +116,9 @@ def suggest_settings(
         settings |= {name: Suggestion(value, _REASONS[name]) for name, value in new.items()}
         survey = try_reading()
     found = _from_survey(listing, survey) if not survey.failure else {}
-    if found := {name: item for name, item in found.items() if name not in settings}:
+    # `documents: file` was suggested only so that the texts could be looked at.
+    settled = settings.keys() - ({"documents"} - given.keys())
+    if found := {name: item for name, item in found.items() if name not in settled}:
         settings |= found
         survey = try_reading()
     return settings, survey
@@ -130,7 +135,7 @@ def _from_survey(listing: Listing, survey: Survey) -> dict[str, Suggestion]:
         (name,) = notes.chosen_fields
         if name.lower() not in USUAL_FIELDS:
             found["text_field"] = Suggestion(name, "a guess: no other field holds text")
-        elif not any("holds far more" in message for message in notes.warnings):
+        else:
             found["text_field"] = Suggestion(name, "the field that holds the text")
     if notes.formats == ["text"] and survey.texts:
         files = max(len(listing.files), len(survey.sizes))
