@@ -2,6 +2,7 @@
 
 import json
 import random
+import unicodedata
 
 import pytest
 
@@ -107,3 +108,87 @@ def test_passages_that_share_only_their_hash_do_not_overlap(store, data, monkeyp
     write(data, {"exam.jsonl": jsonl([question]), "corpus.jsonl": jsonl([question, other])})
     exam = {"sources": [str(data / "exam.jsonl")]}
     assert build(store, data / "corpus.jsonl", decontaminate=exam).texts() == [other]
+
+
+def kept_of(store, data, records, documents, source=None, **settings):
+    write(data, {"exam.jsonl": jsonl(records), "corpus.jsonl": jsonl(documents)})
+    exam = {"path": str(data / "exam.jsonl"), **(source or {})}
+    return build(
+        store, data / "corpus.jsonl", decontaminate={"sources": [exam], **settings}
+    ).texts()
+
+
+def words(seed, count):
+    return " ".join(passage(seed, count))
+
+
+@pytest.mark.parametrize(
+    ("instruction", "count", "others"), [(16, 3, 0), (16, 60, 900), (90, 12, 3)]
+)
+def test_a_stock_instruction_gives_no_record_away(store, data, instruction, count, others):
+    stock = words("i", instruction)
+    questions = [words(n, (20, 8, 2)[n % 3]) for n in range(count)]
+    records = [f"{stock} {question} Answer:" for question in questions]
+    records += [words(f"o{n}", 14) for n in range(others)]
+    clean = [stock, f"{stock} {words(0, 1)} and so on", f"{stock} {words('new', 20)}", questions[2]]
+    leaks = [*records[:3], questions[0], f"{questions[1]} Answer"]
+    assert kept_of(store, data, records, clean + leaks) == clean
+
+
+@pytest.mark.parametrize(
+    ("length", "questions", "others"), [(90, 5, 0), (20, 5, 40), (90, 60, 200)]
+)
+def test_a_passage_that_questions_share_is_looked_for(store, data, length, questions, others):
+    records = [f"{words('p', length)} {words(n, 9)}" for n in range(questions)]
+    records += [words(f"o{n}", 14) for n in range(others)]
+    assert kept_of(store, data, records, ["clean", words("p", 13)]) == ["clean"]
+
+
+def test_a_record_that_is_repeated_is_no_stock_instruction(store, data):
+    assert kept_of(store, data, [words(0, 20)] * 60, ["clean", words(0, 13)]) == ["clean"]
+
+
+@pytest.mark.parametrize(
+    ("question", "clean"),
+    [
+        ("Who built the mill at Sowerby?", "Who built the mill at Leeds?"),
+        ("How many sacks of flour does the mill fill daily?", "of flour does the mill fill daily"),
+        ("磨坊每天能磨多少面粉？", "磨坊每天能磨多少玉米？"),
+        ("โรงสีแห่งนี้ผลิตแป้งได้วันละกี่กระสอบ", "โรงสีแห่งนี้ผลิตแป้งได้ดี"),
+    ],
+)
+def test_a_short_record_is_looked_for_whole(store, data, question, clean):
+    assert kept_of(store, data, [question], [clean, f"1. {question.upper()} Ten."]) == [clean]
+
+
+def test_a_run_in_thai_is_as_long_as_so_many_words(store, data):
+    text = "".join(random.Random(0).choices("กขคงจฉชญดตถทนบปผพมยรลวสห", k=200))
+    assert kept_of(store, data, [text], [text[50:101], text[50:102]]) == [text[50:101]]
+
+
+@pytest.mark.parametrize("form", ["NFD", "full width"])
+def test_the_form_of_a_letter_hides_no_overlap(store, data, form):
+    question = "Où est le moulin numéro 12 du village ?"
+    copy = (
+        unicodedata.normalize("NFD", question) if form == "NFD" else question.replace("12", "１２")
+    )
+    assert kept_of(store, data, [question], ["clean", copy]) == ["clean"]
+
+
+@pytest.mark.parametrize("records", [[words(0, 20), "Who built it?"], ["Yes", "No"], ["?"]])
+def test_records_that_cannot_be_looked_for_stop_the_build(store, data, records):
+    documents = ["Yes, and who built it?", "No"]
+    with pytest.raises(InputError, match=r'"exam.jsonl" .* under 6 words.*decontaminate.min_words'):
+        kept_of(store, data, records, documents)
+    assert kept_of(store, data, records, documents, min_words=6) == documents
+
+
+def test_min_words_lets_a_very_short_question_be_looked_for(store, data):
+    documents = ["Yes", "So who built it?"]
+    assert kept_of(store, data, ["Who built it?", "Yes"], documents, min_words=3) == ["Yes"]
+
+
+def test_evaluation_chats_are_looked_for_without_their_headings(store, data):
+    records = [{"prompt": "Who built the mill?", "completion": "The monks did."}]
+    documents = ["clean", "Who built the mill? The monks did."]
+    assert kept_of(store, data, records, documents, {"chat": True}) == ["clean"]

@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
 from tokenmill import progress
+from tokenmill.chat.real_text import searchable_text
 from tokenmill.display import counted, quoted
-from tokenmill.documents.texts import Texts, batches, filter_texts
+from tokenmill.documents.texts import Texts, batches, filter_texts, texts_of
 from tokenmill.errors import InputError
 from tokenmill.format.manifest import Overlap
 from tokenmill.jobs.job import Job, group_by_content
 from tokenmill.jobs.runner import MapJobs
+from tokenmill.selectors.passages import DEFAULT_MIN_WORDS
 from tokenmill.selectors.selector import Selection, Selector, VerdictJob
 from tokenmill.selectors.verdicts import TRAIN, OpenBlock, VerdictChanges, judge_blocks
 from tokenmill.settings import Positive, Section
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 _JOB_BYTES = 32 << 20  # This counts the compressed blocks.
 _BATCH_BYTES = 1 << 20
+_SHORTEST_QUESTION = 3  # This counts words.
 
 
 class Decontaminate(Section):
@@ -41,6 +44,9 @@ class Decontaminate(Section):
     """The evaluation files, given like any other source."""
     words: Annotated[Positive, Field(le=256)] = 13
     """How many words in a row make a match, ignoring case and punctuation."""
+    min_words: Positive | None = None
+    """A record with fewer than `words` words is looked for whole, if it has this many. Default: 6,
+    and a shorter question stops the build."""
     action: Literal["drop", "count"] = "drop"
     """Whether to drop such documents or only to count them."""
 
@@ -71,15 +77,21 @@ class DecontaminateSelector(Selector):
     def select(self, selection: Selection, map_jobs: MapJobs) -> None:
         if self.decontaminate is None:
             return
-        evaluation = _evaluation_text(selection.evaluation_sources, self.decontaminate.words)
+        evaluation = _evaluation_text(selection.evaluation_sources, self.decontaminate)
         # Blocks are searched whatever their verdicts, so that a changed holdout reuses the search.
-        blocks = [found.block for found in selection.blocks if found.split in (None, "train")]
-        groups = list(group_by_content(((block, block.text) for block in blocks), _JOB_BYTES))
-        searched = map_jobs([FindOverlapsJob(group, evaluation) for group in groups])
+        blocks = [
+            SearchedBlock(found.block, _has_chats(selection.sources[found.source]))
+            for found in selection.blocks
+            if found.split in (None, "train")
+        ]
+        files = [(s.name, file) for s in selection.evaluation_sources for file in s.files]
+        names = [f"{quoted(file.name)} of the evaluation source {quoted(s)}" for s, file in files]
+        groups = list(group_by_content(((one, one.block.text) for one in blocks), _JOB_BYTES))
+        searched = map_jobs([FindOverlapsJob(group, evaluation, names) for group in groups])
 
         by_text: dict[Blob, Blob | None] = {}
         for group, result in zip(groups, searched, strict=True):
-            by_text |= zip((block.text for block in group), result.matches, strict=True)
+            by_text |= zip((one.block.text for one in group), result.matches, strict=True)
         matches = [by_text.get(selected.block.text) for selected in selection.blocks]
         drop = self.decontaminate.action == "drop"
         overlaps: Counter[int] = Counter()
@@ -89,15 +101,26 @@ class DecontaminateSelector(Selector):
             overlaps.update(changes.overlaps)
 
         short = searched[0].short_records if searched else {}
-        files = [(s.name, file) for s in selection.evaluation_sources for file in s.files]
         selection.overlaps = [
             Overlap(source, file.name, file.blob.sha256, overlaps[n], short.get(n, 0))
             for n, (source, file) in enumerate(files)
         ]
 
 
-class EvaluationBlock(Struct, frozen=True):
+def _has_chats(source: ExtractedSource) -> bool:
+    return source.listing.source.chat_settings() is not None
+
+
+class SearchedBlock(Struct, frozen=True):
     block: Block
+    has_chats: bool
+
+    def read_texts(self, store: Store) -> Texts:
+        texts = self.block.read_texts(store)
+        return texts_of(list(map(searchable_text, texts.to_pylist()))) if self.has_chats else texts
+
+
+class EvaluationBlock(SearchedBlock, frozen=True):
     first_file: int
     min_length: int | None
     max_length: int | None
@@ -108,7 +131,7 @@ class EvaluationBlock(Struct, frozen=True):
         lengths = table.lengths.astype(np.int64)
         wanted = (lengths >= (self.min_length or 0)) & (lengths <= (self.max_length or lengths))
         files = table.files[wanted].astype(np.int64) + self.first_file
-        return filter_texts(self.block.read_texts(store), wanted), files
+        return filter_texts(self.read_texts(store), wanted), files
 
 
 class EvaluationText(Struct, frozen=True):
@@ -116,10 +139,11 @@ class EvaluationText(Struct, frozen=True):
 
     blocks: list[EvaluationBlock]
     words: int
+    min_words: int | None
     unicode_version: str  # This decides which characters are letters.
 
 
-def _evaluation_text(sources: list[ExtractedSource], words: int) -> EvaluationText:
+def _evaluation_text(sources: list[ExtractedSource], settings: Decontaminate) -> EvaluationText:
     blocks, first_file = [], 0
     for source in sources:
         if not source.blocks:
@@ -129,9 +153,10 @@ def _evaluation_text(sources: list[ExtractedSource], words: int) -> EvaluationTe
             )
         limits = source.listing.source.min_length, source.listing.source.max_length
         for found in source.blocks:
-            blocks.append(EvaluationBlock(found.block, first_file + found.first_file, *limits))
+            first = first_file + found.first_file
+            blocks.append(EvaluationBlock(found.block, _has_chats(source), first, *limits))
         first_file += len(source.files)
-    return EvaluationText(blocks, words, unicodedata.unidata_version)
+    return EvaluationText(blocks, settings.words, settings.min_words, unicodedata.unidata_version)
 
 
 class FoundOverlaps(Struct, frozen=True):
@@ -141,28 +166,47 @@ class FoundOverlaps(Struct, frozen=True):
 
 class FindOverlapsJob(Job[FoundOverlaps], frozen=True):
     stage = "select"
+    revision = 2
+    unkeyed = ("file_names",)
 
-    blocks: list[Block]
+    blocks: list[SearchedBlock]
     evaluation: EvaluationText
+    file_names: list[str]  # Only an error needs these.
 
     def describe(self) -> str:
-        return f"overlaps, {counted(sum(block.count for block in self.blocks), 'document')}"
+        return f"overlaps, {counted(sum(one.block.count for one in self.blocks), 'document')}"
 
     def input_bytes(self) -> int:
-        return sum(block.size for block in self.blocks)
+        return sum(one.block.size for one in self.blocks)
 
     def run(self, store: Store) -> FoundOverlaps:
         index, matches = _cached_index(store, json.encode(self.evaluation)), []
-        for block in self.blocks:
+        if self.evaluation.min_words is None:
+            self._require_searchable(index)
+        for one in self.blocks:
             found, first_row = [], 0
-            for texts in batches(block.read_texts(store), _BATCH_BYTES):
+            for texts in batches(one.read_texts(store), _BATCH_BYTES):
                 in_batch = index.find(texts)
                 found.append(in_batch._replace(rows=in_batch.rows + first_row))
                 first_row += len(texts)
             arrays = [np.concatenate(column) for column in zip(*found, strict=True)]
             matches.append(store.put_arrays(*arrays) if len(arrays[0]) else None)
-            progress.advance(block.size)
-        return FoundOverlaps(matches, dict(index.short_records))
+            progress.advance(one.block.size)
+        return FoundOverlaps(matches, dict(Counter(index.files[index.short_records].tolist())))
+
+    def _require_searchable(self, index: "NgramIndex") -> None:
+        """A stray word or two leaks nothing. A short question may, and so may a file of words."""
+        files = index.files[index.short_records]
+        for file in np.unique(files).tolist():
+            words = index.short_words[files == file]
+            if words.max() >= _SHORTEST_QUESTION or 2 * len(words) > (index.files == file).sum():
+                least = min(DEFAULT_MIN_WORDS, self.evaluation.words)
+                raise InputError(
+                    f"The file {self.file_names[file]} has {counted(len(words), 'record')} of "
+                    f"under {least} words, which unrelated documents may hold too. Add fields such "
+                    "as the choices with `template`, or set decontaminate.min_words: a record with "
+                    "that many words is looked for, and a shorter one is passed over."
+                )
 
 
 @functools.lru_cache(maxsize=1)
@@ -170,13 +214,13 @@ def _cached_index(store: Store, evaluation_json: bytes) -> "NgramIndex":
     from tokenmill.selectors.ngrams import NgramIndex  # It loads Numba, which takes a while.
 
     evaluation = json.decode(evaluation_json, type=EvaluationText)
-    index = NgramIndex((block.read(store) for block in evaluation.blocks), evaluation.words)
-    if not index.records:
+    parts = [block.read(store) for block in evaluation.blocks]
+    if not any(len(files) for _, files in parts):
         raise InputError(
             "No evaluation record lies within min_length and max_length. Correct those on the "
             "evaluation sources."
         )
-    return index
+    return NgramIndex(parts, evaluation.words, evaluation.min_words or DEFAULT_MIN_WORDS)
 
 
 class DecontaminateJob(VerdictJob, frozen=True):

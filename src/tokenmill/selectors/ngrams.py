@@ -2,15 +2,15 @@
 
 import functools
 import unicodedata
-from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.documents.texts import Texts, buffers
+from tokenmill.documents.texts import Texts, buffers, texts_of
 from tokenmill.kernels import Bytes, Ints, code_point, kernel, read_only
+from tokenmill.selectors.passages import DEFAULT_MIN_WORDS, WORD, EvaluationWords, passages_of
 
 Hashes = NDArray[np.uint64]
 
@@ -19,17 +19,9 @@ _WHOLE_WORD = 1 << 21  # This marks the characters of scripts that have no space
 _UNSPACED = ((0x3040, 0x30FF), (0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x3FFFF))
 # Thai, Lao, Myanmar and Khmer have no spaces either, but spell a word with several letters.
 _UNSPACED_LETTERS = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF))
+_ACCENTS = (0x0300, 0x036F)
 _INSIDE_WORDS = "'`\u2018\u2019\u02bc\u00ad"  # These are apostrophes and the soft hyphen.
 _BASE = np.uint64(0x9E3779B97F4A7C15)
-
-
-class Ngrams(NamedTuple):
-    """The words of some documents, and the n-gram that ends at each word."""
-
-    words: Hashes
-    word_starts: Ints  # These are offsets in the documents' bytes.
-    first_words: Ints  # Each document starts at this word, and the last entry is the end.
-    hashes: Hashes  # A hash is 0 where the document has too few words before it.
 
 
 class NgramMatches(NamedTuple):
@@ -41,16 +33,23 @@ class NgramMatches(NamedTuple):
 
 
 @functools.cache
-def _folding(every_script: bool) -> NDArray[np.int32]:
+def _folding(fold_accents: bool) -> NDArray[np.int32]:
     """Maps each letter, digit and mark to its lower case, and all else to _BREAK or _IGNORED."""
     table = np.zeros(0x110000, np.int32)
     for point in range(0x40000):
         if unicodedata.category(letter := chr(point))[0] in "LNM":
             folded = letter.casefold()
             table[point] = ord(folded if len(folded) == 1 else letter.lower()[0])
-    for first, last in _UNSPACED + _UNSPACED_LETTERS * every_script:
+    for first, last in _UNSPACED + _UNSPACED_LETTERS:
         table[first : last + 1] |= (table[first : last + 1] > 0) * np.int32(_WHOLE_WORD)
     table[list(map(ord, _INSIDE_WORDS))] = _IGNORED
+    if fold_accents:  # The same word may be composed or decomposed, or in full-width letters.
+        table[_ACCENTS[0] : _ACCENTS[1] + 1] = _IGNORED
+        for point in np.flatnonzero(table > _IGNORED).tolist():
+            if unicodedata.decomposition(chr(point)):
+                base, *rest = map(ord, unicodedata.normalize("NFKD", chr(point)))
+                if table[base] > _IGNORED and all(table[mark] == _IGNORED for mark in rest):
+                    table[point] = table[base]
     return table
 
 
@@ -102,62 +101,115 @@ def _rolling_hashes(words: Hashes, bounds: Ints, length: int) -> Hashes:
     return hashes
 
 
-def words_of(texts: Texts, every_script: bool = False) -> tuple[Hashes, Ints, Ints]:
-    """Returns the first three fields of `Ngrams`.
+def words_of(texts: Texts, fold_accents: bool = False) -> tuple[Hashes, Ints, Ints]:
+    """Returns each word's hash, the byte at which it starts, and each document's first word.
 
-    With `every_script`, each letter of a script such as Thai is a word too.
+    In a script without spaces, each character is a word.
     """
     data, offsets = buffers(texts)
-    return _hash_words(read_only(data), read_only(offsets), _folding(every_script))
+    return _hash_words(read_only(data), read_only(offsets), _folding(fold_accents))
 
 
-def ngrams_of(texts: Texts, length: int) -> Ngrams:
-    words, word_starts, first_words = words_of(texts)
-    return Ngrams(words, word_starts, first_words, _rolling_hashes(words, first_words, length))
+def _is_in_scripts(words: Hashes, scripts: tuple[tuple[int, int], ...]) -> NDArray[np.bool_]:
+    letters = "".join(chr(point) for first, last in scripts for point in range(first, last + 1))
+    known = np.sort(words_of(texts_of([letters.encode()]))[0])
+    return np.equal(known.take(known.searchsorted(words), mode="clip"), words)
+
+
+class _Table(NamedTuple):
+    """Passages, sorted by the hash of their last `anchor` words."""
+
+    anchor: int
+    hashes: Hashes
+    files: Ints
+    last_words: Ints
+    lengths: Ints
+    bitmap: NDArray[np.bool_]  # The hashes' top bits, which spare most n-grams the binary search.
+    shift: np.uint64
+
+
+@kernel
+def _search(
+    words: Hashes, bounds: Ints, hashes: Hashes, table: _Table, known: Hashes, file_count: int
+) -> Ints:
+    """Returns a row of document, file and first word for each document's first match in a file."""
+    found, count = np.empty((64, 3), np.int64), 0
+    last_document = np.full(file_count, -1)
+    bitmap, shift = table.bitmap, table.shift
+    for document in range(len(bounds) - 1):
+        for end in range(bounds[document], bounds[document + 1]):
+            if not (hashes[end] and bitmap[hashes[end] >> shift]):
+                continue
+            for entry in range(np.searchsorted(table.hashes, hashes[end]), len(table.hashes)):
+                if table.hashes[entry] != hashes[end]:
+                    break
+                file, length = table.files[entry], table.lengths[entry]
+                if last_document[file] == document or end + 1 - length < bounds[document]:
+                    continue
+                # Among trillions of n-grams some hashes agree by chance, so words are compared too.
+                same, last = 0, table.last_words[entry]
+                while same < length and words[end - same] == known[last - same]:
+                    same += 1
+                if same == length:
+                    if count == len(found):
+                        found = np.concatenate((found, found))
+                    found[count, 0], found[count, 1] = document, file
+                    found[count, 2], last_document[file] = end + 1 - length, document
+                    count += 1
+    return found[:count]
 
 
 class NgramIndex:
-    """The n-grams of some files, sorted by their hashes."""
+    """The passages of some evaluation files.
 
-    def __init__(self, parts: Iterable[tuple[Texts, Ints]], length: int) -> None:
-        """Each part is some documents, and the number of each document's file."""
-        self._length, self.records = length, 0
-        self.short_records: Counter[int] = Counter()
-        word_parts, hash_parts, file_parts = [], [], []
-        for texts, document_files in parts:
-            self.records += len(texts)
-            ngrams = ngrams_of(texts, length)
-            word_counts = np.diff(ngrams.first_words)
-            self.short_records.update(document_files[word_counts < length].tolist())
-            word_parts.append(ngrams.words.copy())
-            hash_parts.append(ngrams.hashes)
-            file_parts.append(np.repeat(document_files, word_counts))
-        self._words = np.concatenate(word_parts)
-        hashes, files = np.concatenate(hash_parts), np.concatenate(file_parts)
-        order = np.lexsort((files, hashes))
-        hashes, files = hashes[order], files[order]
-        keep = hashes != 0
-        keep[1:] &= (hashes[1:] != hashes[:-1]) | (files[1:] != files[:-1])
-        self._hashes, self._files, self._last_words = hashes[keep], files[keep], order[keep]
-        # A bitmap of the hashes' top bits spares most n-grams the binary search.
-        bits = min(28, (64 * len(self._hashes) + 1).bit_length())
-        self._shift = np.uint64(64 - bits)
-        self._bitmap = np.zeros(1 << bits, bool)
-        self._bitmap[self._hashes >> self._shift] = True
+    Attributes:
+        files: The file of each record.
+        short_records: The numbers of the records that have too few words to be looked for.
+        short_words: About how many words each of those has.
+    """
+
+    def __init__(self, parts: Iterable[tuple[Texts, Ints]], length: int, min_words: int) -> None:
+        """Each part is some records, and the number of each record's file."""
+        columns = []
+        for texts, files in parts:
+            words, _, bounds = words_of(texts, fold_accents=True)
+            columns.append((words.copy(), np.diff(bounds), files))
+        self._words, counts, self.files = map(np.concatenate, zip(*columns, strict=True))
+        words, bounds = self._words, np.append(0, np.cumsum(counts))
+        sizes = np.where(_is_in_scripts(words, _UNSPACED_LETTERS), 1, WORD).astype(np.uint8)
+        whole_sizes = sizes - _is_in_scripts(words, _UNSPACED)
+        ngrams = _rolling_hashes(words, bounds, length)
+        found = EvaluationWords(words, ngrams, sizes, whole_sizes, bounds, self.files)
+        last_words, lengths, self.short_records, short_sizes = passages_of(found, length, min_words)
+        self.short_words = short_sizes // WORD
+        # Each anchor costs a pass over the corpus, so passages of most lengths share one.
+        anchors = np.where(lengths >= length, length, np.minimum(lengths, DEFAULT_MIN_WORDS))
+        self._tables = [
+            self._table(anchor, bounds, last_words[anchors == anchor], lengths[anchors == anchor])
+            for anchor in np.unique(anchors).tolist()
+        ]
+
+    def _table(self, anchor: int, bounds: Ints, last_words: Ints, lengths: Ints) -> _Table:
+        hashes = _rolling_hashes(self._words, bounds, anchor)[last_words]
+        files = self.files[bounds.searchsorted(last_words, "right") - 1]
+        order = np.lexsort((lengths, files, hashes))
+        is_repeat = np.zeros(len(order), bool)
+        is_repeat[1:] = (np.diff(hashes[order]) == 0) & (np.diff(files[order]) == 0)
+        order = order[~is_repeat | (lengths[order] > anchor)]
+        bits = min(28, (64 * len(order) + 1).bit_length())
+        bitmap, shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
+        bitmap[hashes >> shift] = True
+        columns = (column[order] for column in (hashes, files, last_words, lengths))
+        return _Table._make((anchor, *columns, bitmap, shift))
 
     def find(self, texts: Texts) -> NgramMatches:
-        ngrams = ngrams_of(texts, self._length)
-        ends = np.flatnonzero(self._bitmap.take((ngrams.hashes >> self._shift).view(np.int64)))
-        low = np.searchsorted(self._hashes, ngrams.hashes[ends], "left")
-        counts = np.searchsorted(self._hashes, ngrams.hashes[ends], "right") - low
-        entries = np.repeat(low - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
-        ends = np.repeat(ends, counts)
-        # Among trillions of n-grams some hashes agree by chance, so the words are compared too.
-        same = np.ones(len(ends), bool)
-        for back in range(self._length):
-            same &= ngrams.words[ends - back] == self._words[self._last_words[entries] - back]
-        first_words, files = ends[same] - (self._length - 1), self._files[entries[same]]
-        rows = np.searchsorted(ngrams.first_words, first_words, "right") - 1
+        words, word_starts, bounds = words_of(texts, fold_accents=True)
+        found, file_count = [np.empty((0, 3), np.int64)], int(self.files.max()) + 1
+        for table in self._tables:
+            hashes = _rolling_hashes(words, bounds, table.anchor)
+            found.append(_search(words, bounds, hashes, table, self._words, file_count))
+        matches = np.concatenate(found)
+        rows, files, first_words = matches[np.argsort(matches[:, 2], kind="stable")].T
         _, first = np.unique(rows << 32 | files, return_index=True)
-        starts = ngrams.word_starts[first_words[first]] - buffers(texts)[1][rows[first]]
+        starts = word_starts[first_words[first]] - buffers(texts)[1][rows[first]]
         return NgramMatches(rows[first], files[first], starts)
