@@ -1,6 +1,7 @@
 """A conversation, and the text that stands for it until it is encoded.
 
-Steps and selectors see that text, which depends on no template. Each part has a heading:
+That text depends on no template. Its hash decides a chat's split and stands in takedown lists, so
+its form must never change. Each part has a heading:
 
     ␞user
     What is the capital of Peru?
@@ -19,8 +20,8 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING = "reasoning_content"
 NULL_CONTENT = "content_is_null"  # Some templates tell that from an empty content.
 HEADING_MARK = "␞"
-_TYPED_MARK = HEADING_MARK + ":"  # A mark inside a message is spelled so, and is then no heading.
-_HEADING = re.compile(f"\n{HEADING_MARK}([a-z]+)\n")
+TYPED_MARK = HEADING_MARK + ":"  # A mark inside a message is spelled so, and is then no heading.
+HEADING = re.compile(f"\n{HEADING_MARK}([a-z]+)\n")
 
 
 class BadChat(Exception):
@@ -44,17 +45,17 @@ class Conversation(NamedTuple):
                 if details:
                     parts.append(("details", _as_json(details)))
         return "\n".join(
-            f"{HEADING_MARK}{name}\n{body.replace(HEADING_MARK, _TYPED_MARK)}"
+            f"{HEADING_MARK}{name}\n{body.replace(HEADING_MARK, TYPED_MARK)}"
             for name, body in parts
         )
 
     @classmethod
     def from_text(cls, text: str) -> "Conversation":
-        _, *parts = _HEADING.split("\n" + text)
+        _, *parts = HEADING.split("\n" + text)
         messages: list[Message] = []
         tools = None
         for name, escaped in zip(parts[::2], parts[1::2], strict=True):
-            body = escaped.replace(_TYPED_MARK, HEADING_MARK)
+            body = escaped.replace(TYPED_MARK, HEADING_MARK)
             if name == "tools":
                 tools = json.loads(body)
             elif name == "reasoning":
@@ -74,20 +75,30 @@ class Conversation(NamedTuple):
             if message["content"].strip() or "tool_calls" in message or REASONING in message
         ]
 
-    def with_edited_text(self, edit: Callable[[str], str]) -> "Conversation":
-        """Edits what was said: contents, reasoning, and the strings that are passed to tools."""
+    def function_tools(self) -> list[Any] | None:
+        """Returns the tools as templates expect them, each as `{type: function, function: ...}`."""
+        return self.tools and list(map(_as_function_tool, self.tools))
 
-        def edited_call(call: Message) -> Message:
-            arguments = map_strings(call["function"]["arguments"], edit, with_keys=False)
-            return call | {"function": call["function"] | {"arguments": arguments}}
+    def strings(self) -> list[str]:
+        """Returns every text in it, with the names and the keys."""
+        found: list[str] = []
 
-        def edited(message: Message) -> Message:
-            changes: Message = {k: edit(message[k]) for k in ("content", REASONING) if k in message}
-            if "tool_calls" in message:
-                changes["tool_calls"] = list(map(edited_call, message["tool_calls"]))
-            return message | changes
+        def collect(text: str) -> str:
+            found.append(text)
+            return text
 
-        return self._replace(messages=list(map(edited, self.messages)))
+        map_strings(list(self), collect)
+        return found
+
+
+def _as_function_tool(tool: Any) -> Any:
+    """LLaMA-Factory, Anthropic and OpenAI's Responses API list a function's bare schema."""
+    is_bare = isinstance(tool, dict) and "name" in tool and "function" not in tool
+    if not is_bare or tool.get("type") not in (None, "function"):
+        return tool
+    schema = {"parameters" if key == "input_schema" else key: tool[key] for key in tool}
+    schema.pop("type", None)
+    return {"type": "function", "function": schema}
 
 
 def without_heading_marks(texts: list[bytes]) -> list[bytes]:
@@ -95,27 +106,14 @@ def without_heading_marks(texts: list[bytes]) -> list[bytes]:
     return [text.replace(HEADING_MARK.encode(), b"") for text in texts]
 
 
-def has_same_parts(before: str, after: str) -> bool:
-    """Says whether a changed text is still a conversation, with the same headings."""
-    try:
-        conversation = Conversation.from_text(after).with_edited_text(str)
-    except (ValueError, LookupError, TypeError):
-        return False
-    is_same = _HEADING.findall("\n" + before) == _HEADING.findall("\n" + after)
-    return is_same and after.startswith(HEADING_MARK) and bool(conversation.messages)
-
-
-def map_strings(value: Any, change: Callable[[str], str], with_keys: bool = True) -> Any:
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """Returns a JSON value with each string in it changed."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list):
-        return [map_strings(item, change, with_keys) for item in value]
+        return [map_strings(item, change) for item in value]
     if isinstance(value, dict):
-        return {
-            change(key) if with_keys else key: map_strings(item, change, with_keys)
-            for key, item in value.items()
-        }
+        return {change(key): map_strings(item, change) for key, item in value.items()}
     return value
 
 

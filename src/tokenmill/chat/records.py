@@ -1,185 +1,222 @@
-"""Reads a conversation out of a record, in any of the common layouts."""
+"""Reads a conversation out of a record, in any of the common layouts.
 
-import json
+Reading takes the fields that it understands out of a copy of the record. `unread` judges the rest.
+"""
+
+import itertools
+import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
-from tokenmill.chat.conversation import (
-    NULL_CONTENT,
-    REASONING,
-    ROLES,
-    BadChat,
-    Conversation,
-    Message,
-)
-from tokenmill.display import listed, quoted
+from tokenmill.chat.conversation import NULL_CONTENT, BadChat, Conversation, Message
+from tokenmill.chat.messages import as_list, read_messages, read_text, shallow
+from tokenmill.chat.unread import Leftovers, contains
+from tokenmill.display import quoted
 
-# A record's chat is in the first of these that it has.
-LIST_FIELDS = ("messages", "conversations", "conversation")
-_PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"))
-EXTRA_FIELDS = ("tools", "system")
-ALL_FIELDS = (
-    *LIST_FIELDS,
-    *dict.fromkeys(name for pair in _PAIRS for name in pair),
-    *("input", "history"),
-    *EXTRA_FIELDS,
-)
-
-_ROLE_OF = dict(zip(ROLES, ROLES, strict=True)) | {
-    "human": "user",
-    "gpt": "assistant",
-    "function_call": "assistant",
-    "function": "tool",
-    "observation": "tool",
-}
-_REASONING_KEYS = (REASONING, "thinking", "reasoning")
-_KNOWN_KEYS = {
-    *("role", "content", "from", "value", "name", "weight"),
-    *("tool_calls", "function_call", "tool_call_id", *_REASONING_KEYS),
-}
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_MOST_NESTING = 100
+# In each of these, the first name that a record has is read.
+_LISTS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input", "inputs")
+_REPLIES = ("completion", "response", "output", "answer", "solution", "target", "targets")
+_USUAL_PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"))
+_PAIRS = tuple(dict.fromkeys([*_USUAL_PAIRS, *itertools.product(_PROMPTS, _REPLIES)]))
+_SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction")
+_CHOSEN = ("chosen", "chosen_messages", "chosen_response")
+_REJECTED = ("rejected", "rejected_messages", "rejected_response")
+_LABELS = ("label", "kto_tag")
+_TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")  # Anthropic's HH-RLHF is written so.
 
 
 def has_chat_fields(names: Collection[str]) -> bool:
-    return any(name in names for name in LIST_FIELDS) or any(
-        first in names and second in names for first, second in _PAIRS
+    """Says whether these names suggest chats. A question and its answer may be plain text."""
+    pairs = (*_USUAL_PAIRS, ("instruction", "response"), *zip(_CHOSEN, _REJECTED, strict=True))
+    return any(name in names for name in _LISTS) or any(
+        first in names and second in names for first, second in pairs
     )
 
 
 def read_conversation(
-    record: Mapping[str, Any], field: str | None, notices: set[str]
+    record: Mapping[str, Any],
+    field: str | None,
+    unread: set[str],
+    ignored: frozenset[str] = frozenset(),
 ) -> Conversation:
-    """Raises BadChat, and adds to `notices` what it passes over. An absent field is None."""
-    messages = [_message(item, notices) for item in _items(record, field)]
-    if system := record.get("system"):
-        first = {"role": "system", "content": _content(system, "system")}
-        if messages and messages[0]["role"] == "system" and messages[0] != first:
-            raise BadChat("it has a `system` field and another system message. Keep one.")
-        messages = messages if first in messages[:1] else [first, *messages]
-    if not record.get("tools"):
-        return Conversation(messages)
-    return Conversation(messages, _shallow(_list(record["tools"], "tools")) or None)
+    """Raises BadChat, and adds to `unread` the other fields that may belong to the conversation.
+
+    A reply that is labelled as bad gets the weight 0, as do the replies in its prompt.
+    """
+    fields = {k: v for k, v in record.items() if v is not None and k not in ignored}
+    leftovers = Leftovers(ignored)
+    if field in (*_CHOSEN, *_REJECTED):  # The recipe has made the choice.
+        fields = {k: v for k, v in fields.items() if k == field or k not in (*_CHOSEN, *_REJECTED)}
+    list_name = field or next((name for name in _LISTS if name in fields), "")
+    messages = _named_list(fields, list_name, leftovers) if list_name else None
+    chosen, rejected = _reply_field(fields, _CHOSEN), _reply_field(fields, _REJECTED)
+    other = fields.pop(rejected) if rejected else None
+    if chosen:
+        messages = _preferred(fields, messages, chosen, other, leftovers)
+    elif messages is None:
+        messages = _pair(fields, leftovers)
+    labels = [fields.pop(name) for name in _LABELS if isinstance(fields.get(name), bool)]
+    if labels or (other and not chosen):
+        messages = _untrained(messages[:-1]) + messages[-1:]
+        messages = messages if all(labels) else _untrained(messages)
+    messages = _with_system(messages, fields, leftovers)
+    conversation = Conversation(messages, shallow(_tools(fields)) or None)
+    leftovers.add(fields)
+    unread.update(leftovers.missed_in(conversation))
+    return conversation
 
 
-def _items(record: Mapping[str, Any], field: str | None) -> list[Any]:
-    for name in [field] if field else LIST_FIELDS:
-        if record.get(name) is not None:
-            return _list(record[name], name)
-    for first, second in () if field else _PAIRS:
-        prompt, reply = record.get(first), record.get(second)
-        if prompt is not None and reply is not None:
-            if first == "instruction" and record.get("input"):
-                prompt = f"{_content(prompt, 'user')}\n\n{_content(record['input'], 'user')}"
-            return [*_history(record.get("history")), *_pair(prompt, reply)]
-    if field:
-        raise BadChat(f"{quoted(field)} is null or missing. Correct chat.field.")
+def is_labelled_bad(record: Mapping[str, Any], ignored: Collection[str]) -> bool:
+    return any(record.get(name) is False for name in _LABELS if name not in ignored)
+
+
+def _tools(fields: dict[str, Any]) -> list[Any]:
+    if fields.get("tools"):
+        return as_list(fields.pop("tools"), "tools")
+    if fields.get("functions"):
+        with suppress(BadChat):  # Other things are called functions too.
+            found = as_list(fields["functions"], "functions")
+            if all(isinstance(one, dict) and one.keys() & {"name", "function"} for one in found):
+                del fields["functions"]
+                return found
+    return []
+
+
+def _named_list(fields: dict[str, Any], name: str, leftovers: Leftovers) -> list[Message]:
+    *parents, last = [name] if name in fields else name.split(".")
+    inner = fields
+    for parent in parents:
+        found = inner.get(parent)
+        inner[parent] = dict(found) if isinstance(found, dict) else {}
+        inner = inner[parent]
+    if inner.get(last) is None:
+        raise BadChat(f"{quoted(name)} is null or missing. Correct chat.field.")
+    items = as_list(inner.pop(last), name)
+    if all(isinstance(item, dict) and "output" in item for item in items):
+        return [message for item in items for message in _exchange(item, leftovers)]
+    return read_messages(items, leftovers)
+
+
+def _exchange(item: dict[str, Any], leftovers: Leftovers) -> list[Message]:
+    """XTuner lists a conversation as pairs of `input` and `output`."""
+    if "role" in item or "from" in item:
+        return read_messages([item], leftovers)
+    fields = {k: v for k, v in item.items() if v is not None and k not in leftovers.ignored}
+    messages = _with_system(_pair(fields, leftovers), fields, leftovers)
+    leftovers.add(fields, in_reply=True)
+    return messages
+
+
+def _pair(fields: dict[str, Any], leftovers: Leftovers) -> list[Message]:
+    for prompt, reply in _PAIRS:
+        if prompt in fields and reply in fields:
+            replies = _side(fields.pop(reply), "assistant", leftovers)
+            return _prompt(fields, prompt, leftovers) + replies
     raise BadChat(
         "it has no messages, conversations, prompt with completion, or instruction with output. "
         "Set chat.field to its list of messages."
     )
 
 
-def _history(pairs: Any) -> list[Any]:
-    pairs = _list(pairs, "history") if pairs else []
+def _prompt(fields: dict[str, Any], name: str, leftovers: Leftovers) -> list[Message]:
+    """Reads a prompt with what goes with it. Replies inside the prompt are not trained on."""
+    prompt = fields.pop(name)
+    if name == "instruction" and fields.get("input"):
+        texts = (read_text(text, "user", leftovers) for text in (prompt, fields.pop("input")))
+        prompt = "\n\n".join(texts)
+    for more in ("input", "context"):
+        if isinstance(prompt, str) and isinstance(fields.get(more), str):
+            text = fields.pop(more)
+            if text.strip() and not contains(prompt, text):
+                prompt = f"{prompt}\n\n{text}"
+    pairs = as_list(fields.pop("history", None) or [], "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise BadChat("its history is not a list of pairs of a prompt and a reply. Mend it.")
-    return [message for pair in pairs for message in _pair(*pair)]
+    messages = []
+    for question, reply in pairs:
+        messages += _untrained(_side(question, "user", leftovers))
+        messages += _side(reply, "assistant", leftovers)
+    return messages + _untrained(_side(prompt, "user", leftovers))
 
 
-def _pair(prompt: Any, reply: Any) -> list[Any]:
-    """Either may be a list of messages. Replies inside a prompt are not trained on."""
-    if isinstance(prompt, list):
-        prompt = [item | {"weight": 0} if isinstance(item, dict) else item for item in prompt]
-    return [
-        *(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]),
-        *(reply if isinstance(reply, list) else [{"role": "assistant", "content": reply}]),
-    ]
+def _side(value: Any, role: str, leftovers: Leftovers) -> list[Message]:
+    """Reads a prompt or a reply, which is a text, a message or a list of messages."""
+    if isinstance(value, dict) and ("role" in value or "from" in value):
+        value = [value]
+    items = value if isinstance(value, list) else [{"role": role, "content": value}]
+    return read_messages(items, leftovers)
 
 
-def _message(item: Any, notices: set[str]) -> Message:
-    if not isinstance(item, dict):
-        raise BadChat("one of its messages is not an object with a role and a content. Mend it.")
-    speaker, content = item.get("role") or item.get("from"), item.get("content")
-    role = _ROLE_OF.get(speaker.lower()) if isinstance(speaker, str) else None
-    if role is None:
-        raise BadChat(f"a message has the role {quoted(str(speaker))}. Use {listed(ROLES)}.")
-    content = item.get("value") if content is None else content
-    if speaker == "function_call":  # ShareGPT writes a call as the message's text.
-        calls = _parsed(content, "a tool call")
-        content, item = None, {"tool_calls": calls if isinstance(calls, list) else [calls]}
-    elif len(item) == 2 and type(content) is str:
-        return {"role": role, "content": content}
-    if any(value not in (None, "", []) and key not in _KNOWN_KEYS for key, value in item.items()):
-        notices.add("unknown_message_keys")
-    message = {"role": role, "content": _content(content, role), **_details(item, role)}
-    if content is None and message.keys().isdisjoint(("tool_calls", REASONING)):
-        raise BadChat(
-            f"a message of the role {quoted(role)} has no content. Put its text under `content`."
-        )
-    return message | ({NULL_CONTENT: True} if content is None and "tool_calls" in message else {})
+def _untrained(messages: list[Message]) -> list[Message]:
+    def untrained(message: Message) -> Message:
+        # The order of the keys is part of a chat's text, and so of its hash.
+        last = {NULL_CONTENT: True} if NULL_CONTENT in message else {}
+        return {k: v for k, v in message.items() if k not in last} | {"weight": 0} | last
+
+    return [untrained(m) if m["role"] == "assistant" else m for m in messages]
 
 
-def _details(item: Message, role: str) -> Message:
-    details: Message = {key: str(item[key]) for key in ("name", "tool_call_id") if item.get(key)}
-    if role != "assistant":
-        return details
-    if reasoning := next((item[key] for key in _REASONING_KEYS if item.get(key)), None):
-        details[REASONING] = _content(reasoning, role)
-    calls = item.get("tool_calls") or (item.get("function_call") and [item["function_call"]])
-    if calls := _list(calls or [], "tool_calls"):
-        details["tool_calls"] = list(map(_tool_call, calls))
-    if item.get("weight") not in (None, 0, 1):
-        raise BadChat(f"a message has the weight {quoted(str(item['weight']))}. Use 0 or 1.")
-    return details | ({"weight": 0} if item.get("weight") == 0 else {})
+def _reply_field(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if isinstance(fields.get(name), str | list | dict)), None)
 
 
-def _content(value: Any, role: str) -> str:
-    if isinstance(value, str) or value is None:
-        return value or ""
-    has_parts = isinstance(value, list) and all(isinstance(p, dict) and "type" in p for p in value)
-    if role == "tool" and not has_parts:
-        return json.dumps(_shallow(value), ensure_ascii=False, default=str)
-    if not has_parts:
-        raise BadChat("a message's content is neither text nor a list of parts. Mend it.")
-    for part in value:
-        if part["type"] not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            kind = quoted(str(part["type"]))
-            raise BadChat(f"a message has a part of the type {kind}, which is no text. Remove it.")
-    return "".join(part["text"] for part in value)
+def _preferred(
+    fields: dict[str, Any],
+    prompt: list[Message] | None,
+    chosen: str,
+    rejected: Any,
+    leftovers: Leftovers,
+) -> list[Message]:
+    """Returns the chosen reply after its prompt, of which no reply is trained on."""
+    messages = _alternative(fields.pop(chosen), leftovers)
+    if any(message["role"] == "user" for message in messages[:2]):  # It is a whole conversation.
+        if prompt and [m["content"] for m in prompt] != [
+            m["content"] for m in messages[: len(prompt)]
+        ]:
+            leftovers.insist_on(chosen)  # Which of the two conversations is meant?
+        shared = len(messages) - 1
+        if rejected:
+            other = _alternative(rejected, Leftovers(leftovers.ignored))
+            differing = (n for n, (a, b) in enumerate(zip(messages, other, strict=False)) if a != b)
+            shared = next(differing, shared)
+        return _untrained(messages[:shared]) + messages[shared:]
+    if prompt is None:
+        name = next((name for name in _PROMPTS if name in fields), None)
+        if name is None:
+            raise BadChat("it has a chosen reply, but no prompt. Put that under `prompt`.")
+        prompt = _prompt(fields, name, leftovers)
+    if prompt[-len(messages) :] == messages:
+        prompt = prompt[: -len(messages)]
+    elif prompt and prompt[-1]["role"] == "assistant":  # Does it replace that reply, or follow it?
+        leftovers.insist_on(chosen)
+    return _untrained(prompt) + messages
 
 
-def _tool_call(call: Any) -> Message:
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise BadChat("a tool call has no function with a name. Mend it.")
-    arguments = _parsed(function.get("arguments") or {}, "a tool call's arguments")
-    if not (isinstance(arguments, dict) and function["name"].strip()):
-        raise BadChat("a tool call needs a name, and a JSON object as its arguments. Mend it.")
-    function = {"name": function["name"], "arguments": _shallow(arguments)}
-    with_id = {"id": str(call["id"])} if call.get("id") else {}
-    return {**with_id, "type": "function", "function": function}
+def _alternative(value: Any, leftovers: Leftovers) -> list[Message]:
+    if isinstance(value, str) and value.startswith("\n\nHuman:"):
+        _, *turns = _TRANSCRIPT_TURN.split(value)
+        value = [{"role": r, "content": c} for r, c in zip(turns[::2], turns[1::2], strict=True)]
+    elif isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|from|content|value)"', value):
+        value = as_list(value, _CHOSEN[0])
+    return _side(value, "assistant", leftovers)
 
 
-def _list(value: Any, name: str) -> list[Any]:
-    if not isinstance(items := _parsed(value, quoted(name)), list):
-        raise BadChat(f"{quoted(name)} is not a list. Mend it, or set chat.field.")
-    return items
-
-
-def _parsed(value: Any, what: str) -> Any:
-    """Tables often hold nested data as a string of JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise BadChat(f"{what} must be JSON, and is {quoted(value, 40)}. Mend it.") from None
-
-
-def _shallow(value: Any, depth: int = 0) -> Any:
-    """Returns a JSON value, unless it is nested so deeply that a template could not write it."""
-    if depth > _MOST_NESTING:
-        raise BadChat(f"it has JSON of over {_MOST_NESTING} levels, the limit. Mend it.")
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _shallow(item, depth + 1)
-    return value
+def _with_system(
+    messages: list[Message], fields: dict[str, Any], leftovers: Leftovers
+) -> list[Message]:
+    name = next((name for name in _SYSTEMS if fields.get(name)), None)
+    if name is None:
+        return messages
+    has_one = bool(messages) and messages[0]["role"] == "system"
+    if name != "system":
+        text = fields[name]
+        if has_one or not isinstance(text, str):
+            return messages
+        if any(contains(message["content"], text) for message in messages[:1]):
+            return messages  # The prompt has it already.
+    first = {"role": "system", "content": read_text(fields.pop(name), "system", leftovers)}
+    if has_one and messages[0] != first:
+        raise BadChat("it has a `system` field and another system message. Keep one.")
+    return messages if has_one else [first, *messages]

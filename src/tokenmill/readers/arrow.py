@@ -35,7 +35,7 @@ class ArrowReader(Reader):
 
         with columns.reporting_damage("Arrow"):
             schema, tables = _open(stream.as_file())
-            return columns.sample_of(schema, first_rows)
+            return columns.sample_of(schema, spec, first_rows)
 
     def count_records(self, stream: ByteStream) -> int:
         with columns.reporting_damage("Arrow"):

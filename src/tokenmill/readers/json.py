@@ -9,12 +9,14 @@ import numpy as np
 from tokenmill.display import quoted
 from tokenmill.documents.batch import TOO_LARGE, DocumentBatch, FileOrigin
 from tokenmill.documents.texts import is_utf8, texts_of
+from tokenmill.documents.whole_record import RECORD
 from tokenmill.readers.json_values import (
     SURROGATE,
     BadJson,
     parse_lines,
     parse_sequence,
     parse_wrapped,
+    value_below,
 )
 from tokenmill.readers.parts import FilePart, split_after
 from tokenmill.readers.reader import FieldSample, Record, RecordReader
@@ -161,13 +163,6 @@ def leaf_fields(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _field(record: Any, name: str, default: Any = _ABSENT) -> Any:
-    """Looks up a dotted name. A field below a null is null."""
     if name in record:
         return record[name]
-    for part in name.split("."):
-        if record is None:
-            return None
-        if not isinstance(record, dict) or part not in record:
-            return default
-        record = record[part]
-    return record
+    return record if name == RECORD else value_below(record, name.split("."), default)

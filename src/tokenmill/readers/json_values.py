@@ -22,6 +22,7 @@ LENIENT_DECODER = json.JSONDecoder(
     parse_int=lambda digits: int(digits) if len(digits) < 99 else float(digits)
 )
 
+_ABSENT = object()
 _SPACE = re.compile(r"[ \t\r\n]*")
 _TOO_DEEP = "the JSON is nested too deeply (the limit is several hundred levels). Flatten it."
 
@@ -98,6 +99,22 @@ def _values_below(window: "_JsonWindow", path: str) -> Iterator[Any]:
                 f"no field {quoted(path)} (it has {listed(others)}). Correct `records` on the "
                 "source."
             )
+
+
+def value_below(value: Any, names: list[str], default: Any) -> Any:
+    """Looks up a nested field. Below a null it is null, and below a list of objects a list."""
+    for depth, name in enumerate(names):
+        if value is None:
+            return None
+        if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+            found = [value_below(item, names[depth:], _ABSENT) for item in value]
+            if found and all(item is _ABSENT for item in found):
+                return default
+            return [None if item is _ABSENT else item for item in found]
+        if not isinstance(value, dict) or name not in value:
+            return default
+        value = value[name]
+    return value
 
 
 class _JsonWindow:

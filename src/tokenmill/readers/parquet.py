@@ -38,7 +38,7 @@ class ParquetReader(Reader):
 
         with columns.reporting_damage("Parquet"):
             file = _open(stream)
-            return columns.sample_of(file.schema_arrow, first_rows)
+            return columns.sample_of(file.schema_arrow, spec, first_rows)
 
     def count_records(self, stream: ByteStream) -> int:
         with columns.reporting_damage("Parquet"):
@@ -69,7 +69,7 @@ class ParquetReader(Reader):
             if spec.part:
                 groups = range(spec.part.start, spec.part.stop)
                 rows = sum(file.metadata.row_group(group).num_rows for group in groups)
-            tables = _tables(file, groups, list({path[0] for path in paths}))
+            tables = _tables(file, groups, columns.columns_in(paths))
             count = yield from columns.document_batches(tables, paths, spec, origin)
         if count != rows:
             raise damaged_file("Parquet", f"it gave {count:,} of {rows:,} rows")
@@ -81,7 +81,9 @@ def _open(stream: ByteStream) -> pq.ParquetFile:
     )
 
 
-def _tables(file: pq.ParquetFile, groups: range, names: list[str]) -> Iterator[pa.RecordBatch]:
+def _tables(
+    file: pq.ParquetFile, groups: range, names: list[str] | None
+) -> Iterator[pa.RecordBatch]:
     """Reads a few rows at a time, and gathers them into batches of a few megabytes.
 
     The metadata does not tell how large rows are once decoded: a dictionary stores a text once,

@@ -1,17 +1,20 @@
 """Makes each record's conversation a document."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from tokenmill.chat import records
 from tokenmill.chat.conversation import BadChat
 from tokenmill.chat.template import CHATML, compile_template
+from tokenmill.display import listed, quoted, record_location
 from tokenmill.documents.batch import DocumentBatch
 from tokenmill.documents.ledger import BAD, NOTHING_TO_TRAIN_ON
 from tokenmill.documents.texts import texts_of
+from tokenmill.documents.whole_record import RECORD
 from tokenmill.errors import InputError
 from tokenmill.readers.json_values import SURROGATE
+from tokenmill.readers.spec import ReadSettings
 from tokenmill.settings import PathText, Section, Text, checked_location
 from tokenmill.steps.step import Step
 
@@ -27,6 +30,8 @@ class Chat(Section):
     """Every reply of the assistant, only its last, or every token."""
     field: Text | None = None
     """The field that holds the list of messages. Default: found by its name."""
+    ignore: list[Text] = Field(default=[])
+    """Fields of a record or of a message to leave out, though they may belong to the chat."""
     template: PathText | None = None
     """A Jinja template, its file, or chatml. Default: a loaded tokenizer's, else chatml."""
 
@@ -60,34 +65,55 @@ class ChatStep(Step):
     ] = None
     """Read each record as a conversation, and store which of its tokens are trained on."""
 
+    _source: str = ""
+
+    @classmethod
+    def for_source(cls, source: ReadSettings) -> Self | None:
+        if step := super().for_source(source):
+            step._source = source.label
+        return step
+
     def optional_fields(self) -> list[str]:
-        assert self.chat
-        names = (self.chat.field, *records.EXTRA_FIELDS) if self.chat.field else records.ALL_FIELDS
-        return list(names)
+        return [RECORD]
 
     def apply(self, batch: DocumentBatch) -> DocumentBatch:
         assert self.chat
-        names, notices = self.optional_fields(), list(batch.notices)
-        texts, reasons, causes = [b""] * len(batch), {}, {}
-        for row, values in enumerate(zip(*(batch.fields[name] for name in names), strict=True)):
-            noticed: set[str] = set()
+        notices, ignored = list(batch.notices), frozenset(self.chat.ignore)
+        texts, reasons, causes, explanations = [b""] * len(batch), {}, {}, {}
+        for row, record in enumerate(batch.fields[RECORD]):
+            unread: set[str] = set()
             try:
-                record = dict(zip(names, values, strict=True))
-                conversation = records.read_conversation(record, self.chat.field, noticed)
+                conversation = records.read_conversation(record, self.chat.field, unread, ignored)
             except BadChat as cause:
                 reasons[row], causes[row] = BAD, str(cause)
                 continue
+            if unread:
+                raise self._unread_error(batch, row, unread)
             if not any(m["content"].strip() or len(m) > 2 for m in conversation.messages):
                 reasons[row] = "empty"
-            elif self.chat.train_on != "all" and not conversation.replies():
+            elif records.is_labelled_bad(record, ignored):
                 reasons[row] = NOTHING_TO_TRAIN_ON
+                explanations[row] = "Its label is false, so its reply is a bad example."
+            elif self.chat.train_on != "all" and not conversation.replies():
+                reasons[row], explanations[row] = NOTHING_TO_TRAIN_ON, ""
             text = conversation.as_text()
             try:
                 texts[row] = text.encode()
             except UnicodeEncodeError:
                 texts[row] = SURROGATE.sub("\ufffd", text).encode()
-                noticed.add("repaired")
-            notices += [(int(batch.positions[row]), notice) for notice in sorted(noticed)]
-        idle = {row: "" for row, reason in reasons.items() if reason == NOTHING_TO_TRAIN_ON}
-        chats = batch.replace(texts=texts_of(texts), notices=notices)
-        return chats.drop(reasons, causes, idle, with_excerpts=True)
+                notices.append((int(batch.positions[row]), "repaired"))
+        fields = {name: values for name, values in batch.fields.items() if name != RECORD}
+        chats = batch.replace(texts=texts_of(texts), notices=notices, fields=fields)
+        return chats.drop(reasons, causes, explanations, with_excerpts=True)
+
+    def _unread_error(self, batch: DocumentBatch, row: int, unread: set[str]) -> InputError:
+        """This is no bad record: skipping such records would lose a whole kind of chat."""
+        assert self.chat
+        origin, names = batch.origin(row), sorted(SURROGATE.sub("\ufffd", name) for name in unread)
+        where = record_location(origin.name, origin.member, int(batch.records[row]), origin.unit)
+        setting = f"chat: {{ignore: [{listed([*self.chat.ignore, *names], 40)}]}}"
+        return InputError(
+            f"{where}: {listed(names)} may belong to the conversation, and would not be read. "
+            f"Move what matters into the messages, or set `{setting}` on source "
+            f"{quoted(self._source)} to train without it."
+        )

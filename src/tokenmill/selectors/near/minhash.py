@@ -2,6 +2,10 @@
 
 Of two texts, each of the 256 minima is the same with a chance that equals their similarity: the
 share of their distinct runs that both have. A signature keeps one byte of each minimum.
+
+A chat has three layers: its replies, its prompts, and its system prompt with its tools. A row of
+its signature stands for three minima: of the first layer, of the first two, and of all. So what two
+chats share in an outer layer does not make them similar, and what differs there sets them apart.
 """
 
 import hashlib
@@ -10,12 +14,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.documents.texts import Texts
+from tokenmill.chat.real_text import layers_of
+from tokenmill.documents.texts import Texts, texts_of
 from tokenmill.kernels import Ints, kernel
 from tokenmill.selectors.near.settings import BANDS, MINIMA, SHINGLE_WORDS
 from tokenmill.selectors.ngrams import Hashes, words_of
 
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
+_HALF = np.uint64(32)
 _RANDOM = np.frombuffer(hashlib.shake_128(b"tokenmill minhash").digest(8 * MINIMA), "<u4")
 _FACTORS, _SHIFTS = _RANDOM[:MINIMA] | np.uint32(1), _RANDOM[MINIMA:].copy()
 
@@ -26,35 +32,55 @@ class Signatures(NamedTuple):
 
 
 @kernel
-def _sign(words: Hashes, bounds: Ints, band_rows: int) -> tuple[Hashes, NDArray[np.uint8]]:
-    bands = np.zeros((len(bounds) - 1, BANDS), np.uint64)
-    low_bytes = np.zeros((len(bounds) - 1, MINIMA), np.uint8)
+def _find_minima(words: Hashes, first: int, stop: int, least: NDArray[np.uint32]) -> None:
+    least[:] = 0xFFFFFFFF
+    for start in range(first, min(stop, max(first + 1, stop - SHINGLE_WORDS + 1))):
+        mixed = np.uint64(0)
+        for word in range(start, min(stop, start + SHINGLE_WORDS)):
+            mixed = ((mixed ^ (mixed >> _HALF)) + words[np.uint64(word)]) * _SPREAD
+        shingle = np.uint32(mixed >> _HALF)
+        for row in range(MINIMA):
+            least[row] = min(least[row], np.uint32(shingle * _FACTORS[row] + _SHIFTS[row]))
+
+
+@kernel
+def _sign(
+    words: Hashes, bounds: Ints, layers: int, band_rows: int
+) -> tuple[Hashes, NDArray[np.uint8]]:
+    count = (len(bounds) - 1) // layers
+    bands, low_bytes = np.zeros((count, BANDS), np.uint64), np.zeros((count, MINIMA), np.uint8)
     least = np.empty(MINIMA, np.uint32)
-    for document in range(len(bounds) - 1):
-        first, stop = bounds[document], bounds[document + 1]
-        if first == stop:
+    so_far, in_layer = np.empty(MINIMA, np.uint32), np.empty(MINIMA, np.uint32)
+    for document in range(count):
+        first = document * layers
+        if bounds[first] == bounds[first + layers]:
             continue
-        least[:] = 0xFFFFFFFF
-        for start in range(first, max(first + 1, stop - SHINGLE_WORDS + 1)):
-            mixed = np.uint64(0)
-            for word in range(start, min(stop, start + SHINGLE_WORDS)):
-                mixed = ((mixed ^ (mixed >> np.uint64(32))) + words[np.uint64(word)]) * _SPREAD
-            shingle = np.uint32(mixed >> np.uint64(32))
+        _find_minima(words, bounds[first], bounds[first + 1], least)
+        for layer in range(first + 1, first + layers):
+            if layer == first + 1:
+                so_far[:] = least
+            _find_minima(words, bounds[layer], bounds[layer + 1], in_layer)
             for row in range(MINIMA):
-                least[row] = min(least[row], np.uint32(shingle * _FACTORS[row] + _SHIFTS[row]))
+                if in_layer[row] < so_far[row]:
+                    so_far[row] = in_layer[row]
+                    both = np.uint64(least[row]) << _HALF | np.uint64(in_layer[row])
+                    least[row] = np.uint32(((both ^ (both >> np.uint64(29))) * _SPREAD) >> _HALF)
         for band in range(BANDS):
             key = np.uint64(band + 1)
             for row in range(band * band_rows, (band + 1) * band_rows):
-                key = ((key ^ (key >> np.uint64(32))) * _SPREAD + np.uint64(least[row])) * _SPREAD
-            bands[document, band] = (key ^ (key >> np.uint64(32))) | np.uint64(1)
+                key = ((key ^ (key >> _HALF)) * _SPREAD + np.uint64(least[row])) * _SPREAD
+            bands[document, band] = (key ^ (key >> _HALF)) | np.uint64(1)
         for row in range(MINIMA):
             low_bytes[document, row] = least[row] & 0xFF
     return bands, low_bytes
 
 
-def signatures_of(texts: Texts, band_rows: int) -> Signatures:
-    words, _, bounds = words_of(texts, every_script=True)
-    return Signatures(*_sign(words, bounds, band_rows))
+def signatures_of(texts: Texts, band_rows: int, are_chats: bool = False) -> Signatures:
+    layers = texts
+    if are_chats:
+        layers = texts_of([layer for text in texts.to_pylist() for layer in layers_of(text)])
+    words, _, bounds = words_of(layers)
+    return Signatures(*_sign(words, bounds, 3 if are_chats else 1, band_rows))
 
 
 @kernel

@@ -1,0 +1,223 @@
+"""Reads the messages of a record, with their parts, their tool calls and their switches."""
+
+import json
+import re
+from typing import Any, TypeGuard
+
+from tokenmill.chat.conversation import NULL_CONTENT, REASONING, ROLES, BadChat, Message
+from tokenmill.chat.unread import Leftovers, is_empty
+from tokenmill.display import listed, quoted
+from tokenmill.documents.whole_record import JsonLiteral
+
+_CALLERS = ("function_call", "tool_call")  # Such a message has a call as its text.
+_ROLE_OF = {
+    **dict(zip(ROLES, ROLES, strict=True)),
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", *_CALLERS), "assistant"),
+    **dict.fromkeys(("function", "observation", "tool_response", "ipython"), "tool"),
+}
+_REASONING_KEYS = (REASONING, "thinking", "reasoning")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+# Each has the value that turns a reply off.
+_SWITCHES = dict.fromkeys(("weight", "loss_weight", "loss", "train", "training"), 0) | {"masked": 1}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_PARTS = ("reasoning", "thinking")
+_CALL_PARTS = ("tool_call", "tool_use")
+_MEDIA_PART = re.compile(r"(input_)?(image|audio|video|file|document)(_url)?")
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_MOST_NESTING = 100
+
+
+def _take(fields: dict[str, Any], *names: str) -> Any:
+    """Removes and returns the first of these fields that is not empty. Returns None if all are."""
+    return next((fields.pop(name) for name in names if not is_empty(fields.get(name))), None)
+
+
+def read_messages(items: list[Any], leftovers: Leftovers) -> list[Message]:
+    messages = []
+    for item in items:
+        if not isinstance(item, dict):
+            raise BadChat(
+                "one of its messages is not an object with a role and a content. Mend it."
+            )
+        speaker = item.get("role") or item.get("from")
+        role = _ROLE_OF.get(speaker.lower()) if isinstance(speaker, str) else None
+        if role is None:
+            raise BadChat(f"a message has the role {quoted(str(speaker))}. Use {listed(ROLES)}.")
+        key = "value" if item.get("content") is None else "content"
+        content = item.get(key)
+        if len(item) == 2 and type(content) is str and speaker not in _CALLERS:
+            messages.append({"role": role, "content": content})
+            continue
+        skipped = {"role", "from", key, *leftovers.ignored}
+        fields = {name: value for name, value in item.items() if name not in skipped}
+        if speaker in _CALLERS:
+            content = _call_as_parts(content) or None
+        elif role == "user" and _has_parts(content):  # Anthropic's results are a user's parts.
+            results = [part for part in content if part["type"] == "tool_result"]
+            messages += [_tool_result(part, leftovers) for part in results]
+            content = [part for part in content if part["type"] != "tool_result"]
+            if results and not content:
+                leftovers.add(fields)
+                continue
+        messages.append(_message(role, content, fields, leftovers))
+    return messages
+
+
+def _message(role: str, content: Any, fields: dict[str, Any], leftovers: Leftovers) -> Message:
+    details: Message = {k: str(fields.pop(k)) for k in ("name", "tool_call_id") if fields.get(k)}
+    switches = {name: fields.pop(name) for name in _SWITCHES if name in fields}
+    if role == "assistant":
+        content = _take(fields, "refusal") if content is None else content
+        content, thoughts, calls = _reply_parts(content, leftovers)
+        if reasoning := thoughts or _take(fields, *_REASONING_KEYS):
+            details[REASONING] = read_text(reasoning, role, leftovers)
+        calls = calls or as_list(_take(fields, "tool_calls") or [], "tool_calls")
+        if not calls and (call := _take(fields, "function_call")):
+            calls = [call]
+        if calls:
+            details["tool_calls"] = [_tool_call(call, leftovers) for call in calls]
+        if _is_switched_off(switches):
+            details["weight"] = 0
+    for name in ("tool_calls", "function_call"):
+        if fields.get(name) not in (None, "", [], {}, "[]") and "tool_calls" not in details:
+            leftovers.insist_on(name)
+    leftovers.add(fields, in_reply=role == "assistant")
+    message = {"role": role, "content": read_text(content, role, leftovers), **details}
+    if content is None and message.keys().isdisjoint(("tool_calls", REASONING)):
+        raise BadChat(
+            f"a message of the role {quoted(role)} has no content. Put its text under `content`."
+        )
+    return message | ({NULL_CONTENT: True} if content is None and "tool_calls" in message else {})
+
+
+def _is_switched_off(switches: dict[str, Any]) -> bool:
+    for name, value in switches.items():
+        if value not in (None, 0, 1):
+            raise BadChat(f"a message has the {name} {quoted(str(value))}. Use 0 or 1.")
+    return any(value == _SWITCHES[name] for name, value in switches.items())
+
+
+def _has_parts(value: Any) -> TypeGuard[list[Message]]:
+    return isinstance(value, list) and all(
+        isinstance(part, dict) and isinstance(part.get("type"), str) for part in value
+    )
+
+
+def _reply_parts(content: Any, leftovers: Leftovers) -> tuple[Any, str, list[Any]]:
+    """Returns the rest of a reply's content, and the reasoning and the calls among its parts."""
+    if not (content and _has_parts(content)):
+        return content, "", []
+    rest, thoughts, calls = [], [], []
+    for part in content:
+        if part["type"] in _REASONING_PARTS:
+            thoughts.append(_text_of_part(part, leftovers))
+        elif part["type"] in _CALL_PARTS:
+            fields = dict(part)
+            if (call := _take(fields, "value", "tool_call")) is not None:
+                leftovers.add(fields, in_reply=True)
+            calls.append(fields if call is None else parsed(call, "a tool call"))
+        else:
+            rest.append(part)
+    return rest or None, "".join(thoughts), calls
+
+
+def _call_as_parts(text: Any) -> list[Message]:
+    """LLaMA-Factory allows a thought before a call's JSON, and any text beside calls in tags."""
+    parts, calls = [], [text]
+    if isinstance(text, str) and not text.lstrip().startswith(("{", "[")):
+        if thought := _THOUGHT.match(text):
+            parts.append({"type": "reasoning", "text": thought[1].strip("\n")})
+            text = text[thought.end() :]
+        calls = [text]
+        if "</tool_call>" in text and not text.lstrip().startswith(("{", "[")):
+            tagged, end, after = text.rpartition("</tool_call>")
+            calls = _TAGGED_CALL.findall(tagged + end) or calls
+            if said := (_TAGGED_CALL.sub("", tagged + end) + after).strip():
+                parts.append({"type": "text", "text": said})
+    for found in (parsed(call, "a tool call") for call in calls):
+        found = found if isinstance(found, list) else [found]
+        parts += [{"type": "tool_call", "value": call} for call in found]
+    return parts
+
+
+def _tool_result(part: Message, leftovers: Leftovers) -> Message:
+    fields = dict(part)
+    content, fields["tool_call_id"] = (
+        _take(fields, "content", "value"),
+        _take(fields, "tool_use_id"),
+    )
+    return _message("tool", "" if content is None else content, fields, leftovers)
+
+
+def read_text(value: Any, role: str, leftovers: Leftovers) -> str:
+    """Reads a string or a list of parts. A tool's result may be any JSON."""
+    if isinstance(value, str) or value is None:
+        return value or ""
+    has_parts = _has_parts(value)
+    if role == "tool" and has_parts and value:  # Its data may have a `type` of its own.
+        has_parts = any(p["type"] in _TEXT_PARTS or _MEDIA_PART.fullmatch(p["type"]) for p in value)
+    if role == "tool" and not has_parts:
+        return json.dumps(shallow(value), ensure_ascii=False, default=str)
+    if not has_parts:
+        if isinstance(value, JsonLiteral):
+            return value.spelling
+        raise BadChat("a message's content is neither text nor a list of parts. Mend it.")
+    for part in value:
+        if part["type"] not in _TEXT_PARTS:
+            kind = quoted(part["type"])
+            raise BadChat(f"a message has a part of the type {kind}, which is no text. Remove it.")
+    return "".join(_text_of_part(part, leftovers, role == "assistant") for part in value)
+
+
+def _text_of_part(part: Message, leftovers: Leftovers, in_reply: bool = True) -> str:
+    keys = ("text", "value", "content", part["type"])
+    key = next((key for key in keys if isinstance(part.get(key), str)), None)
+    if key is None:
+        raise BadChat(f"a part of the type {quoted(part['type'])} has no `text`. Mend it.")
+    if len(part) > 2:
+        leftovers.add({name: value for name, value in part.items() if name != key}, in_reply)
+    return str(part[key])
+
+
+def _tool_call(call: Any, leftovers: Leftovers) -> Message:
+    fields = dict(call) if isinstance(call, dict) else {}
+    with_id = {"id": str(fields.pop("id"))} if fields.get("id") else {}
+    if isinstance(function := _take(fields, "function"), dict):
+        fields |= {name: value for name, value in function.items() if value is not None}
+    if not isinstance(name := fields.pop("name", None), str):
+        raise BadChat("a tool call has no function with a name. Mend it.")
+    arguments = parsed(_take(fields, *_ARGUMENT_KEYS) or {}, "a tool call's arguments")
+    if not (isinstance(arguments, dict) and name.strip()):
+        raise BadChat("a tool call needs a name, and a JSON object as its arguments. Mend it.")
+    for key, value in fields.items():  # An object under any other key may be the arguments.
+        if not arguments and value and (isinstance(value, dict) or str(value).startswith('{"')):
+            leftovers.insist_on(key)
+    leftovers.add(fields, in_reply=True)
+    function = {"name": name, "arguments": shallow(arguments)}
+    return {**with_id, "type": "function", "function": function}
+
+
+def as_list(value: Any, name: str) -> list[Any]:
+    if not isinstance(items := parsed(value, quoted(name)), list):
+        raise BadChat(f"{quoted(name)} is not a list. Mend it, or set chat.field.")
+    return items
+
+
+def parsed(value: Any, what: str) -> Any:
+    """Tables often hold nested data as a string of JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise BadChat(f"{what} must be JSON, and is {quoted(value, 40)}. Mend it.") from None
+
+
+def shallow(value: Any, depth: int = 0) -> Any:
+    """Returns a JSON value, unless it is nested so deeply that a template could not write it."""
+    if depth > _MOST_NESTING:
+        raise BadChat(f"it has JSON of over {_MOST_NESTING} levels, the limit. Mend it.")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            shallow(item, depth + 1)
+    return value
