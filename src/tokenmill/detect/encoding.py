@@ -35,10 +35,10 @@ def as_utf8(stream: ByteStream, settings: ReadSettings) -> ByteStream:
     return ByteStream(_transcoded(stream, encoding), notices=stream.notices)
 
 
-def decoded(data: bytes) -> str:
+def decoded(data: bytes, errors: str = "strict") -> str:
     """Decodes a small file that has no `encoding`, or raises UnicodeDecodeError."""
     mark = _byte_order_mark(data)
-    return data[len(mark) :].decode(_BYTE_ORDER_MARKS.get(mark, "utf-8"))
+    return data[len(mark) :].decode(_BYTE_ORDER_MARKS.get(mark, "utf-8"), errors)
 
 
 def is_binary(head: bytes, encoding: str | None) -> bool:

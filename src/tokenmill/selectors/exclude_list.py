@@ -4,9 +4,8 @@ import json
 import re
 from urllib.parse import unquote
 
-import webencodings
-
 from tokenmill import storage
+from tokenmill.detect.encoding import decoded
 from tokenmill.display import quoted, redact
 from tokenmill.errors import InputError
 from tokenmill.storage import access
@@ -23,7 +22,7 @@ def read_list(location: str) -> dict[str, int]:
     """Returns each hash, in lower case, and each name, with the number of its line."""
     access.require("SOURCES", location)
     data = storage.read_small(location, _MAX_BYTES, "list to exclude")
-    text, entries = webencodings.decode(data, "utf-8")[0], dict[str, int]()
+    text, entries = decoded(data, "replace"), dict[str, int]()
     for number, line in enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1):
         if line and not line.startswith("#"):
             if (entry := _entry_in(line)) is None:
