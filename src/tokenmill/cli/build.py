@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from tokenmill.cli.options import Json, Store
 from tokenmill.cli.output import progress_bars, say, say_json, say_summary, say_table, warn
-from tokenmill.display import byte_size, counted, listed, quoted
+from tokenmill.display import byte_size, counted, listed, quoted, redact
 from tokenmill.errors import UsageError
 from tokenmill.service import NO_TELEMETRY
 
@@ -74,8 +74,8 @@ def init(
         return
     storage.write(url, recipe.text.encode())
     for line in recipe.report:
-        say(line)
-    say(f"Wrote {output}. Read it, then run: tokenmill build {output}")
+        say(redact(line))
+    say(redact(f"Wrote {output}. Read it, then run: tokenmill build {output}"))
 
 
 def plan(
@@ -105,9 +105,9 @@ def plan(
 
 def _say_plan(plan: "BuildPlan") -> None:
     if plan.version:
-        say(f"dataset    {plan.dataset}, at version {plan.version[:12]}")
+        say(f"dataset    {redact(plan.dataset)}, at version {plan.version[:12]}")
     else:
-        say(f"dataset    {plan.dataset}")
+        say(f"dataset    {redact(plan.dataset)}")
     for source, reason in dict.fromkeys((item.source, item.reason) for item in plan.fetch):
         files = [item for item in plan.fetch if (item.source, item.reason) == (source, reason)]
         amount = f"{counted(len(files), 'file')}, {byte_size(sum(f.size or 0 for f in files))}"
@@ -138,7 +138,10 @@ def build(
     retrain: Retrain = False,
     refresh: Refresh = False,
     allow_shrink: Annotated[
-        bool, Option("--allow-shrink", help="Publish even if a source has lost over half its data.")
+        bool, Option("--allow-shrink", help="Publish even if a source is empty or has halved.")
+    ] = False,
+    allow_restore: Annotated[
+        bool, Option("--allow-restore", help="Publish even if lines were taken off `exclude`.")
     ] = False,
     repair: Annotated[
         bool, Option("--repair", help="Verify the current version, and make again what is damaged.")
@@ -160,6 +163,7 @@ def build(
         "retrain": retrain,
         "refresh": refresh,
         "allow_shrink": allow_shrink,
+        "allow_restore": allow_restore,
         "repair": repair,
     }
     result = run(
@@ -171,8 +175,8 @@ def build(
     headlines = {"published": "Published", "unchanged": "Nothing new in", "held": "Held:"}
     say(f"{headlines[result.status]} {recipe.name}, version {result.version}")
     say_summary(read_manifest(version_url(locate(result.manifest)[0], result.version)))
-    say(f"manifest   {result.manifest}")
-    say(f"report     {result.report}")
+    say(f"manifest   {redact(result.manifest)}")
+    say(f"report     {redact(result.report)}")
 
 
 def train_tokenizer(
@@ -201,7 +205,7 @@ def train_tokenizer(
     if json:
         say_json(result)
     else:
-        say(f"Saved a tokenizer of {result.vocab_size:,} ids in {result.output}")
+        say(f"Saved a tokenizer of {result.vocab_size:,} ids in {redact(result.output)}")
         say(f"SHA-256 {result.sha256}")
 
 

@@ -8,7 +8,7 @@ from typer import Option
 
 from tokenmill.cli.options import Dataset, Json, Quick, Version, open_version
 from tokenmill.cli.output import say, say_json, say_summary, warn
-from tokenmill.display import counted, printable, record_location
+from tokenmill.display import counted, printable, record_location, redact
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
@@ -208,7 +208,7 @@ def report(
     folder, manifest = open_version(dataset, version)
     page = report_renderer(folder, manifest)(read_examples(folder, manifest))
     storage.write(urls.absolute(output), page.encode())
-    say(f"Wrote {output}")
+    say(f"Wrote {redact(output)}")
 
 
 def _origin_fields(origin: "Origin") -> dict[str, object]:

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 
 def say(line: str = "") -> None:
-    """Prints one line, without secrets or control characters."""
-    print(printable(redact(line)).replace("\n", r"\n"), flush=True)
+    """Prints one line, without control characters. A location must come redacted."""
+    print(printable(line).replace("\n", r"\n"), flush=True)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -53,7 +53,7 @@ def say_summary(manifest: "Manifest") -> None:
         say_table(*table)
     say()
     for overlap in manifest.overlaps:
-        say(f"overlap    {overlap.documents:,} train documents with {overlap.file}")
+        say(f"overlap    {overlap.documents:,} train documents with {redact(overlap.file)}")
     say(f"tokenizer  {manifest.tokenizer_sha256}")
     say(f"           {summary.tokenizer_line(manifest)}")
 

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from tokenmill.cli.options import Json
 from tokenmill.cli.output import say, say_json, say_table, warn
-from tokenmill.display import byte_size, counted, quoted
+from tokenmill.display import byte_size, counted, quoted, redact
 
 if TYPE_CHECKING:
     from tokenmill.preview import PreviewStep, SampledDocument, SourcePreview
@@ -42,7 +42,7 @@ def preview(
         assumed = "" if found.has_tokenizer else f", at {ASSUMED_BYTES_PER_TOKEN} bytes a token"
         say(f"In all: about {_rounded(found.estimated_tokens)} tokens before any dedup{assumed}.")
     if output:
-        say(f"Saved kept.jsonl and dropped.jsonl in {output}")
+        say(f"Saved kept.jsonl and dropped.jsonl in {redact(output)}")
 
 
 def _say_source(source: "SourcePreview") -> None:

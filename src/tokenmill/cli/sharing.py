@@ -1,5 +1,6 @@
 """The commands that hand a dataset over, or take a document down: export, copy, card and find."""
 
+import signal
 import sys
 from json import dumps
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +9,7 @@ from typer import Argument, Option
 
 from tokenmill.cli.options import Dataset, Json, Version, open_version
 from tokenmill.cli.output import say, say_json, warn
-from tokenmill.display import byte_size, counted, quoted, record_location
+from tokenmill.display import byte_size, counted, quoted, record_location, redact
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
@@ -41,13 +42,14 @@ def export(
     if version is not None:
         folder, manifest = open_version(dataset, version)
         dataset = version_url(folder, manifest.version)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # The draft then goes.
     found = export(dataset, format, output, shuffle_seed, seq_len, without_masks, mixture)
     warn(found.warnings)
     if json:
         say_json(found)
     else:
         size = byte_size(sum(found.files.values()))
-        say(f"Wrote {counted(len(found.files), 'file')}, {size}, in {output}")
+        say(f"Wrote {counted(len(found.files), 'file')}, {size}, in {redact(output)}")
 
 
 def copy(
@@ -70,7 +72,7 @@ def copy(
         say_json(result)
     else:
         amount = f"{counted(result.copied, 'object')}; {result.reused:,} were there already"
-        say(f"Version {result.version[:12]} is whole in {destination}. Copied {amount}.")
+        say(f"Version {result.version[:12]} is whole in {redact(destination)}. Copied {amount}.")
 
 
 def card(dataset: Dataset, version: Version = None, json: Json = False) -> None:
