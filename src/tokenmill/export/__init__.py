@@ -1,7 +1,6 @@
 """Writes a dataset in another trainer's format. A folder appears whole or not at all."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +20,7 @@ from tokenmill.loader.arguments import require_int
 from tokenmill.loader.dataset import open_dataset
 from tokenmill.loader.files import VersionFiles
 from tokenmill.storage import urls
-from tokenmill.storage.local import draft_path, sync
+from tokenmill.storage.local import draft_folder, sync
 from tokenmill.storage.retry import with_retries
 from tokenmill.store.datasets import locate, read_manifest, version_url
 
@@ -85,7 +84,7 @@ def export(
     else:
         identity = canonical([manifest.version, format, seed, seq_len, with_masks, mixture])
         require_empty_or_unfinished(target, identity)
-        with tempfile.TemporaryDirectory(prefix="tokenmill-export-") as scratch:
+        with draft_folder(tempfile.gettempdir()) as scratch:
             draft = os.path.join(scratch, "export")
             with_retries("write", draft, lambda: _write_atomically(draft, format, source))
             upload(Path(draft), target, identity)
@@ -120,8 +119,8 @@ def _require_empty_folder(output: str) -> str:
 
 def _write_atomically(target: str, format: str, source: ExportSource) -> None:
     """Writes everything into a draft folder, and then renames that to `target`."""
-    draft = Path(draft_path(os.path.dirname(target)))
-    try:
+    with draft_folder(os.path.dirname(target)) as scratch:
+        draft = Path(scratch, "export")
         (draft / "tokenizer").mkdir(parents=True)
         (draft / "tokenizer" / "tokenizer.json").write_bytes(source.files.tokenizer_file())
         (draft / "tokenizer" / "tokenizer_config.json").write_bytes(source.files.tokenizer_config())
@@ -129,5 +128,3 @@ def _write_atomically(target: str, format: str, source: ExportSource) -> None:
         for path in (*draft.rglob("*"), draft):
             sync(str(path))
         draft.rename(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

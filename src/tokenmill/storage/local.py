@@ -4,9 +4,10 @@ import fcntl
 import os
 import re
 import secrets
+import shutil
 import stat as file_modes
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 from tokenmill.errors import StorageError
@@ -22,15 +23,48 @@ def draft_path(folder: str) -> str:
 
 
 @contextmanager
-def locked(path: str) -> Iterator[int]:
+def locked(path: str, wait: bool = True) -> Iterator[int]:
     """Holds a lock on an existing file or folder, against other threads and processes."""
     handle = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(handle, fcntl.LOCK_EX)
+        fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield handle
     finally:
         fcntl.flock(handle, fcntl.LOCK_UN)  # Closing is not enough once a child has been forked.
         os.close(handle)
+
+
+@contextmanager
+def draft_folder(parent: str) -> Iterator[str]:
+    """Gives a new private folder in `parent`, and removes it afterwards.
+
+    It is locked meanwhile. One that nobody has locked was left by a killed process, and goes too.
+    """
+    os.makedirs(parent, exist_ok=True)
+    with ExitStack() as stack:
+        with locked(parent):  # No draft is seen between its creation and its lock.
+            abandoned = [path for path in _draft_folders(parent) if not _is_locked(path)]
+            os.mkdir(draft := draft_path(parent), 0o700)
+            stack.enter_context(locked(draft))
+            stack.callback(shutil.rmtree, draft, ignore_errors=True)
+        for path in abandoned:
+            shutil.rmtree(path, ignore_errors=True)
+        yield draft
+
+
+def _draft_folders(parent: str) -> list[str]:
+    with os.scandir(parent) as scan:
+        named = [entry for entry in scan if DRAFT_NAME.fullmatch(entry.name)]
+    return [entry.path for entry in named if entry.is_dir(follow_symlinks=False)]
+
+
+def _is_locked(path: str) -> bool:
+    """Also holds for a folder that cannot be opened, such as another user's."""
+    try:
+        with locked(path, wait=False):
+            return False
+    except OSError:
+        return True
 
 
 def sync(path: str) -> None:
