@@ -103,6 +103,16 @@ def _size(value: Any) -> Any:
     return int(Decimal(found[1].replace("_", "")) * _UNITS[(found[2] or "").lower()])
 
 
+def _volume(value: Any) -> Any:
+    """Reads the size of a shard or a corpus, which people also count in billions of tokens."""
+    if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d{1,3}(?:\.\d+)?)\s*[bB]\s*", value)):
+        raise ValueError(
+            f"{quoted(value)} may mean bytes or billions. This is a size in bytes of text, of "
+            f"which a token covers about 4. Write {found[1]}GB for billions, or {found[1]} for bytes"
+        )
+    return value
+
+
 def share_of(percent: str) -> Decimal | None:
     """Reads a text such as "0.1%". Returns None if it is not a percentage."""
     found = re.match(PERCENT, percent)
@@ -148,6 +158,7 @@ def _text_or(kind: str, pattern: str) -> WithJsonSchema:
 
 Positive = Annotated[int, Field(strict=True, gt=0, lt=2**62)]
 Size = Annotated[Positive, BeforeValidator(_size), _text_or("integer", f"^{_SIZE}$")]
+Volume = Annotated[Size, BeforeValidator(_volume)]
 Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), _text_or("number", PERCENT)]
 Name = Annotated[str, AfterValidator(_name)]
 TextOrEmpty = Annotated[str, AfterValidator(_text)]

@@ -13,6 +13,7 @@ from tokenmill.recipe.tokenizer import TokenizerSettings
 from tokenmill.selectors import SELECTORS
 from tokenmill.selectors.holdout import HoldoutSelector
 from tokenmill.selectors.selector import Selector
+from tokenmill.settings import Volume
 from tokenmill.settings import PERCENT, Location, Name, Section, Size, share_of, with_keys_of
 from tokenmill.sources.model import CorpusSources
 from tokenmill.steps.chat import Chat
@@ -39,7 +40,7 @@ class Recipe(Section):
     """The tokenizer to train or to load. Default: train one with 32,768 tokens."""
     framing: Framing = "eos"
     """The special tokens around each document."""
-    shard_size: Size = 256 * 10**6
+    shard_size: Volume = 256 * 10**6
     """The most text in one shard."""
     max_bad_records: (
         Annotated[int, Field(strict=True, ge=0)] | Annotated[str, Field(pattern=PERCENT)]

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tokenmill.display import quoted
 from tokenmill.format.roles import DEFAULT_SPELLINGS, Role
+from tokenmill.settings import Volume
 from tokenmill.settings import PathText, Positive, Section, Sha256, Size, Text, checked_location
 from tokenmill.storage import urls
 
@@ -35,7 +36,7 @@ class Training(Section):
     """How text is split before merging: gpt2, gpt4 or a regular expression."""
     split_digits: Annotated[bool, Field(strict=True)] = False
     """Make each digit a token of its own."""
-    sample_bytes: Size = 2 * 10**9
+    sample_bytes: Volume = 2 * 10**9
     """About how much of the train split to train on."""
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)] = 0
     """Chooses the sample."""

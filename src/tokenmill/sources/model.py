@@ -13,6 +13,7 @@ from tokenmill.display import quoted
 from tokenmill.readers import READERS
 from tokenmill.readers.html import page_packages
 from tokenmill.readers.spec import ReadSettings
+from tokenmill.settings import Volume
 from tokenmill.settings import Location, Name, Section, Sha256, Size, Text, with_keys_of
 from tokenmill.steps import STEPS
 from tokenmill.steps.chat import Chat, ChatStep
@@ -112,7 +113,7 @@ class Source(DocumentSettings, SourceLocation):
     """Drop documents with fewer bytes of text than this."""
     max_length: Size | None = None
     """Drop documents with more bytes of text than this."""
-    max_bytes: Size | None = None
+    max_bytes: Volume | None = None
     """Stop reading at the last document that fits in this much text, in each of its splits."""
     split: Name | None = None
     """Send the whole source to this split. Default: train, less the holdout."""
