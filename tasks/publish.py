@@ -37,6 +37,7 @@ def publish(
         if held := commit.held_outcome(build, before, version.manifest):
             return held
         takedowns.require_nothing_restored(build, before.manifest, version)
+        guards.require_documents(build, version.manifest)
         if before.manifest:
             guards.check_shrinking(build, corpus.listings, before.manifest, version.manifest)
             guards.check_kept_tokenizer(build, before.manifest, version.manifest)

@@ -17,6 +17,28 @@ def location_hash(source: Source) -> str:
     return key(redact(str(source.whereabouts())))
 
 
+def require_documents(build: Build, new: Manifest) -> None:
+    """Refuses a source of which nothing is left by its own settings."""
+    for source in new.sources:
+        if not _usable(source) and not build.options.allow_shrink:
+            raise InputError(
+                f"Source {quoted(source.name)} gives no documents: it has {_accounts(source)}. "
+                "Nothing was published. Check its files and filters with `tokenmill preview`, "
+                "remove it from the recipe, or build with --allow-shrink."
+            )
+
+
+def _usable(source: SourceRecord) -> int:
+    """Counts the documents that passed the source's own settings, whatever a selector then said."""
+    selected = ("excluded", "contaminated", "duplicate", "near_duplicate")
+    return source.documents_published + sum(source.dropped.get(why, 0) for why in selected)
+
+
+def _accounts(source: SourceRecord) -> str:
+    drops = [f"{count:,} {why}" for why, count in source.dropped.items()]
+    return ", ".join([f"{counted(source.records_read, 'record')} read", *drops])
+
+
 def check_shrinking(build: Build, listings: list[Listing], old: Manifest, new: Manifest) -> None:
     """Refuses a source that lost over half with no change that explains it, and warns otherwise."""
     recorded = roots.read(build.store.url, old.name, old.version)
@@ -28,8 +50,11 @@ def check_shrinking(build: Build, listings: list[Listing], old: Manifest, new: M
         read_less = 2 * now.text_bytes_read < was.text_bytes_read
         read_less |= 2 * now.records_read < was.records_read
         counts = f"it had {_amount_read(was)} and now has {_amount_read(now)}"
-        is_unexplained = read_less and not _was_redefined(listing, old, recorded, was, now)
-        if is_unexplained and not build.options.allow_shrink:
+        keeps_less = 2 * _usable(now) < _usable(was)
+        if keeps_less and not read_less:
+            counts = f"it gave {counted(_usable(was), 'document')}, and now has {_accounts(now)}"
+        is_unexplained = not _was_redefined(listing, old, recorded, was, now)
+        if (read_less or keeps_less) and is_unexplained and not build.options.allow_shrink:
             raise InputError(
                 f"{source} has lost more than half: {counts}. Nothing was published. "
                 "If it is complete, build with --allow-shrink."
