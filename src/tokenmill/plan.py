@@ -22,6 +22,7 @@ from tokenmill.history.diff import changed_settings
 from tokenmill.jobs.runner import DryRunner, JobsPending
 from tokenmill.pipeline.build import Build, BuildOptions
 from tokenmill.pipeline.commit import read_state
+from tokenmill.pipeline.takedowns import past_of
 from tokenmill.recipe import Recipe
 from tokenmill.report.warnings import epoch_warnings
 from tokenmill.sources.corpus import Corpus
@@ -105,7 +106,7 @@ def _count_encode_jobs(build: Build, corpus: Corpus, current: Manifest) -> tuple
     """Returns how many shards would be encoded with the current tokenizer, and of how many."""
     if (found := find_published(build.store, build.recipe.name, current)) is None:
         return None
-    selection = select_documents(build.recipe, corpus, build.runner.map)
+    selection = select_documents(build.recipe, corpus, build.runner.map, past_of(build))
     plans = cut_into_shards(build.recipe, selection, build.runner.map)
     ref, file = found
     chosen = prepare_tokenizer(

@@ -91,7 +91,7 @@ def draft_recipe(paths: list[str], output: str | None, given: Mapping[str, Any])
         f"    vocab_size: {vocab_size}  # chosen for the size of the data",
         "# holdout: {validation: 0.01}  # the default, unless a source has a split; {} for none",
         "framing: eos  # or bos, bos+eos, none",
-        "dedup: false  # true drops exact copies",
+        "# dedup: true  # drops exact copies; by default, only those of held-out documents go",
         *bad_record_lines,
     ]
     report = [line for source in sources for line in _report_lines(source)]

@@ -19,7 +19,7 @@ _REASONS = {
     "empty": ("The text is null, empty or only white space.", "text_field"),
     "too_short": ("The text has fewer bytes than its source allows.", "min_length"),
     "too_long": ("The text has more bytes than its source allows.", "max_length"),
-    "excluded": ("The document's hash is on the list to exclude.", "exclude"),
+    "excluded": ("The list to exclude names the document or a copy of it.", "exclude"),
     "contaminated": ("The document shares a run of words with evaluation data.", "decontaminate"),
     "duplicate": ("The document is an exact copy of another.", "dedup"),
     "near_duplicate": ("The document has most of its text in common with another.", "dedup"),

@@ -9,14 +9,8 @@ from tokenmill.format.mixture import MOST_EPOCHS, PhaseShare, shares_in
 _NEARLY_ALL, _LEAST_JUDGED = 0.95, 10
 # Each counter in a source's `counted` has the noun that it counts and the rest of its sentence.
 _CONCERNS = {
-    "already_utf8": ("file", "in UTF-8, to which its `encoding` does not apply."),
     "also_in_train": ("held-out document", "with a copy in train. Set dedup: true."),
     "contaminated": ("train document", "that overlap evaluation data and were kept."),
-    "may_need_separator": (
-        "plain text file",
-        "that may hold many documents, and were read as one each. Set `documents`.",
-    ),
-    "guessed_encoding": ("page", "in an encoding that was not declared rightly, and was guessed."),
     "left_out_by_template": (
         "chat",
         "of which the template leaves out some reasoning, or the text beside a tool call.",
@@ -26,13 +20,7 @@ _CONCERNS = {
         "in which a message spells a control token. That stays text, unless you list the token "
         "under parse_special_tokens.",
     ),
-    "unknown_message_keys": ("chat", "with keys in a message that are unknown, and were left out."),
     "null_in_template": ("document", "in which a null field of the template was left empty."),
-    "recurring_keys": (
-        "document",
-        "whose `join.by` key has come before, so the rows are not grouped and give fragments. "
-        "Sort them by that key.",
-    ),
     "repaired": ("document", "in which a lone surrogate became U+FFFD."),
     "unknown_tokens": ("unknown token", "for text that the tokenizer cannot represent."),
     "lost_bytes": ("byte", "of text that the tokenizer has no token for and left out."),
@@ -79,7 +67,7 @@ def _dataset_warnings(manifest: Manifest) -> Iterator[str]:
             yield (
                 f"Evaluation file {quoted(overlap.file)} has "
                 f"{counted(overlap.short_records, 'record')} with too few words to be looked for. "
-                "Lower decontaminate.words to find such text."
+                "Lower decontaminate.min_words to find such text."
             )
 
 

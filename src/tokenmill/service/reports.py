@@ -32,10 +32,8 @@ from tokenmill.service.login import has_password, has_reports_cookie
 from tokenmill.storage import access, urls
 from tokenmill.store import layout
 
-_KINDS = {
-    "report": (layout.REPORT, "text/html"),
-    "manifest": (layout.VERSION_MANIFEST, "application/json"),
-}
+_IN_DATASET = {"report": layout.REPORT, "manifest": layout.VERSION_MANIFEST}
+_MEDIA_TYPES = {"report": "text/html", "manifest": "application/json"}
 # Whoever can write to a store chooses these bytes, so they may run no script and fetch nothing.
 _HEADERS = {
     "Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'",
@@ -58,7 +56,7 @@ def create_app() -> Starlette:
                 url = _recorded_location(client, run, kind)
         except httpx.HTTPError:
             raise HTTPException(502, "The Prefect server did not answer. See its log.") from None
-        return Response(_read(url, kind), media_type=_KINDS[kind][1], headers=_HEADERS)
+        return Response(_read(url, kind), media_type=_MEDIA_TYPES[kind], headers=_HEADERS)
 
     health = Route("/health", lambda request: PlainTextResponse("ok"))
     return Starlette(routes=[health, Route("/runs/{run:uuid}/{kind}", give)])
@@ -81,20 +79,23 @@ def _require_login(request: Request, password: str) -> None:
 
 def _recorded_location(client: SyncPrefectClient, run: UUID, kind: str) -> str:
     wanted = ArtifactFilter.model_validate({"flow_run_id": {"any_": [run]}})
-    artifacts = client.read_artifacts(artifact_filter=wanted) if kind in _KINDS else []
+    artifacts = client.read_artifacts(artifact_filter=wanted) if kind in _IN_DATASET else []
     for artifact in sorted(artifacts, key=lambda found: str(found.created), reverse=True):
         if url := (artifact.metadata_ or {}).get(kind):
             return url
     raise HTTPException(404, f"Run {run} has no such file. Use the links on the run's page.")
 
 
-def _read(url: str, kind: str) -> bytes:
+def _is_of_kind(url: str, kind: str) -> bool:
     parts = url.split("/")
-    if not (
-        url.startswith(("/", "s3://"))
-        and layout.DATASET.parse("/".join(parts[-4:-2]))
-        and _KINDS[kind][0].parse("/".join(parts[-2:]))
-    ):
+    if kind == "report" and layout.PRIVATE_REPORT.parse("/".join(parts[-4:])):
+        return True
+    folder, file = "/".join(parts[-4:-2]), "/".join(parts[-2:])
+    return bool(layout.DATASET.parse(folder) and _IN_DATASET[kind].parse(file))
+
+
+def _read(url: str, kind: str) -> bytes:
+    if not (url.startswith(("/", "s3://")) and _is_of_kind(url, kind)):
         raise HTTPException(403, f"The run names a file that is not a dataset's {kind}.")
     try:
         access.require("STORES", urls.absolute(url))

@@ -37,6 +37,7 @@ class SignJob(Job[list[Blob]], frozen=True):
     block: Block
     band_rows: int
     unicode_version: str  # This decides which characters are letters.
+    are_chats: bool
 
     def describe(self) -> str:
         return f"signatures of {counted(self.block.count, 'document')}"
@@ -49,7 +50,8 @@ class SignJob(Job[list[Blob]], frozen=True):
         from tokenmill.selectors.near.minhash import signatures_of  # It loads Numba.
 
         parts = batches(self.block.read_texts(store), _BATCH_BYTES)
-        columns = zip(*(signatures_of(part, self.band_rows) for part in parts), strict=True)
+        signatures = (signatures_of(part, self.band_rows, self.are_chats) for part in parts)
+        columns = zip(*signatures, strict=True)
         blobs = [store.put_arrays(np.concatenate(column)) for column in columns]
         progress.advance(self.block.size)
         return blobs

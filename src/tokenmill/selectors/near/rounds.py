@@ -29,7 +29,10 @@ def sign_blocks(
     corpus: Documents, blocks: list[SelectedBlock], settings: NearDedup, map_jobs: MapJobs
 ) -> SignatureBlobs:
     version = unicodedata.unidata_version
-    signed = map_jobs([jobs.SignJob(found.block, settings.band_rows, version) for found in blocks])
+    are_chats = ["chat" in source.settings for source in corpus.sources]
+    signed = map_jobs(
+        [jobs.SignJob(b.block, settings.band_rows, version, are_chats[b.source]) for b in blocks]
+    )
     return SignatureBlobs([bands for bands, _ in signed], [minima for _, minima in signed])
 
 
