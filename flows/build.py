@@ -52,7 +52,7 @@ def all_stages(build: Build, held: Lease, repair: Repair) -> Outcome:
     validated = validate(build, shards)
     version = assemble(build, selection, tokenizer, shards, validated)
     mark_event_due(build.folder, version.manifest, before.manifest)
-    return publish(build, version, corpus, before, held, repair)
+    return publish(build, version, corpus, tokenizer, before, held, repair)
 
 
 def read_corpus(build: Build) -> Corpus:
@@ -77,6 +77,12 @@ def run_with_restarts(build: Build, stages: Callable[[Build, Lease, Repair], R])
                 return result
         except RestartBuild as reason:
             restarts.prepare(reason)
+
+
+def _tell_local_caller(result: BuildResult) -> None:
+    """This stands apart because a flow's globals are pickled, which a ContextVar cannot be."""
+    if caller := local_caller.get():
+        caller.finished.append(result)
 
 
 def stages_up_to_train(build: Build, held: Lease, repair: Repair) -> Tokenizer:
@@ -118,8 +124,7 @@ def build_dataset(
         announce_report_link()
         outcome = run_with_restarts(build, all_stages)
         result = build_result(build, outcome)
-        if caller := local_caller.get():
-            caller.finished.append(result)
+        _tell_local_caller(result)
     return completed(build.folder, result, outcome)
 
 

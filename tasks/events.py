@@ -11,6 +11,7 @@ from prefect import get_client
 from prefect.events import Event
 from prefect.events.related import related_resources_from_run_context
 from prefect.utilities.asyncutils import run_coro_as_sync
+from prefect.events import Resource
 from prefect.variables import Variable
 
 from tokenmill.format.hashing import sha256
@@ -42,10 +43,9 @@ def send_event(folder: str, manifest: Manifest) -> None:
     event = Event(
         id=uuid5(NAMESPACE_URL, ascii([pinned, head and head.time])),
         event=PUBLISHED,
-        resource={
-            "prefect.resource.id": f"tokenmill.dataset.{name}",
-            "prefect.resource.name": name,
-        },
+        resource=Resource(
+            {"prefect.resource.id": f"tokenmill.dataset.{name}", "prefect.resource.name": name}
+        ),
         payload={"dataset": name, "version": version, "manifest": pinned},
     )
     run_coro_as_sync(_post(event))

@@ -105,10 +105,12 @@ def _size(value: Any) -> Any:
 
 def _volume(value: Any) -> Any:
     """Reads the size of a shard or a corpus, which people also count in billions of tokens."""
-    if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d{1,3}(?:\.\d+)?)\s*[bB]\s*", value)):
+    if isinstance(value, str) and (
+        found := re.fullmatch(r"\s*(\d{1,3}(?:\.\d+)?)\s*[bB]\s*", value)
+    ):
         raise ValueError(
             f"{quoted(value)} may mean bytes or billions. This is a size in bytes of text, of "
-            f"which a token covers about 4. Write {found[1]}GB for billions, or {found[1]} for bytes"
+            f"which a token covers about 4. Write {found[1]}GB for billions, or {found[1]} alone"
         )
     return value
 

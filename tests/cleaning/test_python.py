@@ -1,7 +1,10 @@
 """The user's own function as a step."""
 
 import datetime
+import importlib.metadata
 import json
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +12,7 @@ import tokenmill
 from support.building import build, recipe_of
 from support.corpora import jsonl, parquet, write
 from tokenmill import InputError, UsageError
+from tokenmill.cleaning.user_code.imports import imports_of
 
 TIDY = """\
 from dataclasses import dataclass
@@ -120,3 +124,88 @@ def test_it_runs_on_processes_from_a_file_beside_the_recipe(tidied, tmp_path, pr
     options = {"store": f"{store}-2", "executor": "processes", "workers": 1}
     dataset = tokenmill.open_dataset(tokenmill.build("recipes/r.json", **options).manifest)
     assert dataset.manifest["sources"][0]["text_bytes_read"] == len("".join(wanted))
+
+
+def test_the_order_of_args_is_seen_and_only_their_hash_is_published(tidied, store):
+    code = "def tidy(document, **args):\n    return document.text + ''.join(args)"
+    assert tidied(code, args={"x": "sk-secret", "y": 1}).texts()[0] == "axy"
+    built = tidied(code, args={"y": 1, "x": "sk-secret"})
+    assert built.texts()[0] == "ayx"
+    published = [file for file in Path(store, "datasets").rglob("*") if file.is_file()]
+    assert not any(b"sk-secret" in file.read_bytes() for file in published)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "WORD = open('word.txt').read()\ndef tidy(document, least):\n    return WORD",
+        "import functools, pathlib\n"
+        "read = functools.cache(lambda: pathlib.Path(__file__).with_name('word.txt').read_text())\n"
+        "def tidy(document, least):\n    return read()",
+    ],
+)
+def test_a_file_that_it_reads_must_be_listed_and_is_then_seen(tidied, tmp_path, code):
+    write(tmp_path, {"word.txt": "one"})
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"it reads \S*word.txt.*`files: "):
+            tidied(code)
+    assert tidied(code, files={"word": "word.txt"}).texts()[0] == "one"
+    write(tmp_path, {"word.txt": "two"})
+    assert tidied(code, files={"word": "word.txt"}).texts()[0] == "two"
+
+
+def test_a_listed_file_or_folder_reaches_the_function_as_a_copy(tidied, tmp_path):
+    write(tmp_path, {"word.txt": "one", "more/deep/word.txt": "two", "more/empty": ""})
+    code = (
+        "def tidy(document, least, word, more):\n"
+        "    return open(word).read() + open(more + '/deep/word.txt').read() + word[-4:]"
+    )
+    files = {"word": "word.txt", "more": "more"}
+    built = tidied(code, files=files)
+    assert built.texts()[0] == "onetwo.txt"
+    assert str(tmp_path) not in json.dumps(built.manifest)
+    assert "extract" not in tidied(code, files=files).ran
+    write(tmp_path, {"more/deep/word.txt": "six"})
+    assert tidied(code, files=files).texts()[0] == "onesix.txt"
+    with pytest.raises(UsageError, match=r"there is no file at \S*gone"):
+        tidied(code, files=files | {"more": "gone"})
+
+
+def test_a_file_that_a_compiled_library_reads_must_be_listed(tidied, tmp_path):
+    write(tmp_path, {"ranks.parquet": parquet([{"rank": 1}])})
+    code = "import pyarrow.parquet as pq\nRANKS = pq.read_table('ranks.parquet')\n" + TIDY
+    with pytest.raises(UsageError, match=r"it reads \S*ranks.parquet"):
+        tidied(code)
+
+
+def test_what_it_writes_and_what_libraries_read_need_no_listing(tidied):
+    code = (
+        "def tidy(document, least):\n    import mimetypes, yaml, zoneinfo\n"
+        "    mimetypes.init()\n    print(1, file=open('log.txt', 'a'))\n"
+        "    open('log.txt').read()\n    return True"
+    )
+    assert tidied(code).texts() == ["a", "aaa", "bbb"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import outer_module\ndef tidy(document, least):\n    return outer_module.WORD",
+        "def tidy(document, least):\n    from outer_module import WORD\n    return WORD",
+    ],
+)
+def test_a_change_to_a_module_that_it_imports_is_seen(tidied, tmp_path, monkeypatch, code):
+    site = tmp_path / "site"
+    write(site, {"outer_module.py": "from inner_package.words import WORD"})
+    write(site, {"inner_package/__init__.py": ""})
+    monkeypatch.syspath_prepend(site)
+    for name in ("outer_module", "inner_package", "inner_package.words"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    for word in ("one", "two"):
+        write(site, {"inner_package/words.py": f"WORD = {word!r}"})
+        assert tidied(code).texts()[0] == word
+
+
+def test_an_installed_package_counts_by_its_version():
+    states = imports_of(b"import json, yaml.loader, tokenmill", None, "").states
+    assert states == {"yaml": f"PyYAML {importlib.metadata.version('pyyaml')}"}

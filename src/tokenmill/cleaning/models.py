@@ -66,8 +66,8 @@ class _ModelStep(CleaningStep):
                 raise UsageError(f"its model has no label {quoted(label)}. Try {listed(near)}.")
         return file
 
-    def published_settings(self) -> dict[str, Any]:
-        settings = super().published_settings()
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
         return settings | (
             {"model": urls.split(settings["model"])[1]} if "model" in settings else {}
         )

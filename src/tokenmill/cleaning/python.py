@@ -1,31 +1,26 @@
 """Calls the user's own function on each document."""
 
-import importlib.util
 import json
-import sys
-import threading
-import traceback
-import types
+import os
 from collections.abc import Callable
 from inspect import signature
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import msgspec
 import numpy as np
-from pydantic import Field, JsonValue, ValidationInfo, field_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from tokenmill import storage
 from tokenmill.cleaning.step import CleaningStep, FetchFile, Judgement, StepFailure, StepFile
+from tokenmill.cleaning.user_code.files import fetch_listed, local_copy
+from tokenmill.cleaning.user_code.loading import Loaded, UserCode
+from tokenmill.cleaning.user_code.reads import named_models, watching_reads
 from tokenmill.display import quoted
 from tokenmill.documents.batch import DocumentBatch
 from tokenmill.documents.fields import encode_fields
 from tokenmill.documents.texts import with_replaced
-from tokenmill.errors import MissingError, UsageError
-from tokenmill.settings import Text, checked_location
-from tokenmill.storage import access
-
-_MOST_CODE_BYTES = 10**7
-_importing = threading.RLock()
+from tokenmill.errors import UsageError
+from tokenmill.settings import Location, Text, checked_location
+from tokenmill.storage import access, urls
 
 
 class Document(NamedTuple):
@@ -48,8 +43,10 @@ class Python(CleaningStep):
     """The fields that it finds in document.fields."""
     args: dict[str, JsonValue] = Field(default={})
     """Its keyword arguments."""
+    files: dict[Text, Location] = Field(default={})
+    """The files and folders that it reads. An argument named like a key gets a copy's path."""
     version: int | Text | None = None
-    """Change this to run it again, after a change to something that its file imports or reads."""
+    """Change this to run it again, after a change to a service or a database that it asks."""
 
     @field_validator("call")
     @classmethod
@@ -60,6 +57,12 @@ class Python(CleaningStep):
         if not (function.isidentifier() and all(map(str.isidentifier, place.split(".")))):
             raise ValueError("write it as clean.py:tidy, or as package.module:tidy")
         return call
+
+    @model_validator(mode="after")
+    def _one_value_for_an_argument(self) -> Self:
+        for name in self.files.keys() & self.args.keys():
+            raise ValueError(f"{quoted(name)} is under both files and args. Keep one of them")
+        return self
 
     @property
     def place(self) -> str:
@@ -73,87 +76,70 @@ class Python(CleaningStep):
     def wanted_fields(self) -> list[str]:
         return self.fields
 
-    def published_settings(self) -> dict[str, Any]:
-        return super().published_settings() | {"call": self.call.rpartition("/")[2]}
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings() | {"call": self.call.rpartition("/")[2]}
+        names = {key: urls.split(place.rstrip("/"))[1] for key, place in self.files.items()}
+        return settings | ({"files": names} if names else {})
+
+    def _code(self) -> UserCode:
+        return UserCode(self.place, list(self.files.values()))
 
     def find_file(self, fetch: FetchFile) -> StepFile:
         access.require_code(self.place)
-        file = StepFile.of(self._read_code())
-        function = self._function(file)
+        code = self._code()
+        listed = {key: fetch_listed(location, fetch) for key, location in self.files.items()}
+        file = msgspec.structs.replace(StepFile.of(code.read()), listed=listed)
+        loaded = code.as_it_is_now(file)
+        function = self._function(loaded)
+        paths = dict.fromkeys(self._paths_wanted(function), "")
         try:
-            signature(function).bind(Document("", {}), **self.args)
+            signature(function).bind(Document("", {}), **self.args, **paths)
         except TypeError as error:
             raise UsageError(f"its function cannot take a document and args: {error}.") from None
-        return file
+        sources = [file.content, *loaded.imports.sources.values()]
+        folder = os.path.dirname(loaded.module.__file__ or "")
+        code.require_listed(file, loaded, named_models(sources, self.args, folder))
+        return msgspec.structs.replace(file, imports=loaded.imports.states)
 
-    def _read_code(self) -> bytes:
-        if self.place.endswith(".py"):
-            try:
-                return storage.read_small(self.place, _MOST_CODE_BYTES, "Python file")
-            except MissingError as error:
-                raise UsageError(str(error)) from None
-        try:
-            found = importlib.util.find_spec(self.place)
-        except ImportError:
-            found = None
-        if not (found and found.origin and found.has_location):
-            raise UsageError(
-                f"no module {quoted(self.place)} with a file is installed. Install it, or name a "
-                "file that ends in .py."
-            )
-        return Path(found.origin).read_bytes()
-
-    def _function(self, file: StepFile) -> Callable[..., Any]:
-        name, function_name = f"tokenmill_step_{file.sha256}", self.call.rpartition(":")[2]
-        with _importing:
-            if name not in sys.modules:
-                self._run_module(name, file)
-        function = getattr(sys.modules[name], function_name, None)
-        if not callable(function):
-            raise UsageError(f"{self.place} has no function {quoted(function_name)}.")
+    def _function(self, loaded: Loaded) -> Callable[..., Any]:
+        name = self.call.rpartition(":")[2]
+        if not callable(function := getattr(loaded.module, name, None)):
+            raise UsageError(f"{self.place} has no function {quoted(name)}.")
         return function  # type: ignore[no-any-return]
 
-    def _run_module(self, name: str, file: StepFile) -> None:
-        """Runs the very bytes that were hashed, so a worker needs no copy and has no stale one."""
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = self.place
-        try:
-            if not self.place.endswith(".py"):
-                found = importlib.util.find_spec(self.place)
-                module.__file__ = found.origin if found else self.place
-                module.__package__ = found.parent if found else self.place.rpartition(".")[0]
-            exec(compile(file.content, f"<{name}>", "exec", dont_inherit=True), vars(module))
-        except BaseException as error:
-            del sys.modules[name]
-            if not isinstance(error, Exception | SystemExit):
-                raise
-            raise UsageError(f"loading it {self._describe(error, file)}") from None
-
-    def _describe(self, error: BaseException, file: StepFile) -> str:
-        """Says what was raised, and at which line of the user's file."""
-        own = f"<tokenmill_step_{file.sha256}>"
-        frames = traceback.walk_tb(error.__traceback__)
-        lines = [line for frame, line in frames if frame.f_code.co_filename == own]
-        message = str(error)
-        if isinstance(error, SyntaxError) and error.filename == own and error.lineno:
-            lines, message = [error.lineno], error.msg
-        where = f" at {self.place}, line {lines[-1]}" if lines else ""
-        code = b"".join(file.content.splitlines()[lines[-1] - 1 : lines[-1]]) if lines else b""
-        shown = f", in {quoted(code.decode(errors='replace').strip())}" if code else ""
-        return f"raised {type(error).__name__}{where}{shown}: {message[:500]}"
+    def _paths_wanted(self, function: Callable[..., Any]) -> list[str]:
+        parameters = list(signature(function).parameters.values())[1:]
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        names = {p.name for p in parameters}
+        return [key for key in self.files if takes_any or key in names]
 
     def judge(self, batch: DocumentBatch, file: StepFile | None) -> Judgement:
         assert file
-        function, drops, changes = self._function(file), {}, {}
+        code = self._code()
+        try:
+            loaded = code.as_planned(file)
+            function = self._function(loaded)
+            paths = {key: local_copy(file.listed[key]) for key in self._paths_wanted(function)}
+            with watching_reads() as opened:
+                judgement = self._call_on_each(batch, function, self.args | paths, file)
+            code.require_listed(file, loaded, opened)
+        except UsageError as error:
+            raise UsageError(f"Step {self.title}: {error}") from None
+        return judgement
+
+    def _call_on_each(
+        self, batch: DocumentBatch, function: Callable[..., Any], args: object, file: StepFile
+    ) -> Judgement:
+        drops, changes = {}, {}
         # The function gets copies, so what it does to them cannot reach another document.
         fields = json.loads(encode_fields({name: batch.fields[name] for name in self.fields}))
-        arguments = json.dumps(self.args)
+        arguments = json.dumps(args)
         for row, text in enumerate(batch.texts.to_pylist()):
             document = Document(text.decode(), {name: fields[name][row] for name in fields})
             try:
                 result = function(document, **json.loads(arguments))
             except (Exception, SystemExit) as error:
-                raise StepFailure(row, f"it {self._describe(error, file)}") from None
+                raise StepFailure(row, f"it {self._code().describe(error, file)}") from None
             if isinstance(result, str):
                 changes[row] = result.encode(errors="surrogatepass")
             elif not isinstance(result, bool | np.bool_):

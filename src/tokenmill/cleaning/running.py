@@ -1,5 +1,6 @@
 """Runs a cleaning step on a batch, and keeps the accounts of what it drops and changes."""
 
+import json
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -26,10 +27,12 @@ class ReadyStep(Struct, frozen=True):
     on_chats: bool = False
 
     def fingerprint(self) -> object:
-        step, file_hash = self.step, self.file and self.file.sha256
+        step, file = self.step, self.file
+        settings = json.dumps(step.settings())  # A function can tell the order of its arguments.
+        inputs = file and (file.sha256, file.listed_hashes(), file.imports)
         # Python's version of Unicode decides what a letter is.
         versions = step.revision, unicodedata.unidata_version
-        return self.number, step.name, step.published_settings(), file_hash, versions, self.on_chats
+        return self.number, step.name, settings, inputs, versions, self.on_chats
 
     def judge(self, batch: DocumentBatch) -> Judgement:
         """Asks the step, and makes sure that the texts it leaves are fit to be documents."""

@@ -19,10 +19,19 @@ class StepFile(Struct, frozen=True):
     sha256: str
     content: bytes = b""
     stored: tuple[Store, Blob] | None = None
+    # Code has the files listed for it, each under its key and then its path in the folder.
+    listed: "dict[str, dict[str, StepFile]]" = {}
+    imports: dict[str, str] = {}  # Each module that code imports has its version or its hash.
 
     @classmethod
     def of(cls, content: bytes) -> "StepFile":
         return cls(sha256(content), content)
+
+    def listed_hashes(self) -> dict[str, dict[str, str]]:
+        return {
+            key: {path: file.sha256 for path, file in files.items()}
+            for key, files in self.listed.items()
+        }
 
     def open(self) -> BinaryIO:
         return self.stored[0].open(self.stored[1]) if self.stored else io.BytesIO(self.content)
@@ -76,8 +85,8 @@ class CleaningStep(Section):
         """Returns its model or code, or raises UsageError. A build calls it before any work."""
         return None
 
-    def published_settings(self) -> dict[str, Any]:
-        """Returns its settings as the manifest holds them, without any location."""
+    def settings(self) -> dict[str, Any]:
+        """Returns its settings without any location."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def judge(self, batch: DocumentBatch, file: StepFile | None) -> Judgement:

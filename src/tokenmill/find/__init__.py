@@ -38,7 +38,7 @@ def find(
     """Yields the matches of each version in order. A shard that versions share is read once."""
     if (text is None) == (id is None) or not (text or id):
         raise UsageError("Give either --text or --id, with something to look for.")
-    known: dict[tuple[str, str, str], list[int]] = {}
+    known: dict[tuple[str, ...], list[int]] = {}
     for manifest in manifests:
         files = VersionFiles(folder, manifest, check_hashes=True, cache=None)
         decoder, work = DocumentDecoder(files), WorkFiles(folder, manifest)

@@ -200,7 +200,7 @@ def _dataset_area(folder: str, versions: Iterable[str]) -> _SearchArea:
 
 def _shared_areas(scope: _Scope, kept: dict[str, dict[str, str]]) -> list[_SearchArea]:
     """Returns the folders that all datasets share, with the files that any version still needs."""
-    needed = set()
+    needed: set[str] = set()
     for name, folder in scope.folders.items():
         # A dataset that is not being collected keeps all of its versions.
         versions = kept[name] if name in kept else stored_versions(folder)

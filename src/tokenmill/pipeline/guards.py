@@ -2,6 +2,7 @@
 
 from tokenmill.display import byte_size, counted, quoted, redact
 from tokenmill.errors import InputError
+from tokenmill.format.concealing import concealed
 from tokenmill.format.hashing import key
 from tokenmill.format.manifest import Manifest, SourceRecord
 from tokenmill.history import roots
@@ -83,7 +84,7 @@ def _was_redefined(
 ) -> bool:
     """Says whether the recipe now asks for other data, and not for the same data elsewhere."""
     source = listing.source
-    if source.settings() not in old.recipe["sources"]:
+    if source.settings() not in map(concealed, old.recipe["sources"]):
         return True
     if recorded is None or recorded.places.get(source.label) == location_hash(source):
         return False

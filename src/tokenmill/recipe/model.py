@@ -13,8 +13,15 @@ from tokenmill.recipe.tokenizer import TokenizerSettings
 from tokenmill.selectors import SELECTORS
 from tokenmill.selectors.holdout import HoldoutSelector
 from tokenmill.selectors.selector import Selector
-from tokenmill.settings import Volume
-from tokenmill.settings import PERCENT, Location, Name, Section, Size, share_of, with_keys_of
+from tokenmill.settings import (
+    PERCENT,
+    Location,
+    Name,
+    Section,
+    Volume,
+    share_of,
+    with_keys_of,
+)
 from tokenmill.sources.model import CorpusSources
 from tokenmill.steps.chat import Chat
 

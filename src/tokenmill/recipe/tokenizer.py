@@ -8,8 +8,15 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from tokenmill.display import quoted
 from tokenmill.format.roles import DEFAULT_SPELLINGS, Role
-from tokenmill.settings import Volume
-from tokenmill.settings import PathText, Positive, Section, Sha256, Size, Text, checked_location
+from tokenmill.settings import (
+    PathText,
+    Positive,
+    Section,
+    Sha256,
+    Text,
+    Volume,
+    checked_location,
+)
 from tokenmill.storage import urls
 
 HUB_MODEL = re.compile(r"(?!.*\.json$)(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\S+))?", re.ASCII)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from tokenmill.display import byte_size, counted, markdown_text, printable, redact
 from tokenmill.format import summary
+from tokenmill.format.concealing import concealed
 from tokenmill.format.manifest import Manifest, SourceRecord
 from tokenmill.format.summary import Table, markdown_table
 from tokenmill.report.warnings import warnings_of
@@ -33,7 +34,8 @@ def card(manifest: Manifest, loading: str) -> str:
         parts += ["## Mixture", markdown_table(mixture)]
     if warnings := warnings_of(manifest):
         parts += ["## Warnings", "\n".join(f"- {markdown_text(text)}" for text in warnings)]
-    settings = json.dumps(manifest.recipe, indent=2, ensure_ascii=False)
+    recipe = manifest.recipe | {"sources": list(map(concealed, manifest.recipe["sources"]))}
+    settings = json.dumps(recipe, indent=2, ensure_ascii=False)
     parts += ["## Loading", _code("python", loading), "## Settings", _code("json", settings)]
     return "\n\n".join(parts) + "\n"
 

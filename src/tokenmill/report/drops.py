@@ -111,4 +111,6 @@ def _why(recipe: dict[str, Any], example: DropExample, length: int | None) -> st
 
 def _condition(condition: dict[str, Any]) -> str:
     value = json.dumps(condition["value"], ensure_ascii=False)
+    if value.startswith('"sha256:'):
+        value = "what the recipe names"
     return f"{condition['field']} {condition.get('op', '==')} {value}"

@@ -169,7 +169,7 @@ class _Search:
         for line, identity, place in missing:
             there = {m.identity: m for position in positions[place] for m in standing[position]}
             if len(there) == 1:
-                self._remember(corpus, [(line, *there.values(), False)])
+                self._remember(corpus, [(line, match, False) for match in there.values()])
             elif not there and positions[place]:
                 continue  # A filter or a step drops that record, for now.
             elif (holders[place.file] and not positions[place]) or (

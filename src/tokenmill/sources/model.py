@@ -10,11 +10,11 @@ from tokenmill.cleaning.fim import Fim
 from tokenmill.cleaning.running import ReadyStep, make_ready
 from tokenmill.cleaning.step import CleaningStep, FetchFile
 from tokenmill.display import quoted
+from tokenmill.format.concealing import concealed
 from tokenmill.readers import READERS
 from tokenmill.readers.html import page_packages
 from tokenmill.readers.spec import ReadSettings
-from tokenmill.settings import Volume
-from tokenmill.settings import Location, Name, Section, Sha256, Size, Text, with_keys_of
+from tokenmill.settings import Location, Name, Section, Sha256, Size, Text, Volume, with_keys_of
 from tokenmill.steps import STEPS
 from tokenmill.steps.chat import Chat, ChatStep
 from tokenmill.steps.join import JoinStep
@@ -180,11 +180,11 @@ class Source(DocumentSettings, SourceLocation):
         hidden |= {name for name in ("quoting", "header") if getattr(self, name) is True}
         settings = self.model_dump(mode="json", exclude=hidden, exclude_defaults=True)
         if steps := list(map(step_in, self.steps)):
-            settings["steps"] = [{step.name: step.published_settings()} for step in steps]
+            settings["steps"] = [{step.name: step.settings()} for step in steps]
         chat = self.chat_settings()
         if chat and chat.template_file:  # Its text is in the tokenizer's config.
             settings["chat"]["template"] = "chat_template.jinja"
-        return settings
+        return concealed(settings)
 
 
 def _list_validators(name_prefix: str) -> Any:

@@ -53,10 +53,10 @@ def list_corpus(recipe: Recipe, store: Store, fetch_file: FetchFile) -> Corpus:
 
 
 def fetch_model(runner: Runner, task: JobTask | None, refresh: bool, location: str) -> StepFile:
-    """Copies a step's model into the store as it would a source's file, and reuses it likewise."""
+    """Copies a step's model or file into the store as it would a source's, and reuses it so."""
     access.require("SOURCES", location)
     if storage.stat(location) is None:
-        raise InputError(f"there is no model at {location}. Check the path.")
+        raise InputError(f"there is no file at {location}. Check the path.")
     listing = list_source(Source(name="model", path=location, format="code"), runner.store.url)
     planned = plan_fetch(runner, SourceCursor(listing, None, listing.files, None), refresh)
     (file,) = planned.raw_files(runner.map(planned.jobs, task, rerun=planned.jobs))

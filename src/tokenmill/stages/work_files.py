@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tokenmill.documents.fields import ID
 from tokenmill.errors import RestartBuild, TokenmillError
 from tokenmill.format import details
+from tokenmill.format.concealing import concealed
 from tokenmill.format.details import Origins
 from tokenmill.format.hashing import sha256
 from tokenmill.format.manifest import Manifest, ShardRecord, detail_object
@@ -69,7 +70,7 @@ class WorkFiles:
         intact = [block for block in blocks.values() if present.issuperset(blobs_in(block))]
         pairs = zip(self._manifest.sources, self._manifest.recipe["sources"], strict=True)
         sources = [
-            SourceFiles(source.name, [file.sha256 for file in source.files], settings)
+            SourceFiles(source.name, [file.sha256 for file in source.files], concealed(settings))
             for source, settings in pairs
         ]
         return Documents(intact, sources, is_new=False) if intact else None
@@ -131,7 +132,8 @@ class WorkFiles:
 
 def _by_origin(shards: Iterator[tuple[int, Origins]]) -> dict[tuple[object, ...], list[int]]:
     """Numbers the documents of consecutive shards, each of which is given with its first file."""
-    documents, numbers = defaultdict(list), itertools.count()
+    documents: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    numbers = itertools.count()
     for first_file, origins in shards:
         runs = zip(origins.file, origins.member, origins.record, origins.count, strict=True)
         for file, member, first, count in runs:

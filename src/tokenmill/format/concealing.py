@@ -1,0 +1,42 @@
+"""Replaces the settings that may hold secrets or removed text by their hashes."""
+
+import json
+from typing import Any
+
+from tokenmill.format.hashing import sha256
+
+_MARK = "sha256:"
+# A pattern often spells out the very name or number that it is there to remove.
+_STEP_KEYS = {"python": "args", "drop_matching": "pattern", "replace": "pattern"}
+
+
+def concealed(source: dict[str, Any]) -> dict[str, Any]:
+    """Returns a source's settings as they may be published. Doing it twice changes nothing."""
+    result = dict(source)
+    if "steps" in source:
+        result["steps"] = [
+            {name: _step(name, settings) for name, settings in step.items()}
+            for step in source["steps"]
+        ]
+    if "where" in source:
+        result["where"] = list(map(_condition, source["where"]))
+    return result
+
+
+def _step(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    key = _STEP_KEYS.get(name, "")
+    return settings | {key: _hashed(settings[key])} if key in settings else settings
+
+
+def _condition(condition: dict[str, Any]) -> dict[str, Any]:
+    """A text that a record must not have is text of the records that were dropped."""
+    value = condition["value"]
+    has_text = any(isinstance(v, str) for v in (value if isinstance(value, list) else [value]))
+    names_dropped = condition.get("op") in ("!=", "not in") and has_text
+    return condition | {"value": _hashed(value)} if names_dropped else condition
+
+
+def _hashed(value: object) -> str:
+    if isinstance(value, str) and value.startswith(_MARK) and len(value) == len(_MARK) + 64:
+        return value
+    return _MARK + sha256(json.dumps(value).encode())
