@@ -8,10 +8,9 @@ The event's id follows from the log, so that the server can tell one that is sen
 from uuid import NAMESPACE_URL, uuid5
 
 from prefect import get_client
-from prefect.events import Event
+from prefect.events import Event, Resource
 from prefect.events.related import related_resources_from_run_context
 from prefect.utilities.asyncutils import run_coro_as_sync
-from prefect.events import Resource
 from prefect.variables import Variable
 
 from tokenmill.format.hashing import sha256

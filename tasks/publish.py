@@ -9,6 +9,7 @@ from tokenmill.pipeline.repair import Repair
 from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.listing import require_unchanged
 from tokenmill.stages.publish import NewVersion, WriteVersionJob, plan_writing
+from tokenmill.stages.tokenizer import BuildTokenizer
 from tokenmill.store.store import Store
 from tokenmill.tasks.states import JOB_OPTIONS, run_jobs
 
@@ -23,6 +24,7 @@ def publish(
     build: Build,
     version: NewVersion,
     corpus: Corpus,
+    tokenizer: BuildTokenizer,
     before: commit.DatasetState,
     lease: Lease,
     repair: Repair,
@@ -38,9 +40,10 @@ def publish(
             return held
         takedowns.require_nothing_restored(build, before.manifest, version)
         guards.require_documents(build, version.manifest)
+        guards.require_known_text(build, version.manifest)
         if before.manifest:
             guards.check_shrinking(build, corpus.listings, before.manifest, version.manifest)
-            guards.check_kept_tokenizer(build, before.manifest, version.manifest)
+            guards.check_kept_tokenizer(build, tokenizer, before.manifest, version.manifest)
         _write(build, version)
         takedowns.record_takedowns(build, before.head, version)
         return commit.commit(build, lease, corpus.listings, before, version.manifest)

@@ -30,12 +30,15 @@ from tokenmill.sources.listing import Listing
 from tokenmill.stages.encode import plan_encoding
 from tokenmill.stages.extract import extract_wave
 from tokenmill.stages.fetch import SourceFetch, fetch_model, list_corpus, plan_fetch
+from tokenmill.stages.keeping import find_published, kept_settings
 from tokenmill.stages.select import select_documents
 from tokenmill.stages.shard import cut_into_shards
-from tokenmill.stages.tokenizer import prepare_tokenizer
-from tokenmill.stages.train import find_published, tokenizer_key
+from tokenmill.stages.tokenizer import kept_templates, prepare_tokenizer
 from tokenmill.store.store import Store
+from tokenmill.tokenizer.loading import extended
 from tokenmill.tokenizer.model import Tokenizer
+
+_UNCHANGED = "its settings are unchanged"
 
 
 class PlannedFetch(Struct, frozen=True):
@@ -106,12 +109,15 @@ def _count_encode_jobs(build: Build, corpus: Corpus, current: Manifest) -> tuple
     """Returns how many shards would be encoded with the current tokenizer, and of how many."""
     if (found := find_published(build.store, build.recipe.name, current)) is None:
         return None
+    ref, file = found
+    kept = Tokenizer(file, ref.special_tokens)
+    settings = kept_settings(build.recipe.tokenizer_settings(), current)
+    if settings is None or extended(kept, settings) is not kept:
+        return None
     selection = select_documents(build.recipe, corpus, build.runner.map, past_of(build))
     plans = cut_into_shards(build.recipe, selection, build.runner.map)
-    ref, file = found
-    chosen = prepare_tokenizer(
-        build.store, build.recipe, ref, Tokenizer(file, ref.special_tokens), current
-    )
+    templates = kept_templates(build.store, settings, current)
+    chosen = prepare_tokenizer(build.recipe, settings, ref, kept, templates)
     jobs = plan_encoding(build.recipe, plans, chosen, build.runner.workers)
     try:
         build.runner.map(jobs)
@@ -164,8 +170,10 @@ def _plan_tokenizer(build: Build, current: Manifest | None) -> PlannedTokenizer:
         return PlannedTokenizer(action, "the dataset has no version yet")
     if build.options.retrain:
         return PlannedTokenizer(action, "--retrain")
-    if current.tokenizer_key == tokenizer_key(settings):
-        return PlannedTokenizer("keep", "its settings are unchanged")
+    if kept := kept_settings(settings, current):
+        known = len(current.recipe["tokenizer"]["extra_special_tokens"])
+        gained = kept.extra_special_tokens[known:]
+        return PlannedTokenizer("keep", f"it gains {listed(gained)}" if gained else _UNCHANGED)
     changes = changed_settings(current.recipe, build.recipe.settings())
     names = [name for name in changes if name.startswith("tokenizer.")]
     return PlannedTokenizer(action, f"{listed(names)} changed" if names else "its file changed")
@@ -182,6 +190,8 @@ def _estimate_encoding(
         return PlannedEncoding(None, None, False, "the tokenizer is new")
     changes = list(changed_settings(current.recipe, build.recipe.settings()))
     total = len(current.shards())
+    if tokenizer.reason != _UNCHANGED:
+        return PlannedEncoding(None, total, False, "the tokenizer gains tokens")
     # A source's settings change only its own shards. Most others can change any shard.
     local = ("name", "sources", "tokenizer", "max_bad_records", "mixture")
     if shared := [name for name in changes if name.partition(".")[0] not in local]:

@@ -162,6 +162,9 @@ Positive = Annotated[int, Field(strict=True, gt=0, lt=2**62)]
 Size = Annotated[Positive, BeforeValidator(_size), _text_or("integer", f"^{_SIZE}$")]
 Volume = Annotated[Size, BeforeValidator(_volume)]
 Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), _text_or("number", PERCENT)]
+ShareOrAll = Annotated[
+    float, Field(ge=0, le=1), BeforeValidator(_share), _text_or("number", PERCENT)
+]
 Name = Annotated[str, AfterValidator(_name)]
 TextOrEmpty = Annotated[str, AfterValidator(_text)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_text)]

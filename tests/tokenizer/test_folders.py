@@ -20,6 +20,7 @@ from support.tokenizer_folders import (
     saved,
     token,
 )
+from tokenmill.stages.review import Review
 from tokenmill import InputError
 from tokenmill.checks.verify import verify
 from tokenmill.store.datasets import read_manifest
@@ -136,7 +137,7 @@ def misread(store, data, tmp_path, monkeypatch):
     def build_as_released(where):
         with monkeypatch.context() as patch:
             patch.setattr(side_files, "ADDED_TOKENS", "unread.json")
-            patch.setattr("tokenmill.tasks.train.review_loaded", lambda *arguments: [])
+            patch.setattr("tokenmill.tasks.train.review_loaded", lambda *arguments: Review())
             assert len(build(store, data, tokenizer={"load": where}).documents()[0]) == 8
         return {"load": where}
 

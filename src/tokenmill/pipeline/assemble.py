@@ -73,7 +73,7 @@ def assemble(
         overlaps=selection.overlaps,
         rejects_path=_add_detail(files, "rejects.jsonl", rejects) if rejects else None,
         examples_path=_add_detail(files, "examples.json", positions),
-        recipe=build.recipe.settings(),
+        recipe=build.recipe.settings(chosen.settings),
     )
     if any(chosen.renderings):
         manifest = _with_control_tokens(manifest, chosen)

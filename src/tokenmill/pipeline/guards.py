@@ -9,6 +9,8 @@ from tokenmill.history import roots
 from tokenmill.pipeline.build import Build
 from tokenmill.sources.listing import Listing
 from tokenmill.sources.model import Source
+from tokenmill.stages.keeping import kept_settings
+from tokenmill.stages.tokenizer import BuildTokenizer
 
 # A kept tokenizer is doubted once a token covers less than this share of the text that it did.
 _LEAST_COMPRESSION = 0.8
@@ -26,6 +28,22 @@ def require_documents(build: Build, new: Manifest) -> None:
                 f"Source {quoted(source.name)} gives no documents: it has {_accounts(source)}. "
                 "Nothing was published. Check its files and filters with `tokenmill preview`, "
                 "remove it from the recipe, or build with --allow-shrink."
+            )
+
+
+def require_known_text(build: Build, new: Manifest) -> None:
+    """Refuses a source of which the tokenizer cannot represent much."""
+    for source in new.sources:
+        shards = [shard for shard in new.shards() if shard.source == source.name]
+        tokens = sum(shard.token_count - new.framing_tokens(shard) for shard in shards)
+        unknown = source.counted.get("unknown_tokens", 0) / max(1, tokens)
+        lost = source.counted.get("lost_bytes", 0) / max(1, sum(s.text_bytes for s in shards))
+        if (share := max(unknown, lost)) > build.recipe.tokenizer.max_unknown:
+            what = "tokens are unknown" if share == unknown else "bytes have no token"
+            raise InputError(
+                f"The tokenizer cannot represent source {quoted(source.name)}: {share:.0%} of its "
+                f"{what}. Nothing was published. Use another tokenizer, or accept the loss by "
+                "raising tokenizer.max_unknown."
             )
 
 
@@ -101,18 +119,40 @@ def _documents(manifest: Manifest) -> int:
     return sum(source.documents_published for source in manifest.sources)
 
 
-def check_kept_tokenizer(build: Build, old: Manifest, new: Manifest) -> None:
-    """Says so if a trained tokenizer is kept for another corpus, or fits this one much worse."""
-    is_kept = new.tokenizer_sha256 == old.tokenizer_sha256 and not build.options.retrain
-    if not is_kept or build.recipe.tokenizer.load:
+def require_same_places(build: Build, old: Manifest) -> None:
+    """Refuses a kept tokenizer for wholly new documents, unless they lie where the old did."""
+    recorded = roots.read(build.store.url, old.name, old.version)
+    places = set(recorded.places.values() if recorded else ())
+    if places.isdisjoint(map(location_hash, build.recipe.sources)):
+        raise _other_corpus_error(build, old, "comes from another place")
+
+
+def check_kept_tokenizer(
+    build: Build, tokenizer: BuildTokenizer, old: Manifest, new: Manifest
+) -> None:
+    """Says so if a trained tokenizer that is kept fits the corpus much worse than before."""
+    settings = tokenizer.settings
+    if settings.load or build.options.retrain or not kept_settings(settings, old):
         return
-    kept = f"The tokenizer is kept from version {old.version[:12]}, so that ids do not change"
-    remedy = "For a new one, build with --retrain or under another name."
     was, now = _bytes_per_token(old), _bytes_per_token(new)
-    if now < _LEAST_COMPRESSION * was:
-        build.warn(f"{kept}, but bytes per token fell from {was:.2f} to {now:.2f}. {remedy}")
-    elif _file_hashes(old).isdisjoint(_file_hashes(new)):
-        build.warn(f"{kept}, but this corpus shares no file with that one. {remedy}")
+    if now >= _LEAST_COMPRESSION * was:
+        return
+    fall = f"bytes per token fell from {was:.2f} to {now:.2f}"
+    if tokenizer.is_for_other_documents:
+        raise _other_corpus_error(build, old, fall)
+    build.warn(
+        f"The tokenizer is kept from version {old.version[:12]}, so that ids do not change, but "
+        f"{fall}. For a new one, build with --retrain or under another name."
+    )
+
+
+def _other_corpus_error(build: Build, old: Manifest, sign: str) -> InputError:
+    return InputError(
+        f"The dataset {quoted(old.name)} has a tokenizer that was trained on another corpus: this "
+        f"one shares no document with version {old.version[:12]}, and {sign}. Nothing was "
+        "published. Give the recipe another name, build with --retrain for new ids, or keep the "
+        f"ids by setting tokenizer.load to {redact(build.folder)}."
+    )
 
 
 def _bytes_per_token(manifest: Manifest) -> float:
@@ -120,7 +160,3 @@ def _bytes_per_token(manifest: Manifest) -> float:
     shards = manifest.shards()
     tokens = sum(shard.token_count - manifest.framing_tokens(shard) for shard in shards)
     return sum(shard.text_bytes for shard in shards) / tokens
-
-
-def _file_hashes(manifest: Manifest) -> set[str]:
-    return {file.sha256 for source in manifest.sources for file in source.files}

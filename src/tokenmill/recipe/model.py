@@ -131,12 +131,12 @@ class Recipe(Section):
             return self.max_bad_records
         return int(records * (share_of(self.max_bad_records) or 0))
 
-    def settings(self) -> dict[str, Any]:
-        """Returns the recipe as the manifest holds it, without any location."""
+    def settings(self, tokenizer: TokenizerSettings | None = None) -> dict[str, Any]:
+        """Returns the recipe as the manifest holds it, with these settings for its tokenizer."""
         settings = self.hashed_settings()
         settings.pop("store", None)
         settings["sources"] = [source.settings() for source in self.sources]
-        settings["tokenizer"] = self.tokenizer_settings().settings()
+        settings["tokenizer"] = (tokenizer or self.tokenizer_settings()).settings()
         settings["tokenizer"]["model_max_length"] = self.tokenizer.model_max_length
         for selector in self.selectors():
             settings |= selector.hashed_settings()

@@ -13,6 +13,7 @@ from tokenmill.settings import (
     Positive,
     Section,
     Sha256,
+    ShareOrAll,
     Text,
     Volume,
     checked_location,
@@ -91,11 +92,13 @@ class TokenizerSettings(Section):
     special_tokens: list[SpecialToken] | None = None
     """The spelling of each role. A trained tokenizer gives them the first ids, in this order."""
     extra_special_tokens: list[Text] = Field(default=[])
-    """More special tokens, which take the ids right after the roles."""
+    """More special tokens. They follow the roles, or take the last ids of a kept tokenizer."""
     added_tokens: list[Text] = Field(default=[])
-    """Ordinary tokens to add, which are matched in every text and take the last ids."""
+    """Ordinary tokens to add, which take the last ids and are not matched inside a word."""
     model_max_length: Positive | None = None
     """The model_max_length that AutoTokenizer reads from the published folder."""
+    max_unknown: ShareOrAll = 0.1
+    """The share of a source that a loaded tokenizer may turn into unknown tokens, or leave out."""
     expect: Expect = Expect()
     """What the tokenizer must turn out to be."""
 
@@ -118,7 +121,10 @@ class TokenizerSettings(Section):
             return where
         url = checked_location(where, info)
         on_disk = urls.is_local(url) and os.path.exists(url)
-        return where if HUB_MODEL.fullmatch(where) and not on_disk else url
+        if on_disk or not HUB_MODEL.fullmatch(where):
+            return url
+        # A recipe is checked again by its run, which must not find a namesake in its own folder.
+        return f"{where}@main" if "@" not in where and os.path.exists(where) else where
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -172,7 +178,9 @@ class TokenizerSettings(Section):
     def settings(self) -> dict[str, Any]:
         """Returns every setting that shapes the tokenizer, except a path to load it from."""
         if self.load:
-            origin: dict[str, Any] = {"load": self.load if self.hub_model else "tokenizer.json"}
+            origin: dict[str, Any] = {
+                "load": self.load.removesuffix("@main") if self.hub_model else "tokenizer.json"
+            }
         else:
             origin = {"train": self.training.hashed_settings()}
         roles = [{"role": role, "spelling": token} for role, token in self.spellings.items()]

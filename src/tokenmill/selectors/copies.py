@@ -48,7 +48,9 @@ def with_repeated(entries: NDArray[np.void], column: str) -> NDArray[np.void]:
     """Leaves out nearly all entries whose value is unique, which is faster than sorting them."""
     ordered = np.sort(entries[column])
     repeated = np.append(ordered[1:][ordered[1:] == ordered[:-1]], ordered[-1:])
-    is_repeated: NDArray[np.bool_] = repeated[repeated.searchsorted(entries[column])] == entries[column]
+    is_repeated: NDArray[np.bool_] = (
+        repeated[repeated.searchsorted(entries[column])] == entries[column]
+    )
     return entries[is_repeated]
 
 

@@ -1,6 +1,7 @@
 """How a source's documents are laid out for the tokenizer: chat, FIM and control tokens."""
 
 import functools
+import re
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -17,6 +18,7 @@ from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.spec import spec_of
 
 _ADD_IT = "Correct its spelling, or add it under tokenizer.extra_special_tokens."
+_LIKE_AN_END_TOKEN = re.compile(r"<[|\uff5c][^<>\s]+>|</s>|<\w*(?:eo[st]|end_of)\w*>")
 
 
 class Rendering(Struct, frozen=True, omit_defaults=True):
@@ -34,7 +36,7 @@ class Rendering(Struct, frozen=True, omit_defaults=True):
         return self.train_on != "all"
 
 
-_REVISION = 1
+_REVISION = 2
 
 
 class SourceRenderer:
@@ -124,12 +126,22 @@ def _fim_tokens(place: str, fim: Fim, added: set[str]) -> tuple[str, ...]:
 
 
 def rendering_warnings(tokenizer: Tokenizer, rendering: Rendering) -> list[str]:
-    """Warns of a template whose turns end in plain text, which a message could then imitate."""
+    """Warns of a template whose turns end in plain text. Refuses one that meant a token there."""
+    endings = [
+        ending
+        for chat in renderer_for(tokenizer, rendering).chats.values()
+        for ending in sorted(chat.endings)
+        if not any(token in ending for token in (*chat.controls, *rendering.parsed))
+    ]
+    for meant in filter(None, map(_LIKE_AN_END_TOKEN.search, endings)):
+        raise InputError(
+            f"The chat template ends a reply with {quoted(meant[0])}, which is no special token of "
+            "the tokenizer, so a model would not learn to stop. Use the tokenizer's own template, "
+            "or add this one's tokens under tokenizer.extra_special_tokens."
+        )
     return [
         f"The chat template ends a reply with {quoted(ending)}, which has no special token of the "
         "tokenizer, so a message can forge a turn. Add the template's tokens under "
         "tokenizer.extra_special_tokens."
-        for chat in renderer_for(tokenizer, rendering).chats.values()
-        for ending in sorted(chat.endings)
-        if not any(token in ending for token in (*chat.controls, *rendering.parsed))
+        for ending in endings
     ]

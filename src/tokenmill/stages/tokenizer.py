@@ -8,9 +8,10 @@ from tokenmill.display import redact
 from tokenmill.errors import InputError
 from tokenmill.format.hashing import sha256
 from tokenmill.format.manifest import Manifest
-from tokenmill.recipe import Recipe
+from tokenmill.recipe import Recipe, TokenizerSettings
+from tokenmill.stages.keeping import tokenizer_key
 from tokenmill.stages.rendering import Rendering, plan_rendering
-from tokenmill.stages.train import TokenizerRef, tokenizer_key
+from tokenmill.stages.train import TokenizerRef
 from tokenmill.storage import urls
 from tokenmill.store.store import Store, in_dataset
 from tokenmill.tokenizer.chat_templates import ChatTemplates, template_named_by, templates_in
@@ -24,46 +25,58 @@ class BuildTokenizer(NamedTuple):
 
     tokenizer: Tokenizer
     ref: TokenizerRef
+    settings: TokenizerSettings  # These have the special tokens of earlier versions too.
     key: str
     renderings: list[Rendering | None]  # There is one for each source.
+    is_for_other_documents: bool = False  # It was trained for a corpus of which nothing is left.
 
 
 def prepare_tokenizer(
-    store: Store,
     recipe: Recipe,
+    settings: TokenizerSettings,
     ref: TokenizerRef,
     tokenizer: Tokenizer,
-    kept_from: Manifest | None,
+    own_templates: ChatTemplates,
 ) -> BuildTokenizer:
-    """`kept_from` is the version whose tokenizer this is, if the build keeps one."""
-    settings = recipe.tokenizer_settings()
-    templates = _chat_templates(store, recipe, kept_from) if recipe.chats() else {}
+    """`own_templates` are those of the model that is loaded, as far as they are known."""
+    templates = _chat_templates(recipe, own_templates)
     tokenizer = dataclasses.replace(
         tokenizer, model_max_length=settings.model_max_length, chat_templates=templates
     )
     check_tokenizer(tokenizer, settings, recipe.framing)
     renderings = [plan_rendering(source, tokenizer) for source in recipe.sources]
-    return BuildTokenizer(tokenizer, ref, tokenizer_key(settings), renderings)
+    return BuildTokenizer(tokenizer, ref, settings, tokenizer_key(settings), renderings)
 
 
-def _chat_templates(store: Store, recipe: Recipe, kept_from: Manifest | None) -> ChatTemplates:
-    chat, settings = recipe.chats()[0], recipe.tokenizer
-    if chat.template or not settings.load:
-        return template_named_by(chat)
-    is_remote = settings.hub_model or not urls.is_local(settings.load)
-    found = _published_own_templates(store, kept_from) if kept_from and is_remote else {}
-    found = found or templates_in(tokenizer_files(settings), settings.load)
-    if "default" not in found:
+def _chat_templates(recipe: Recipe, own: ChatTemplates) -> ChatTemplates:
+    chats, settings = recipe.chats(), recipe.tokenizer
+    if not chats:
+        return own
+    if not settings.load or all(chat.template for chat in chats):
+        return template_named_by(chats[0])
+    own = own or templates_in(tokenizer_files(settings), settings.load)
+    if chats[0].template:
+        named = template_named_by(chats[0])
+        if own not in ({}, named):
+            raise InputError(
+                "A tokenizer has one chat template. Some sources name one, and others would take "
+                f"that of {redact(settings.load)}. Set the same chat.template on every source of "
+                "chats, or on none."
+            )
+        return named
+    if "default" not in own:
         raise InputError(
             f"The recipe has chats, and the tokenizer {redact(settings.load)} has no chat "
             "template. Set chat.template to a Jinja file, or to chatml."
         )
-    return found
+    return own
 
 
-def _published_own_templates(store: Store, manifest: Manifest) -> ChatTemplates:
-    """Returns what a version took from its tokenizer, so that it outlasts a change on the Hub."""
-    if any("template" in source.get("chat", {}) for source in manifest.recipe["sources"]):
+def kept_templates(store: Store, settings: TokenizerSettings, manifest: Manifest) -> ChatTemplates:
+    """Returns what a version took from a remote tokenizer, so that it outlasts a change there."""
+    is_remote = settings.load and (settings.hub_model or not urls.is_local(settings.load))
+    sources = manifest.recipe["sources"]
+    if not is_remote or any("template" in source.get("chat", {}) for source in sources):
         return {}
     url = store.url_of(in_dataset(manifest.name, manifest.tokenizer_config_path))
     config = storage.read_if_present(url)

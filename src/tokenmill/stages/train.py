@@ -1,4 +1,4 @@
-"""train: keeps the dataset's tokenizer, loads one, or trains one on a sample of the train split."""
+"""train: loads a tokenizer, or trains one on a sample of the train split."""
 
 import functools
 from collections.abc import Iterator
@@ -6,29 +6,20 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct, structs
 
-from tokenmill import progress, storage
+from tokenmill import progress
 from tokenmill.chat.conversation import without_heading_marks
-from tokenmill.display import byte_size, redact
+from tokenmill.display import byte_size
 from tokenmill.documents.texts import Texts, filter_texts, texts_of
-from tokenmill.errors import DatasetError, InputError, TokenmillError
-from tokenmill.format.hashing import key, sha256
-from tokenmill.format.manifest import Manifest
+from tokenmill.format.hashing import key
 from tokenmill.format.roles import SpecialTokens
 from tokenmill.jobs.job import Job
-from tokenmill.jobs.receipts import load_cached, run_and_cache
-from tokenmill.jobs.runner import Runner
 from tokenmill.recipe import TokenizerSettings, Training
 from tokenmill.selectors.selector import Selection
 from tokenmill.selectors.verdicts import TRAIN, SelectedBlock
 from tokenmill.storage import urls
-from tokenmill.store import layout
-from tokenmill.store.store import Blob, Store, in_dataset
+from tokenmill.store.store import Blob, Store
 from tokenmill.tokenizer import training
 from tokenmill.tokenizer.files import (
-    ADDED_TOKENS,
-    CHAT_TEMPLATE,
-    MODEL_CONFIG,
-    TOOL_TEMPLATE,
     tokenizer_files,
 )
 from tokenmill.tokenizer.loading import load
@@ -59,57 +50,6 @@ class TokenizerRef(Struct, frozen=True):
     def open(self, store: Store) -> Tokenizer:
         file = _read_tokenizer_file(store, self.file)
         return Tokenizer(file, self.special_tokens, None, self.original_sha256)
-
-
-def tokenizer_key(settings: TokenizerSettings) -> str:
-    """Hashes the tokenizer's settings. A dataset keeps its tokenizer while this stays the same."""
-    origin: object = None
-    if settings.load and not settings.hub_model:
-        if urls.is_local(settings.load):
-            # The key is part of a version, and tokenmill-v1 left these files out of it.
-            # `review_loaded` notices if they change the tokenizer's ids.
-            origin = {
-                name: sha256(data)
-                for name, data in tokenizer_files(settings).items()
-                if name not in (ADDED_TOKENS, MODEL_CONFIG, CHAT_TEMPLATE, TOOL_TEMPLATE)
-            }
-        else:
-            origin = redact(settings.load)
-    return key(settings.settings(), origin)
-
-
-def find_published(
-    store: Store, dataset: str, manifest: Manifest
-) -> tuple[TokenizerRef, bytes] | None:
-    """Reads a version's tokenizer, or its copy among the blobs if the published one is lost."""
-    copy = layout.BLOB.path(sha256=manifest.tokenizer_sha256)
-    for path in (in_dataset(dataset, manifest.tokenizer_path), copy):
-        data = storage.read_if_present(store.url_of(path))
-        if data and sha256(data) == manifest.tokenizer_sha256:
-            file = Blob(copy, len(data))
-            return TokenizerRef(file, manifest.roles, manifest.tokenizer_original_sha256), data
-    return None
-
-
-def reuse_published(runner: Runner, dataset: str, manifest: Manifest) -> TokenizerRef | None:
-    """Makes a version's tokenizer available to jobs. Returns None if it is lost."""
-    if (found := find_published(runner.store, dataset, manifest)) is None:
-        return None
-    ref, data = found
-    if not runner.intact([ref.file]):
-        runner.store.put(data)
-    runner.record_reuse("train", manifest.tokenizer_key, [ref.file.path])
-    return ref
-
-
-def require_same_ids(folder: str, manifest: Manifest, remade: TokenizerRef) -> None:
-    """Refuses to replace a lost tokenizer with one that gives other ids."""
-    if remade.file.sha256 != manifest.tokenizer_sha256:
-        url = urls.join(folder, manifest.tokenizer_path)
-        raise DatasetError(
-            f"{url} is missing or damaged, and making it again gives other ids. Restore the file, "
-            "or accept new ids with --retrain."
-        )
 
 
 class TrainingSample(Struct, frozen=True, omit_defaults=True):
@@ -151,74 +91,11 @@ class LoadTokenizerJob(Job[TokenizerRef], frozen=True):
         return TokenizerRef.put(store, loaded.tokenizer)
 
 
-class ReviewTokenizerJob(Job[list[str]], frozen=True):
-    """Compares a dataset's tokenizer with a remote one, and returns the warnings to give.
-
-    Its receipt spares later builds the download, so they see no later change to a Hub model.
-    """
-
-    stage = "train"
-    unkeyed = ("settings",)  # A URL's signature may change, and `tokenizer_key` has the rest.
-
-    settings: TokenizerSettings
-    tokenizer_key: str
-    ignore_class: bool
-    tokenizer: TokenizerRef
-
-    def run(self, store: Store) -> list[str]:
-        files = tokenizer_files(self.settings)
-        try:
-            loaded = load(files, self.settings)
-        except InputError as error:
-            return [f"The dataset keeps a tokenizer that would now be refused. {error}"]
-        if difference := _difference(self.tokenizer, loaded.tokenizer, self.settings):
-            return [difference]
-        return loaded.warnings
-
-
-def review_loaded(
-    runner: Runner, settings: TokenizerSettings, ref: TokenizerRef, afresh: bool
-) -> list[str]:
-    """Checks that loading gives the build's tokenizer, which an earlier release may have misread.
-
-    A difference from local files stops the build. A remote tokenizer may itself have changed,
-    which a dataset must outlast, so a difference from that is among the warnings returned.
-    """
-    if not settings.load:
-        return []
-    if urls.is_local(settings.load) and not settings.hub_model:
-        loaded = load(tokenizer_files(settings), settings)
-        if difference := _difference(ref, loaded.tokenizer, settings):
-            raise InputError(difference)
-        return loaded.warnings
-    job = ReviewTokenizerJob(settings, tokenizer_key(settings), settings.ignore_class, ref)
-    runner.roots.add(job.receipt)
-    cached = None if afresh else load_cached(runner.store, job.receipt, list[str])
-    try:
-        return run_and_cache(job, runner.store) if cached is None else cached
-    except TokenmillError as error:
-        return [f"The dataset's tokenizer could not be compared with its origin. {error}"]
-
-
-def _difference(ref: TokenizerRef, loaded: Tokenizer, settings: TokenizerSettings) -> str | None:
-    """Says how a dataset's tokenizer differs from one that was just loaded, if it does."""
-    if ref.special_tokens.ids != loaded.special_tokens.ids:
-        what = f"the roles {loaded.special_tokens.ids}, not {ref.special_tokens.ids}"
-    elif ref.file.sha256 != loaded.sha256:
-        what = "other tokens or settings"
-    else:
-        return None
-    return (
-        f"The dataset keeps a tokenizer that is not the one at {redact(settings.load or '')}, "
-        f"which has {what}. Either that has changed, or an earlier release misread it. Pass "
-        "--retrain to take the new ids, or set tokenizer.load to the dataset to keep the old ones."
-    )
-
-
 class TrainOnSampleJob(Job[TokenizerRef], frozen=True):
     """Trains in one job, with the trainer that suits the sample's words."""
 
     stage = "train"
+    revision = 2
 
     sample: TrainingSample
     sample_bytes: int
@@ -256,6 +133,7 @@ class LearnMergesJob(Job[TokenizerRef], frozen=True):
     """Learns the merges from the counted words, which is the second step of our own trainer."""
 
     stage = "train"
+    revision = 2
 
     word_counts: list[Blob]
     settings: TokenizerSettings

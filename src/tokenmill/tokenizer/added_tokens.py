@@ -1,5 +1,6 @@
 """Joins the added tokens of a tokenizer.json with those that its other files name."""
 
+import unicodedata
 from typing import Any
 
 from tokenmill.display import quoted
@@ -9,6 +10,16 @@ from tokenmill.tokenizer.classes import TokenizerClass
 from tokenmill.tokenizer.files import CONFIG, FILE
 from tokenmill.tokenizer.side_files import SideFiles, TokenDescription, in_order_of_adding
 from tokenmill.tokenizer.spec import TokenizerSpec
+
+_WITHOUT_SPACES = ("CJK", "HIRAGANA", "KATAKANA", "KHMER", "LAO", "MYANMAR", "THAI", "TIBETAN")
+
+
+def could_split_a_word(token: str) -> bool:
+    """Says whether a token starts or ends as a word does, in a script that has spaces."""
+    return any(
+        edge.isalnum() and not unicodedata.name(edge, "").startswith(_WITHOUT_SPACES)
+        for edge in (token[0], token[-1])
+    )
 
 
 class AddedTokens:
@@ -72,6 +83,7 @@ class AddedTokens:
                 )
             if token not in self.entries:
                 self._put(TokenDescription(token, normalized=False))
+            self.entries[token]["single_word"] |= could_split_a_word(token)
 
     def _add_numbered(
         self, token: TokenDescription, number: int, file_name: str, has_class: bool

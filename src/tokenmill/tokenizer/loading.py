@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
+from tokenmill.display import quoted
 from tokenmill.errors import InputError
 from tokenmill.format.hashing import sha256
 from tokenmill.format.roles import ROLES, Role, spelling_rank
@@ -62,6 +63,27 @@ def load(files: Mapping[str, bytes], settings: TokenizerSettings) -> LoadedToken
     templates = templates_in(files, where)
     tokenizer = Tokenizer(file, spec_of(file).roles(roles), max_length, original_sha256, templates)
     return LoadedTokenizer(tokenizer, warnings)
+
+
+def extended(kept: Tokenizer, settings: TokenizerSettings) -> Tokenizer:
+    """Appends the special tokens that a dataset's tokenizer lacks. No other id changes."""
+    spec = spec_of(kept.file)
+    lacking = [token for token in settings.extra_special_tokens if token not in spec.special]
+    if not (lacking or settings.added_tokens):
+        return kept
+    added = AddedTokens(kept.file, spec, "the dataset")
+    for token in lacking:
+        if token in added and not settings.load:
+            raise InputError(
+                f"The dataset's tokenizer has learned {quoted(token)} as an ordinary token, so it "
+                "cannot become special. Choose another spelling, or take new ids with --retrain."
+            )
+        added.mark_special(token)
+    added.add_ordinary(settings.added_tokens)
+    if (file := _corrected_file(spec, added)) is None:
+        return kept
+    original_sha256 = (kept.original_sha256 or kept.sha256) if settings.load else None
+    return Tokenizer(file, kept.special_tokens, None, original_sha256)
 
 
 def _parse(file: bytes, where: str) -> tuple[bytes, TokenizerSpec]:

@@ -75,7 +75,7 @@ class Tokenizer:
                 f"The framing must be one of {listed(get_args(Framing))}. It is {framing!r}."
             )
         before, after = self.special_tokens.frame(framing)
-        ids = spec_of(self.file).encode([text])[0].ids
+        ids = spec_of(self.file).encode_one(text)
         if found := reserved_ids(self).keys() & ids:
             raise InputError(f"Cannot encode {quoted(text)}: {reserved_id_cause(self, min(found))}")
         return [*before, *ids, *after]

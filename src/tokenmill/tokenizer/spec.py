@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -110,8 +111,18 @@ class TokenizerSpec:
         return False
 
     def encode(self, texts: list[str]) -> list[tokenizers.Encoding]:
-        try:
+        with self._needing_unk():
             return list(self.reference.encode_batch_fast(texts, add_special_tokens=False))
+
+    def encode_one(self, text: str) -> list[int]:
+        """Uses no pool of threads, which a forked child would wait on for ever."""
+        with self._needing_unk():
+            return list(self.reference.encode(text, add_special_tokens=False).ids)
+
+    @contextmanager
+    def _needing_unk(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if type(error) is not Exception:  # `tokenizers` raises plain Exceptions.
                 raise

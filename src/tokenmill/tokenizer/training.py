@@ -17,7 +17,7 @@ from tokenmill.documents.texts import Texts, batches, buffers, texts_of
 from tokenmill.recipe import TokenizerSettings, Training
 from tokenmill.recipe.tokenizer import NAMED_PATTERNS
 from tokenmill.tokenizer import long_words, patterns
-from tokenmill.tokenizer.added_tokens import AddedTokens
+from tokenmill.tokenizer.added_tokens import AddedTokens, could_split_a_word
 from tokenmill.tokenizer.bytelevel import LETTERS, token_bytes
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.preparing import normalized
@@ -184,7 +184,10 @@ def _with_roles(trained: tokenizers.Tokenizer, settings: TokenizerSettings) -> T
     if settings.added_tokens:
         AddedTokens(file, spec_of(file), "").add_ordinary(settings.added_tokens)  # It checks them.
         trained.add_tokens(
-            [tokenizers.AddedToken(t, normalized=False) for t in settings.added_tokens]
+            [
+                tokenizers.AddedToken(t, single_word=could_split_a_word(t), normalized=False)
+                for t in settings.added_tokens
+            ]
         )
         file = trained.to_str(pretty=True).encode()
     return Tokenizer(file, spec_of(file).roles(settings.spellings), settings.model_max_length)

@@ -42,7 +42,7 @@ def _differences_from_recipe(tokenizer: Tokenizer, settings: "TokenizerSettings"
     for number, token in enumerate([*settings.spellings.values(), *settings.extra_special_tokens]):
         if token not in special:
             yield f"{quoted(token)} is not a special token"
-        elif not settings.load and special[token] != number:
+        elif not settings.load and number < len(settings.spellings) and special[token] != number:
             yield f"{quoted(token)} has id {special[token]}, not {number}"
 
 
