@@ -20,9 +20,9 @@ from support.tokenizer_folders import (
     saved,
     token,
 )
-from tokenmill.stages.review import Review
 from tokenmill import InputError
 from tokenmill.checks.verify import verify
+from tokenmill.stages.review import Review
 from tokenmill.store.datasets import read_manifest
 from tokenmill.tokenizer import side_files
 

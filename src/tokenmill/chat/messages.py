@@ -73,6 +73,8 @@ def _message(role: str, content: Any, fields: dict[str, Any], leftovers: Leftove
         content, thoughts, calls = _reply_parts(content, leftovers)
         if reasoning := thoughts or _take(fields, *_REASONING_KEYS):
             details[REASONING] = read_text(reasoning, role, leftovers)
+        if REASONING in leftovers.ignored:
+            details.pop(REASONING, None)
         calls = calls or as_list(_take(fields, "tool_calls") or [], "tool_calls")
         if not calls and (call := _take(fields, "function_call")):
             calls = [call]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from tokenmill.chat.conversation import ROLES, BadChat, Conversation, map_strings
+from tokenmill.chat.conversation import REASONING, ROLES, BadChat, Conversation, map_strings
 from tokenmill.chat.locating import (
     END_OF_THINKING,
     THINKING_TAGS,
@@ -165,6 +165,11 @@ class ChatRenderer:
                 raise _left_out("a tool call")
             if part.kind == "content" and "tool_calls" not in message:
                 raise _left_out(f"a message with the role {message['role']}")
+            if part.kind == "reasoning" and part.message == len(conversation.messages) - 1:
+                raise BadChat(
+                    "the chat template leaves out the reasoning of its last reply. Set "
+                    f"chat.template to one that writes it, or list {REASONING} under chat.ignore."
+                )
         for part in parts:
             found = self._control.search(text, part.start, part.stop)
             if found and found[0] not in THINKING_TAGS:

@@ -1,6 +1,6 @@
 """The rules of C4 (Raffel et al., 2020), as datatrove applies them."""
 
-from tokenmill.cleaning.rules import CountLimit, Rule, first_broken
+from tokenmill.cleaning.rules import CountLimit, Rule, first_broken, noting_other_language
 from tokenmill.cleaning.step import CleaningStep, Judgement, StepFile
 from tokenmill.documents.batch import DocumentBatch
 
@@ -10,6 +10,7 @@ class C4(CleaningStep):
 
     name = "c4"
     meaning = "The document has code or filler, or few sentences once its other lines are gone."
+    revision = 2
 
     min_sentences: CountLimit = 5
     """How many sentences must be left."""
@@ -38,6 +39,10 @@ class C4(CleaningStep):
         texts, sentences, found = clean_lines(batch.texts, LineRules(**settings))
         few = Rule.of(self, "too_few_sentences", "min_sentences", "number of sentences", sentences)
         drops, _, _, explain = first_broken([few])
-        return Judgement(
+        judgement = Judgement(
             dict(drops) | found, texts, explain=lambda row: "" if row in found else explain(row)
         )
+        unsuited = (
+            [few.name] if few.is_default and "min_words_in_line" not in self.settings() else []
+        )
+        return noting_other_language(self.name, judgement, batch.texts, unsuited)

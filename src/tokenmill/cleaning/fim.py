@@ -43,7 +43,7 @@ class FimRenderer:
     ) -> None:
         self._rate, self._spm_rate, self._tokens = rate, spm_rate, tokens
         self.controls = set(tokens) - set(parsed)
-        self._control = pattern_of(self.controls)
+        self._control, self._parsed = pattern_of(self.controls), pattern_of(parsed)
 
     def render(self, document: str) -> RenderedText:
         # The holdout draws on the plain hash, so this one has a prefix.
@@ -51,7 +51,7 @@ class FimRenderer:
         chance, order, *draws = (int.from_bytes(digest[at : at + 8]) for at in range(0, 32, 8))
         parts, notices = [document], []
         if chance < self._rate * 2**64:
-            start, stop = sorted(draw % (len(document) + 1) for draw in draws)
+            start, stop = sorted(self._cut(document, draw % (len(document) + 1)) for draw in draws)
             before, after, between = self._tokens
             if order < self._spm_rate * 2**64:
                 parts = ["", before, "", after, document[stop:], between, document[:stop]]
@@ -64,3 +64,8 @@ class FimRenderer:
             edges = list(itertools.accumulate(map(len, parts)))
             controls = list(zip(edges[:-1:2], edges[1::2], strict=True))
         return RenderedText("".join(parts), None, controls, notices)
+
+    def _cut(self, document: str, place: int) -> int:
+        """Moves a place out of a parsed token, whose halves would be plain text."""
+        spans = (found.span() for found in self._parsed.finditer(document))
+        return next((start for start, stop in spans if start < place < stop), place)

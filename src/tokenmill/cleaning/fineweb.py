@@ -1,6 +1,13 @@
 """The rules that FineWeb (Penedo et al., 2024) added to those of Gopher and C4."""
 
-from tokenmill.cleaning.rules import NumberLimit, Rule, ShareLimit, first_broken
+from tokenmill.cleaning.rules import (
+    NumberLimit,
+    Rule,
+    ShareLimit,
+    first_broken,
+    noting_other_language,
+    with_plain_line_ends,
+)
 from tokenmill.cleaning.step import CleaningStep, Judgement, StepFile
 from tokenmill.documents.batch import DocumentBatch
 from tokenmill.settings import Positive
@@ -11,6 +18,7 @@ class FineWebQuality(CleaningStep):
 
     name = "fineweb_quality"
     meaning = "The document looks like a list or a menu."
+    revision = 2
 
     min_punctuated_lines: ShareLimit = 0.12
     """The share of lines that end as a sentence does."""
@@ -26,13 +34,14 @@ class FineWebQuality(CleaningStep):
     def judge(self, batch: DocumentBatch, file: StepFile | None) -> Judgement:
         from tokenmill.cleaning.measures import characters, lines
 
-        measures = characters.measured(lines.measure_fineweb, batch.texts, self.short_line_length)
+        texts = with_plain_line_ends(batch.texts)
+        measures = characters.measured(lines.measure_fineweb, texts, self.short_line_length)
         rules = [
             ("few_punctuated_lines", "min_punctuated_lines", "share of such lines"),
             ("short_lines", "max_short_lines", "share of such lines"),
             ("repeated_line_text", "max_repeated_line_text", "share"),
             ("newlines", "max_newlines_per_word", "number of newlines per word"),
         ]
-        return first_broken(
-            Rule.of(self, *rule, values) for rule, values in zip(rules, measures, strict=True)
-        )
+        made = [Rule.of(self, *rule, values) for rule, values in zip(rules, measures, strict=True)]
+        unsuited = {rule.name for rule in made if rule.is_default}
+        return noting_other_language(self.name, first_broken(made), texts, unsuited)

@@ -5,10 +5,20 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from tokenmill.cleaning.rules import CountLimit, NumberLimit, Rule, ShareLimit, first_broken
+from tokenmill.cleaning.rules import (
+    CountLimit,
+    NumberLimit,
+    Rule,
+    ShareLimit,
+    first_broken,
+    noting_other_language,
+    with_plain_line_ends,
+)
 from tokenmill.cleaning.step import CleaningStep, Judgement, StepFile
 from tokenmill.documents.batch import DocumentBatch
 from tokenmill.settings import Text
+
+_ENGLISH = ["the", "be", "to", "of", "and", "that", "have", "with"]
 
 
 class GopherRepetition(CleaningStep):
@@ -16,6 +26,7 @@ class GopherRepetition(CleaningStep):
 
     name = "gopher_repetition"
     meaning = "The document repeats itself."
+    revision = 2
 
     max_repeated_paragraphs: ShareLimit = 0.3
     """The share of paragraphs that repeat an earlier one."""
@@ -48,7 +59,8 @@ class GopherRepetition(CleaningStep):
         from tokenmill.cleaning.measures import characters, repetition
 
         limits = np.array([np.inf if limit is None else limit for _, limit in self])
-        measures = characters.measured(repetition.measure_repetition, batch.texts, limits)
+        texts = with_plain_line_ends(batch.texts)
+        measures = characters.measured(repetition.measure_repetition, texts, limits)
         # The measures come in the order of the settings, and each rule is named for its setting.
         return first_broken(
             Rule.of(self, key.removeprefix("max_"), key, "share", values)
@@ -61,6 +73,7 @@ class GopherQuality(CleaningStep):
 
     name = "gopher_quality"
     meaning = "The document does not look like prose."
+    revision = 2
 
     min_words: CountLimit = 50
     """How many words it must have, apart from punctuation."""
@@ -82,15 +95,18 @@ class GopherQuality(CleaningStep):
     """The share of words, with punctuation among them, that have a letter."""
     min_stop_words: CountLimit = 2
     """How many different stop words it must have."""
-    stop_words: Annotated[list[Text], Field(max_length=1000)] = Field(
-        default=["the", "be", "to", "of", "and", "that", "have", "with"]
-    )
-    """Common words of its language."""
+    stop_words: Annotated[list[Text], Field(max_length=1000)] | None = None
+    """Common words of its language. Default: the, be, to, of, and, that, have and with."""
+
+    @property
+    def assumes_english(self) -> bool:
+        return self.stop_words is None and bool(self.min_stop_words)
 
     def judge(self, batch: DocumentBatch, file: StepFile | None) -> Judgement:
         from tokenmill.cleaning.measures import prose
 
-        found = prose.gopher_measures(batch.texts, self.stop_words)
+        stop_words = _ENGLISH if self.stop_words is None else self.stop_words
+        found = prose.gopher_measures(batch.texts, stop_words)
         words, length = ("number of words", found.words), ("mean word length", found.word_length)
         rules = [
             ("too_few_words", "min_words", *words),
@@ -104,4 +120,7 @@ class GopherQuality(CleaningStep):
             ("few_letters", "min_words_with_letters", "share of such words", found.with_letters),
             ("few_stop_words", "min_stop_words", "number of stop words", found.stop_words),
         ]
-        return first_broken(Rule.of(self, *rule) for rule in rules)
+        made = [Rule.of(self, *rule) for rule in rules]
+        unsuited = {rule.name for rule in made if rule.is_default} - {"few_stop_words"}
+        english = "few_stop_words" if self.assumes_english else ""
+        return noting_other_language(self.name, first_broken(made), batch.texts, unsuited, english)

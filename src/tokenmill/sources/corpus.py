@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from tokenmill.cleaning.rules import OTHER_LANGUAGE
+from tokenmill.cleaning.running import step_records
 from tokenmill.display import counted, quoted
 from tokenmill.documents.ledger import Ledger
 from tokenmill.errors import InputError
@@ -23,6 +25,7 @@ from tokenmill.store.blocks import Block
 from tokenmill.store.store import Blob
 
 _FIRST_EXPANSION_GUESS = 32  # Until some text has been read, a raw byte may give this many.
+_LEAST_MISJUDGED = 3
 
 
 class ExtractResult(Struct, frozen=True):
@@ -159,6 +162,20 @@ class ExtractedSource:
             f"{first.record:,} of {self.files[first.file].name}. {remedy}"
         )
 
+    def require_suitable_rules(self) -> None:
+        """Refuses a step that drops more for their language than it keeps."""
+        left = sum(block.block.document_count for block in self.blocks)
+        for step in step_records(self.listing.steps, self.ledger, left, 0):
+            lost = self.ledger.counted.get(f"{step.name}:{OTHER_LANGUAGE}", 0)
+            if lost >= _LEAST_MISJUDGED and lost > step.documents_after:
+                raise InputError(
+                    f"Source {quoted(self.name)} keeps {step.documents_after:,} of "
+                    f"{step.documents_before:,} documents in the step {step.name}, whose rules are "
+                    f"made for English. {lost:,} of the others seem to be in another language. "
+                    "Give the step limits or stop_words that suit it, or put a language step "
+                    "first to drop such documents on purpose."
+                )
+
 
 def describe_accounts(
     sources: Sequence[ExtractedSource], fates: Sequence[Mapping[str, int]] = ()
@@ -200,6 +217,7 @@ class Corpus:
         for source in (*self.sources(), *self.sources(evaluation=True)):
             source.notes.require_no_doubt(source.listing.source, not source.listing.is_evaluation)
             source.require_most_pages(tolerated)
+            source.require_suitable_rules()
 
     def _extracted(self, listing: Listing, number: int) -> ExtractedSource:
         source = ExtractedSource(listing)

@@ -7,9 +7,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenmill.cleaning.entry import ListedStep, step_in
 from tokenmill.cleaning.fim import Fim
+from tokenmill.cleaning.gopher import GopherQuality
+from tokenmill.cleaning.models import Language
 from tokenmill.cleaning.running import ReadyStep, make_ready
 from tokenmill.cleaning.step import CleaningStep, FetchFile
-from tokenmill.display import quoted
+from tokenmill.display import listed, quoted
 from tokenmill.format.concealing import concealed
 from tokenmill.readers import READERS
 from tokenmill.readers.html import page_packages
@@ -149,6 +151,17 @@ class Source(DocumentSettings, SourceLocation):
             given += [f"format: {self.format}"] * (self.format not in _CHAT_FORMATS)
             if others := given + [name for name in names if name in ("c4", "fim")]:
                 raise ValueError(f"{others[0]} does not apply to chats. Remove it, or chat")
+        return self
+
+    @model_validator(mode="after")
+    def _rules_suit_the_language(self) -> Self:
+        steps = self.cleaning_steps()
+        others = [n for s in steps if isinstance(s, Language) for n in s.others_than_english()]
+        if others and any(isinstance(s, GopherQuality) and s.assumes_english for s in steps):
+            raise ValueError(
+                f"language keeps {listed(others)}, and gopher_quality drops text without English "
+                "stop words. Give it stop_words of every language to keep, or min_stop_words: null"
+            )
         return self
 
     def cleaning_steps(self) -> list[CleaningStep]:
