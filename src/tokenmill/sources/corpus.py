@@ -164,8 +164,7 @@ class ExtractedSource:
 
     def require_suitable_rules(self) -> None:
         """Refuses a step that drops more for their language than it keeps."""
-        left = sum(block.block.document_count for block in self.blocks)
-        for step in step_records(self.listing.steps, self.ledger, left, 0):
+        for step in step_records(self.listing.steps, self.ledger, self.documents, 0):
             lost = self.ledger.counted.get(f"{step.name}:{OTHER_LANGUAGE}", 0)
             if lost >= _LEAST_MISJUDGED and lost > step.documents_after:
                 raise InputError(
