@@ -8,6 +8,7 @@ The event's id follows from the log, so that the server can tell one that is sen
 from uuid import NAMESPACE_URL, uuid5
 
 from prefect import get_client
+from prefect.context import FlowRunContext
 from prefect.events import Event, Resource
 from prefect.events.related import related_resources_from_run_context
 from prefect.utilities.asyncutils import run_coro_as_sync
@@ -27,12 +28,12 @@ def _variable(folder: str) -> str:
 
 def mark_event_due(folder: str, new: Manifest, current: Manifest | None) -> None:
     """Call this before the commit. The mark means nothing unless `new` becomes current."""
-    if current is None or current.version != new.version:
+    if FlowRunContext.get() and (current is None or current.version != new.version):
         Variable.set(_variable(folder), new.version, overwrite=True)
 
 
 def send_missed_event(folder: str, current: Manifest | None) -> None:
-    if current and Variable.get(_variable(folder)) == current.version:
+    if FlowRunContext.get() and current and Variable.get(_variable(folder)) == current.version:
         send_event(folder, current)
 
 

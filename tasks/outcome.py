@@ -5,10 +5,10 @@ The store decides how a build ended. Once it has, no failure of Prefect fails th
 
 import functools
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import ParamSpec, TypeVar, cast
 
+import httpx
 from prefect import get_client, get_run_logger, runtime
 from prefect.states import Completed
 
@@ -42,28 +42,27 @@ def completed(folder: str, result: BuildResult, outcome: Outcome) -> BuildResult
     The state keeps the name Completed, because events are named after it and automations wait
     for `prefect.flow-run.Completed`.
     """
+    records: dict[str, Callable[[], None]] = {
+        "the run's artifacts": lambda: announce_build(result, outcome),
+        "the run's tag": lambda: _set_outcome_tag(_headline(result)),
+    }
     if result.status == "published":
-        with _or_warn(result, "the published event, which the dataset's next build will send"):
-            send_event(folder, outcome.manifest)
-    with _or_warn(result, "the run's artifacts"):
-        announce_build(result, outcome)
-    with _or_warn(result, "the run's tag"):
-        _set_outcome_tag(_headline(result))
+        event = "the published event, which the dataset's next build will send"
+        records = {event: lambda: send_event(folder, outcome.manifest)} | records
+    for what, record in records.items():
+        try:
+            record()
+        except Exception as error:
+            result.warnings.append(warning := not_recorded(what, error))
+            get_run_logger().warning("%s", warning)
+            if isinstance(error, httpx.ConnectError):
+                break  # Prefect would try each of the others for a minute too.
     return cast(BuildResult, Completed(message=_headline(result), data=result))
 
 
 def not_recorded(what: str, error: Exception) -> str:
     cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
     return f"The build is complete, but Prefect did not record {what}: {printable(redact(cause))}."
-
-
-@contextmanager
-def _or_warn(result: BuildResult, what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        result.warnings.append(warning := not_recorded(what, error))
-        get_run_logger().warning("%s", warning)
 
 
 def _headline(result: BuildResult) -> str:

@@ -1,5 +1,7 @@
 """A pool of worker processes that never outlives its flow, and never hangs when a worker dies."""
 
+import contextvars
+import functools
 import multiprocessing
 import os
 import signal
@@ -20,6 +22,7 @@ def process_pool(workers: int) -> Iterator[ProcessPoolTaskRunner]:
     """Starts processes that hold one end of a pipe, and exit when the flow's end closes."""
     children_end, flow_end = multiprocessing.Pipe(duplex=False)
     runner = ProcessPoolTaskRunner(workers, initializer=_exit_when_closed, initargs=(children_end,))
+    _forward_to_this_server(runner)
     with children_end, flow_end, runner:
         _outlast_dead_workers(runner)
         try:
@@ -27,6 +30,15 @@ def process_pool(workers: int) -> Iterator[ProcessPoolTaskRunner]:
         except BaseException:
             flow_end.close()
             raise
+
+
+def _forward_to_this_server(runner: Any) -> None:
+    """Gives this flow's settings to the thread that passes on the workers' logs and events.
+
+    Without them it starts a server of its own, which has no password and outlives the build.
+    """
+    forward = runner._forward_subprocess_messages
+    runner._forward_subprocess_messages = functools.partial(contextvars.copy_context().run, forward)
 
 
 def _exit_when_closed(pipe: Connection) -> None:

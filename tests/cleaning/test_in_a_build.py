@@ -133,7 +133,7 @@ def test_plan_follows_the_steps_and_writes_nothing(cleaned, store, data, small_t
         ({"language": {"keep": ["eng"]}}, r'steps\[1\].language: its model has no label "eng"'),
         (
             {"classify": {"model": "none.bin", "label": "a"}},
-            r"steps\[1\].classify: there is no model",
+            r"steps\[1\].classify: there is no file",
         ),
         ({"python": {"call": "tidy"}}, r"steps\[1\].python.call: write it as clean.py:tidy"),
     ],

@@ -8,7 +8,7 @@ from support.corpora import jsonl, write
 from tokenmill import InputError, UsageError
 
 GERMAN = "Der ruhige Garten liegt hinter dem alten Haus, und die Kinder spielen dort am Abend. " * 6
-CHINESE = "安静的花园在老房子的后面，孩子们每天傍晚都在那里玩耍。\n" * 8  # noqa: RUF001
+CHINESE = "安静的花园在老房子的后面，孩子们每天傍晚都在那里玩耍。\n" * 8
 
 
 @pytest.fixture

@@ -87,6 +87,8 @@ def test_build_takes_paths_and_flags_and_diff_shows_what_they_changed(
     cli, inputs, tmp_path, assert_holds
 ):
     folder = tmp_path / "store" / "datasets" / "tales"
+    tales = inputs / "tales.txt"
+    tales.write_text(tales.read_text().replace("<|endoftext|>", ""))  # It would need `documents`.
     build = ["build", inputs / "tales.txt", "--name", "tales", "--store", "store", "--json"]
     first = cli(*build, *TRAINING_FLAGS, "--executor", "threads", "--workers", 2, "-v").json
     dataset = tokenmill.open_dataset(folder)
@@ -94,7 +96,9 @@ def test_build_takes_paths_and_flags_and_diff_shows_what_they_changed(
         "manifest": str(folder / "manifest.json"),
         "version": dataset.version,
         "status": "published",
-        "report": str(folder / "reports" / f"{dataset.version}.html"),
+        "report": str(
+            tmp_path / "store" / "work" / "reports" / "tales" / f"{dataset.version}.html"
+        ),
         "warnings": list,
         "stages": dict.fromkeys(STAGES, FIGURES | {"reused": 0}),
     }

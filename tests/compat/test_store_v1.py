@@ -79,9 +79,18 @@ def rebuild(inputs, store):
     return {name: tokenmill.build(inputs / f"{name}.yaml", store=store) for name in VERSIONS}
 
 
-def assert_unchanged(results, redone):
+def tokens_of(manifest):
+    """What a model sees of a version: its tokenizer and its shards."""
+    dataset = tokenmill.open_dataset(manifest)
+    splits = dataset.manifest["splits"].items()
+    return dataset.tokenizer_sha256, {n: [s["sha256"] for s in x["shards"]] for n, x in splits}
+
+
+def assert_same_tokens(results, frozen, redone):
+    """The version itself is new, since it no longer holds excerpts of dropped records."""
     for name, result in results.items():
-        assert (result.status, result.version) == ("unchanged", VERSIONS[name])
+        released = frozen / "datasets" / name / "versions" / f"{VERSIONS[name]}.json"
+        assert tokens_of(result.manifest) == tokens_of(released)
         ran = {stage for stage in COSTLY_STAGES if result.stages[stage]["ran"]}
         assert ran == set(redone), name
 
@@ -134,31 +143,42 @@ def test_a_plan_keeps_the_tokenizer(cli, frozen, inputs, name):
 
 def test_a_rebuild_keeps_the_tokenizer_and_changes_no_published_file(rebuilt, frozen):
     store, _, results = rebuilt
-    assert_unchanged(results, REDONE_STAGES)
-    assert hashes(store / "datasets") == hashes(frozen / "datasets")
+    assert_same_tokens(results, frozen, REDONE_STAGES)
+    before, after = hashes(frozen / "datasets"), hashes(store / "datasets")
+    changed = {path for path in before if before[path] != after[path]}
+    assert changed == {f"{name}/manifest.json" for name in VERSIONS}
 
 
 def test_the_stories_keep_their_tokenizer_without_any_work_files(frozen, inputs, stories):
     retrained = tokenmill.train_tokenizer(texts(stories, "train"), vocab_size=300)
     assert retrained.sha256 != TOKENIZERS["stories"]
     shutil.rmtree(frozen / "work")
-    kept = tokenmill.build(inputs / "stories.yaml", store=frozen)
-    assert (kept.status, kept.version) == ("unchanged", VERSIONS["stories"])
+    released = tokens_of(stories)
+    assert tokens_of(tokenmill.build(inputs / "stories.yaml", store=frozen).manifest) == released
 
 
-def test_the_inputs_give_the_frozen_versions_in_an_empty_store(inputs, store):
-    recipes = ("formats.yaml", "stories-first.yaml", "stories.yaml")
-    versions = [tokenmill.build(inputs / recipe, store=store).version for recipe in recipes]
-    assert versions == [VERSIONS["formats"], FIRST_STORIES, VERSIONS["stories"]]
+def test_the_inputs_give_the_frozen_tokens_in_an_empty_store(inputs, store, frozen):
+    for recipe, name, version in [
+        ("formats.yaml", "formats", VERSIONS["formats"]),
+        ("stories-first.yaml", "stories", FIRST_STORIES),
+        ("stories.yaml", "stories", VERSIONS["stories"]),
+    ]:
+        released = tokens_of(frozen / "datasets" / name / "versions" / f"{version}.json")
+        assert tokens_of(tokenmill.build(inputs / recipe, store=store).manifest) == released
 
 
-@pytest.mark.parametrize("when", ["before a rebuild", "after a rebuild"])
-def test_gc_removes_the_old_version_and_nothing_in_use(cli, request, tmp_path, when):
-    if when == "before a rebuild":
-        store, inputs = request.getfixturevalue("frozen"), request.getfixturevalue("inputs")
-    else:
-        built, inputs, _ = request.getfixturevalue("rebuilt")
-        store = shutil.copytree(built, tmp_path / "store")
+def test_gc_after_a_rebuild_leaves_all_that_the_next_build_needs(cli, rebuilt, tmp_path):
+    built, inputs, results = rebuilt
+    store = shutil.copytree(built, tmp_path / "store")
+    cli("gc", store, "--keep", 1, "--grace-days", 0, "--delete")
+    for name, again in rebuild(inputs, store).items():
+        assert cli("verify", store / "datasets" / name, "--json").json["damaged"] == []
+        assert (again.status, again.version) == ("unchanged", results[name].version)
+        assert not any(again.stages[stage]["ran"] for stage in COSTLY_STAGES)
+
+
+def test_gc_removes_the_old_version_and_nothing_in_use(cli, frozen, inputs):
+    store = frozen
     stories = store / "datasets" / "stories"
     own = objects_of(stories, FIRST_STORIES) - objects_of(stories, VERSIONS["stories"])
     before = hashes(store)
@@ -173,5 +193,4 @@ def test_gc_removes_the_old_version_and_nothing_in_use(cli, request, tmp_path, w
     assert work
     for name in VERSIONS:
         assert cli("verify", store / "datasets" / name, "--json").json["damaged"] == []
-    redone = REDONE_STAGES if when == "before a rebuild" else ()
-    assert_unchanged(rebuild(inputs, store), redone)
+    assert_same_tokens(rebuild(inputs, store), store, REDONE_STAGES)

@@ -38,6 +38,7 @@ def test_a_build_that_has_published_succeeds_though_its_server_has_died(tmp_path
     done = subprocess.run(
         [sys.executable, "-c", SERVER_DIES_AT_THE_COMMIT, "build", "a.jsonl", "--json"],
         cwd=tmp_path,
+        env=os.environ | {"PREFECT_CLIENT_MAX_RETRIES": "0"},  # The default waits for minutes.
         capture_output=True,
         text=True,
     )
@@ -51,6 +52,7 @@ def test_workers_of_other_processes_can_log_in_to_the_embedded_server(api, tmp_p
     """They are not given the password by the environment that the build starts in."""
     write(tmp_path, {"a.jsonl": jsonl(texts(20))})
     environment = os.environ | {"PREFECT_API_AUTH_STRING": "for:another-server"}
+    environment["PREFECT_SERVER_EPHEMERAL_ENABLED"] = "false"  # No second server may stand in.
     name = uuid.uuid4().hex
     options = ["--executor", "processes", "--workers", "1", "--name", name]
     command = [sys.executable, "-m", "tokenmill", "build", "a.jsonl", *options]

@@ -38,6 +38,7 @@ def test_only_these_fields_are_left_out_of_any_key():
         "ExtractPartJob": ("most_bad_records",),
         "CleanJob": ("file_names",),
         "EncodeJob": ("use_all_cores",),
+        "FindOverlapsJob": ("file_names",),  # Only an error has them.
         "ReviewTokenizerJob": ("settings",),  # Its other fields hold the hash of these.
     }
 

@@ -61,18 +61,6 @@ def test_a_change_that_leaves_few_documents_is_warned_of(store, data, change, me
     assert message in str(build(store, {"path": str(data)} | change).result.warnings)
 
 
-def test_a_tokenizer_that_is_kept_for_another_corpus_is_warned_of(store, data, tmp_path):
-    def warnings(folder, files, **options):
-        return str(build(store, write(folder, files), **options).result.warnings)
-
-    build(store, write(data, {"a.jsonl": jsonl(texts(50))}))
-    assert warnings(data, {"b.jsonl": jsonl(texts(50, 1))}) == "[]"
-    assert "shares no file with that one" in warnings(tmp_path / "like", {"a": jsonl(texts(99, 2))})
-    unlike = {"a": jsonl(f"{n} Совсем другой текст " * 20 for n in range(99))}
-    assert "bytes per token fell from" in warnings(tmp_path / "unlike", unlike)
-    assert "is kept" not in warnings(tmp_path / "unlike", unlike, retrain=True)
-
-
 def test_a_bad_record_names_its_source_and_where_its_file_lies(store, data, site):
     site.files["/part-0.jsonl"] = jsonl(texts(3)) + b"{"
     sources = [

@@ -151,7 +151,7 @@ def test_tiny_lm(shipped, data):
 
 def test_wikitext(shipped, hub):
     rows = {
-        s: ["", f" = {s} = \n", "", " An <unk> line . \n"] for s in ("train", "validation", "test")
+        s: ["", f" = {s} = \n", "", f" An <unk> {s} . \n"] for s in ("train", "validation", "test")
     }
     configs = [
         {"config_name": name, "data_files": [{"split": s, "path": f"{name}/{s}-*"} for s in rows]}
@@ -166,7 +166,7 @@ def test_wikitext(shipped, hub):
     built = shipped("wikitext-103")
     assert built.manifest["special_token_ids"] == {"pad": 0, "bos": 1, "eos": 2, "unk": 3}
     for split in rows:
-        assert built.texts(split) == [f"= {split} =", "An <unk> line ."]
+        assert built.texts(split) == [f"= {split} =", f"An <unk> {split} ."]
         assert {(ids[0], ids[-1]) for ids in built.documents(split)} == {(1, 2)}
 
 

@@ -23,7 +23,11 @@ def sources(data):
     write(data, {"code.jsonl": jsonl(texts(20, 3))})
     return {
         "web": {"name": "web", "path": str(data / "web.jsonl")},
-        "chats": {"name": "chats", "path": str(data / "chats.jsonl"), "chat": {"template": "chatml"}},
+        "chats": {
+            "name": "chats",
+            "path": str(data / "chats.jsonl"),
+            "chat": {"template": "chatml"},
+        },
         "code": {"name": "code", "path": str(data / "code.jsonl"), "steps": ["fim"]},
     }
 
@@ -97,7 +101,7 @@ def test_an_added_token_leaves_ordinary_words_alone(store, data, model, kind):
 def test_a_plain_dataset_publishes_the_models_template(store, sources, model):
     for _ in range(2):
         built = build(store, sources["web"], tokenizer={"load": model})
-        assert built.open().tokenizer().chat_templates == {"default": OWN}
+        assert built.open().tokenizer.chat_templates == {"default": OWN}
 
 
 def test_one_sources_template_does_not_replace_the_models_in_another(store, sources, model):
@@ -125,7 +129,7 @@ def test_a_tokenizer_that_cannot_represent_a_source_stops_the_build(store, data,
 
 
 def test_a_forked_child_encodes_a_long_text_after_its_parent(shared):
-    tokenizer, text = shared.open().tokenizer(), "some words " * 400_000
+    tokenizer, text = shared.open().tokenizer, "some words " * 400_000
     count = len(tokenizer.encode(text))
 
     def encode():
