@@ -33,7 +33,7 @@ def test_losing_most_documents_for_their_language_stops_the_build(cleaned, text,
 
 def test_another_language_needs_its_stop_words(cleaned):
     german = {"language": {"keep": ["de"]}}
-    with pytest.raises(UsageError, match="language keeps.*de.*stop_words"):
+    with pytest.raises(UsageError, match=r"language keeps.*de.*stop_words"):
         cleaned(GERMAN, 2, german, "gopher_quality")
     rules = {"gopher_quality": {"stop_words": ["und", "die"]}}
     assert len(cleaned(GERMAN, 2, german, rules).texts()) == 10

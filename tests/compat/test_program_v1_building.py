@@ -96,9 +96,7 @@ def test_build_takes_paths_and_flags_and_diff_shows_what_they_changed(
         "manifest": str(folder / "manifest.json"),
         "version": dataset.version,
         "status": "published",
-        "report": str(
-            tmp_path / "store" / "work" / "reports" / "tales" / f"{dataset.version}.html"
-        ),
+        "report": str(folder / "reports" / f"{dataset.version}.html"),
         "warnings": list,
         "stages": dict.fromkeys(STAGES, FIGURES | {"reused": 0}),
     }

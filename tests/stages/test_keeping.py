@@ -60,7 +60,9 @@ def test_chats_and_fim_append_their_tokens_and_change_no_id(store, sources, mode
 def test_another_corpus_stops_the_build_and_each_choice_works(store, data, tmp_path):
     first = build(store, write(data, {"a.jsonl": jsonl(texts(50))}))
     other = write(tmp_path / "other", {"a.jsonl": jsonl(texts(99, 2))})
-    with pytest.raises(InputError, match="another corpus.*another name.*--retrain.*tokenizer.load"):
+    with pytest.raises(
+        InputError, match=r"another corpus.*another name.*--retrain.*tokenizer.load"
+    ):
         build(store, other)
     kept = build(store, other, tokenizer={"load": first.folder})
     assert kept.reference().get_vocab() == first.reference().get_vocab()
@@ -82,7 +84,7 @@ def test_a_corpus_that_moves_or_rolls_on_keeps_its_tokenizer(store, data, tmp_pa
 def test_text_that_suits_a_kept_tokenizer_badly_stops_only_if_all_is_new(store, data):
     build(store, write(data, {"a.jsonl": jsonl(texts(50))}))
     unlike = [f"{n} Совсем другой текст " * 20 for n in range(99)]
-    with pytest.raises(InputError, match="another corpus.*bytes per token fell"):
+    with pytest.raises(InputError, match=r"another corpus.*bytes per token fell"):
         build(store, write(data, {"a.jsonl": jsonl(unlike)}))
     grown = build(store, write(data, {"a.jsonl": jsonl(texts(50) + unlike)}))
     assert "bytes per token fell from" in str(grown.result.warnings)
@@ -106,7 +108,7 @@ def test_a_plain_dataset_publishes_the_models_template(store, sources, model):
 
 def test_one_sources_template_does_not_replace_the_models_in_another(store, sources, model):
     both = [sources["chats"], sources["chats"] | {"name": "own", "chat": True}]
-    with pytest.raises(InputError, match="same chat.template on every source"):
+    with pytest.raises(InputError, match=r"same chat.template on every source"):
         build(store, both, tokenizer={"load": model})
 
 
@@ -123,7 +125,7 @@ def test_a_model_is_not_taken_from_the_working_directory(tmp_path, monkeypatch):
 def test_a_tokenizer_that_cannot_represent_a_source_stops_the_build(store, data, pretrained):
     write(data, {"a.jsonl": jsonl(f"第{n}章 这是一个很长的句子。" for n in range(9))})
     tokenizer = {"load": pretrained("google-t5/t5-small")}
-    with pytest.raises(InputError, match="tokens are unknown.*tokenizer.max_unknown"):
+    with pytest.raises(InputError, match=r"tokens are unknown.*tokenizer.max_unknown"):
         build(store, data, tokenizer=tokenizer)
     assert build(store, data, tokenizer=tokenizer | {"max_unknown": 1}).source["counted"]
 
