@@ -40,7 +40,7 @@ def test_another_language_needs_its_stop_words(cleaned):
 
 
 @pytest.mark.parametrize("step", ["gopher_repetition", "gopher_quality", "c4", "fineweb_quality"])
-@pytest.mark.parametrize("ending", ["\r\n", " \n", "\t\r\n"])
+@pytest.mark.parametrize("ending", ["\r\n", " \n", "\t\r\n", "\xa0\u3000\n"])
 def test_how_lines_end_decides_no_verdict(step, ending):
     plain = [article(n).replace("\n", "\n" * (1 + n % 2)) + "\nMenu" * n for n in range(30)]
     reasons = [

@@ -17,6 +17,7 @@ NumberLimit = Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
 CountLimit = Annotated[int, Field(strict=True, ge=0)] | None
 
 OTHER_LANGUAGE = "other_language"
+_ENDS_A_BLANK = [c.encode()[-1] for c in map(chr, range(0x3001)) if c.isspace() and c != "\n"]
 
 
 class Rule(NamedTuple):
@@ -73,14 +74,14 @@ def noting_other_language(
 
 
 def with_plain_line_ends(texts: Texts) -> Texts:
-    """Takes carriage returns and blanks off the ends of lines, so that they decide no verdict."""
+    """Takes all white space off the ends of lines, so that they decide no verdict."""
     data, offsets = buffers(texts)
     line_ends = np.flatnonzero(data[offsets[0] : offsets[-1]] == ord("\n")) + offsets[0]
     last_bytes = np.concatenate([line_ends, offsets[1:]]) - 1
     last_bytes = last_bytes[last_bytes >= offsets[0]]
-    blanks = last_bytes[np.isin(data[last_bytes], list(b" \t\r"))]
+    blanks = last_bytes[np.isin(data[last_bytes], _ENDS_A_BLANK)]
     changes = {
-        row: b"\n".join(line.rstrip(b" \t\r") for line in texts[row].as_py().split(b"\n"))
+        row: "\n".join(map(str.rstrip, texts[row].as_py().decode().split("\n"))).encode()
         for row in np.unique(offsets.searchsorted(blanks, "right") - 1).tolist()
     }
     return with_replaced(texts, changes)
