@@ -23,7 +23,8 @@ def bits_per_byte(model: PreTrainedModel, batches: Batches, token_bytes: torch.T
     nats = size = 0.0
     for batch in batches:
         targets = batch["targets"].flatten()
-        logits = model(batch["inputs"]).logits.flatten(0, 1).float()
+        output = model(batch["inputs"], position_ids=batch.get("position_ids"), use_cache=False)
+        logits = output.logits.flatten(0, 1).float()
         # Neither a masked target nor a control token stands for any text.
         sizes = token_bytes[targets.clamp(min=0)] * (targets >= 0)
         nats += cross_entropy(logits, targets, reduction="none")[sizes > 0].sum().item()
@@ -43,7 +44,8 @@ def main() -> None:
     dataset = tokenmill.open_dataset(arguments.dataset, vocab_size=model.config.vocab_size)
     split, token_bytes = dataset[arguments.split], torch.tensor(dataset.token_bytes, device=DEVICE)
     for source in split.sources:
-        batches = Batches(split.source(source).evaluation(arguments.seq_len, 16), device=DEVICE)
+        evaluation = split.source(source).evaluation(arguments.seq_len, 16, long_chats="truncate")
+        batches = Batches(evaluation, device=DEVICE)
         print(f"{source}: {bits_per_byte(model, batches, token_bytes):.4f} bits per byte")
 
 

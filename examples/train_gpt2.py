@@ -29,7 +29,7 @@ def new_model(dataset: tokenmill.Dataset) -> GPT2LMHeadModel:
         n_layer=3,
         n_head=3,
         bos_token_id=ids.get("bos"),
-        eos_token_id=ids.get("eos"),
+        eos_token_id=dataset.stop_token_ids or None,
         # With no dropout, the data's order is all the randomness there is.
         resid_pdrop=0.0,
         embd_pdrop=0.0,
@@ -40,17 +40,18 @@ def new_model(dataset: tokenmill.Dataset) -> GPT2LMHeadModel:
 
 
 def total_loss(model: GPT2LMHeadModel, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    logits = model(batch["inputs"]).logits
+    # Packed rows have positions, which keep their documents apart only if there is no cache.
+    logits = model(batch["inputs"], position_ids=batch.get("position_ids"), use_cache=False).logits
     return cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum")
 
 
 @torch.no_grad()
 def report(step: int, model: GPT2LMHeadModel, split: tokenmill.Split) -> None:
-    batches = Batches(split.evaluation(CONTEXT, BATCH_SIZE), device=DEVICE)
+    batches = Batches(split.evaluation(CONTEXT, BATCH_SIZE, long_chats="truncate"), device=DEVICE)
     total = tokens = 0.0
     for _, batch in zip(range(VALIDATION_BATCHES), batches, strict=False):
         total += total_loss(model, batch).item()
-        tokens += batch["lengths"].sum().item()
+        tokens += (batch["targets"] >= 0).sum().item()
     loss = total / tokens
     print(f"step {step}: validation loss {loss:.6f}, perplexity {math.exp(loss):.1f}")
 
@@ -65,8 +66,9 @@ def main() -> None:
     path = arguments.checkpoint
     saved = torch.load(path, map_location=DEVICE) if path and path.exists() else None
     # A resumed run stays on its version, even if a newer one has been published.
-    dataset = tokenmill.open_dataset(saved["dataset"] if saved else arguments.dataset)
-    loader = dataset["train"].loader(CONTEXT, BATCH_SIZE, seed=0)
+    version = saved["loader"]["version"] if saved else None
+    dataset = tokenmill.open_dataset(arguments.dataset, version=version)
+    loader = dataset["train"].loader(CONTEXT, BATCH_SIZE, seed=0, long_chats="truncate")
     model = new_model(dataset)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
@@ -74,6 +76,7 @@ def main() -> None:
         part.load_state_dict(saved[name])
     print(f"{sum(weights.numel() for weights in model.parameters()):,} parameters")
 
+    position = loader.state_dict()
     first = loader.start // BATCH_SIZE
     report(first, model, dataset["validation"])
     steps = range(first + 1, arguments.steps + 1)
@@ -81,12 +84,12 @@ def main() -> None:
         optimizer.zero_grad()
         (total_loss(model, batch) / batch["targets"].numel()).backward()
         optimizer.step()
-        loader.start = batch["consumed"]
+        position = batch["state"]
         if step % 100 == 0 or step == arguments.steps:
             report(step, model, dataset["validation"])
     if path:
-        states = {name: part.state_dict() for name, part in parts.items()}
-        torch.save(states | {"dataset": dataset.url}, path)
+        states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(states | {"loader": position}, path)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,16 @@
     python examples/train_with_trainer.py s3://bucket/store/datasets/NAME --output run
 
 It follows the recipe's mixture, or else makes one pass over the train split. After a stop, run it
-again with --resume. For several GPUs, start it with torchrun.
+again with --resume, and it goes on in the version that it began with. For several GPUs, start it
+with torchrun.
 """
 
 import argparse
 
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
+from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments, set_seed
 
 import tokenmill
-from tokenmill.pytorch import Samples
+from tokenmill.pytorch import Trainer
 
 CONTEXT = 128
 
@@ -26,15 +27,14 @@ def new_model(dataset: tokenmill.Dataset) -> LlamaForCausalLM:
         num_hidden_layers=2,
         num_attention_heads=2,
         bos_token_id=dataset.special_tokens.ids.get("bos"),
-        eos_token_id=dataset.special_tokens.ids.get("eos"),
-        use_cache=False,  # With a cache, attention would cross the ends of packed documents.
+        eos_token_id=dataset.stop_token_ids or None,
     )
     return LlamaForCausalLM(config)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dataset", help="a version's manifest, or a dataset that does not change")
+    parser.add_argument("dataset", help="the dataset's folder, or one of its manifests")
     parser.add_argument("--output", default="run", help="the folder for checkpoints and the model")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
     arguments = parser.parse_args()
@@ -44,22 +44,12 @@ def main() -> None:
         per_device_train_batch_size=8,
         learning_rate=3e-3,
         save_steps=100,
-        # The loader has shuffled the samples, and knows how many there are.
-        train_sampling_strategy="sequential",
         num_train_epochs=1,
     )
     dataset = tokenmill.open_dataset(arguments.dataset)
-    options = {
-        "seq_len": CONTEXT,
-        "global_batch_size": settings.train_batch_size * settings.world_size,
-        "packing": True,
-        "boundaries": True,
-    }
-    if "mixture" in dataset.manifest["recipe"]:
-        loader = dataset.mixture().loader(**options)
-    else:
-        loader = dataset["train"].loader(**options, epochs=1)
-    trainer = Trainer(new_model(dataset), settings, train_dataset=Samples(loader))
+    trainer = Trainer(
+        new_model(dataset), settings, train_dataset=dataset, seq_len=CONTEXT, long_chats="truncate"
+    )
     trainer.train(resume_from_checkpoint=arguments.resume)
     trainer.save_model()
 

@@ -188,7 +188,8 @@ def test_boundaries_restart_the_positions_with_each_document(train):
     batch = first(train.evaluation(20, 2, boundaries=True))
     assert batch.position_ids.tolist() == [[*range(18), 0, 1], [*range(18), 0, 1]]
     assert batch.cu_seqlens.tolist() == [0, 18, 20, 38, 40]
-    assert batch.as_hf().keys() == {"input_ids", "labels", "position_ids"}
+    assert batch.as_hf().keys() >= {"input_ids", "labels", "position_ids"}
+    assert "attention_mask" not in batch.as_hf()
     assert first(train.loader(16, 4, boundaries=True)).position_ids.shape == (4, 16)
 
 

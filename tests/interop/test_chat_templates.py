@@ -13,7 +13,7 @@ from support.chats import WITH_CALL, build_chats, chat, chats, trained_runs, tra
 from support.corpora import texts
 from tokenmill.chat.records import read_conversation
 from tokenmill.documents.texts import texts_of
-from tokenmill.stages.rendering import Rendering
+from tokenmill.stages.rendering import Rendering, renderer_for
 from tokenmill.stages.shard_encoder import ShardEncoder
 
 pytestmark = pytest.mark.interop
@@ -29,8 +29,7 @@ ENDINGS = {
     "deepseek": ["<｜end▁of▁sentence｜>"] * 2,
     "diffusion_gemma|gemma4": ["<turn|>"] * 2,
     "gemma": ["<end_of_turn>"] * 2,
-    "glm.*training": ["<|user|>"] * 2,
-    "glm": ["<|user|>", ""],
+    "glm": ["<|user|>"] * 2,
     "gptoss": ["<|end|>", "<|return|>"],
     "idefics|smolvlm": ["<end_of_utterance>"] * 2,
     "inkling": ["<|end_message|><|content_model_end_sampling|>"] * 2,
@@ -99,7 +98,13 @@ class Template:
         ids = np.concatenate(list(encoder.encode(texts_of([document]))))
         if encoder.drops:
             return encoder.drops[0].cause
-        assert ids.tolist() == self.their_ids(record), self.name
+        theirs = self.their_ids(record)
+        if re.match("glm(?!.*training)", self.name):  # It writes nothing after the last reply.
+            theirs.append(self.tokenizer.id("<|user|>"))
+        assert ids.tolist() == theirs, self.name
+        stops = renderer_for(self.tokenizer, rendering).stop_ids
+        if self.endings[1].endswith(tuple(self.peer.get_added_vocab())):
+            assert ids[encoder.masks[0]][-1] == stops[0], self.name
         return list(map(self.tokenizer.decode, trained_runs(ids, encoder.masks[0])))
 
 

@@ -43,6 +43,7 @@ def test_workers_give_the_loaders_batches_in_order(shared, remote, tmp_path, met
     found = list(DataLoader(Batches(train.loader(**settings)), batch_size=None, **options))
     wanted = list(shared.open()["train"].loader(**settings))
     assert [batch["consumed"] for batch in found] == [batch.consumed for batch in wanted]
+    assert [batch["state"] for batch in found] == [batch.state for batch in wanted]
     for ours, theirs in zip(wanted, found, strict=True):
         assert all(
             np.array_equal(theirs[name], getattr(ours, name))
@@ -92,7 +93,7 @@ def test_a_model_sees_packed_documents_as_if_each_were_alone(shared, attention):
     counts = [document.numel() - 1 for document in documents]
     with torch.no_grad():
         alone = [model(document, labels=document).loss for document in documents]
-        together = model(**block, use_cache=False).loss.item()
+        together = model(**block).loss.item()
     assert together == pytest.approx(np.average(alone, weights=counts), rel=1e-5)
 
 

@@ -12,38 +12,94 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import tokenmill
-from support.building import contents
-from support.chats import build_chats, chat
-from support.corpora import write
+from support.building import build
+from support.chats import build_chats, chat, chats
+from support.corpora import jsonl, texts, write
 from support.processes import torchrun
 
 pytestmark = pytest.mark.interop
 EXAMPLES = Path(__file__).parent.parent.parent / "examples"
 
 
-def test_two_processes_see_each_sample_once_and_resume_exactly(mixed, s3, tmp_path):
-    torchrun("support.trainer", write(s3, contents(mixed.folder)), tmp_path)
-    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+def test_two_processes_resume_exactly_after_a_new_version_is_published(s3, data, tmp_path):
+    write(data, {"web/a.jsonl": jsonl(texts(300)), "chats.jsonl": jsonl(chats(300, 1, 2))})
+    sources = [
+        {"name": "web", "path": str(data / "web")},
+        {"name": "chats", "path": str(data / "chats.jsonl"), "chat": True},
+    ]
+    mixture = [
+        {"tokens": "6.4k", "weights": {"web": 3, "chats": 1}},
+        {"tokens": 3210, "weights": {"web": 0.2, "chats": 0.8}},
+    ]
+    first = build(s3, sources, mixture=mixture)
+    torchrun("support.trainer", first.folder, tmp_path, "before")
+    write(data, {"web/0.jsonl": jsonl(texts(9, 5))})
+    assert build(s3, sources, mixture=mixture).version != first.version
+    torchrun("support.trainer", first.folder, tmp_path, "after")
+
+    ranks = [
+        json.loads((tmp_path / f"before-{rank}.json").read_text())
+        | json.loads((tmp_path / f"after-{rank}.json").read_text())
+        for rank in (0, 1)
+    ]
     for runs in ranks:
         assert len(runs["stopped"]["seen"]) == 36  # That is past the first phase's 200 samples.
         assert runs["stopped"]["seen"] + runs["resumed"]["seen"] == runs["unbroken"]["seen"]
         assert runs["resumed"]["weights"] == runs["unbroken"]["weights"]
+        assert runs["theirs"]["seen"] == runs["unbroken"]["seen"]
     steps = zip(*(runs["unbroken"]["seen"] for runs in ranks), strict=True)
-    wanted = mixed.open().mixture().loader(32, 6, seed=3)
-    assert [first + second for first, second in steps] == [
+    wanted = first.open().mixture().loader(32, 6, seed=3, long_chats="truncate")
+    assert [one + other for one, other in steps] == [
         batch.as_hf()["labels"].tolist() for batch in wanted
     ]
 
 
-def test_a_trainer_that_shuffles_is_refused(shared):
-    from torch.utils.data import DataLoader
+def test_a_run_resumes_with_another_batch_size_and_each_epoch_has_its_own_order(tmp_path):
+    from support.trainer import Stop, arguments, record, tiny_llama
+    from tokenmill.pytorch import Trainer
 
-    from tokenmill.pytorch import Samples
+    train = build_chats(tmp_path, chats(60, words=2)).open()["train"]
 
-    samples = Samples(shared.open()["train"].loader(32, 8, epochs=1))
-    with pytest.raises(tokenmill.UsageError, match='train_sampling_strategy="sequential"'):
-        list(DataLoader(samples, 8, shuffle=True))
+    def run(rows, callbacks=(), resume=False):
+        settings = arguments(tmp_path / "run", per_device_train_batch_size=rows, num_train_epochs=2)
+        options = {"seq_len": 128, "long_chats": "drop", "callbacks": list(callbacks)}
+        trainer = Trainer(
+            tiny_llama(400), settings, train_dataset=train, eval_dataset=train, **options
+        )
+        seen = record(trainer)
+        trainer.train(resume_from_checkpoint=resume)
+        assert math.isfinite(trainer.evaluate()["eval_loss"])
+        return [row for batch in seen for row in batch if max(row) >= 0]
+
+    wanted = train.loader(128, 1, seed=42, epochs=2, long_chats="drop")
+    assert run(4, [Stop(3)]) + run(7, resume=True) == [
+        batch.as_hf()["labels"][0].tolist() for batch in wanted
+    ]
+
+
+def test_a_model_that_is_trained_on_chats_stops_at_the_end_of_its_reply(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+    from support.trainer import arguments, tiny_llama
+    from tokenmill.pytorch import Trainer
+
+    built = build_chats(tmp_path, [chat(f"Question {n}?", "Yes, it is.") for n in range(100)])
+    dataset, folder = built.open(), Path(built.folder, built.manifest["tokenizer_path"]).parent
+    assert GenerationConfig.from_pretrained(folder).eos_token_id == dataset.stop_token_ids
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    settings = arguments(tmp_path / "run", max_steps=60, learning_rate=3e-2)
+    model = tiny_llama(dataset.vocab_size, hidden_size=32)
+    trainer = Trainer(
+        model, settings, train_dataset=dataset, seq_len=64, processing_class=tokenizer
+    )
+    trainer.train()
+    trainer.save_model()
+    prompt = tokenizer.apply_chat_template(
+        chat("Question 7?")["messages"], add_generation_prompt=True, return_tensors="pt"
+    )
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "run")
+    written = saved.generate(**prompt, max_new_tokens=40)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(written) == "Yes, it is.<|im_end|>"
 
 
 def test_the_examples_train_on_a_mixture_and_give_bits_per_byte(mixed, tmp_path):
@@ -93,7 +149,7 @@ def test_a_model_learns_the_replies_and_not_the_prompts(tmp_path):
         for batch in itertools.islice(Batches(loader, hf=True), 80):
             del batch["consumed"]
             optimizer.zero_grad()
-            model(**batch, use_cache=False).loss.backward()
+            model(**batch).loss.backward()
             optimizer.step()
         ids = torch.from_numpy(dataset["train"].document(0).astype(np.int64))
         each = torch.nn.functional.cross_entropy(

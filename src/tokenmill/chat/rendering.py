@@ -43,18 +43,22 @@ class ChatRenderer:
 
     Attributes:
         controls: The spellings that only the template may turn into tokens.
-        endings: The texts that end a reply.
+        endings: The texts that end a reply, if replies are told from the rest.
+        stop_tokens: The tokens that end a last reply.
     """
 
     def __init__(self, source: str, vocabulary: ChatVocabulary, train_on: str) -> None:
         self._template, self._train_on = ChatTemplate(source, vocabulary.roles), train_on
         self.controls = set(self._written_controls(source, vocabulary)) - set(vocabulary.parsed)
         self._control = pattern_of(self.controls)
-        self._turns, self.endings = None, set[str]()
-        if train_on != "all":
-            added = (token for token in vocabulary.ordinary if not token.isspace())
-            self._turns = TurnStructure(self._template, pattern_of([*vocabulary.special, *added]))
-            self.endings = self._turns.endings
+        added = (token for token in vocabulary.ordinary if not token.isspace())
+        tokens, self._structure = pattern_of([*vocabulary.special, *added]), None
+        with suppress(*[BadChat] * (train_on == "all")):  # Without a mask, it can be done without.
+            self._structure = TurnStructure(self._template, tokens)
+        self._turns = None if train_on == "all" else self._structure
+        self.endings = self._turns.endings if self._turns else set()
+        last_endings = self._structure.last_endings if self._structure else []
+        self.stop_tokens = [token for text in last_endings for token in tokens.findall(text)[-1:]]
         self._outline = functools.lru_cache(_CACHED_OUTLINES)(self._make_outline)
 
     def _written_controls(self, source: str, vocabulary: ChatVocabulary) -> Iterator[str]:
@@ -76,6 +80,19 @@ class ChatRenderer:
 
     def render(self, conversation: Conversation, document: str) -> RenderedText:
         """Raises BadChat. `document` is the conversation's own text."""
+        rendered = self._as_the_template_does(conversation, document)
+        ending = self._structure and self._structure.missing_ending(conversation.messages[-1])
+        if not ending or rendered.text.rstrip().endswith(ending):
+            return rendered
+        text, trained, controls, notices = rendered
+        if trained and len(conversation.messages) - 1 in conversation.replies():
+            trained = [*trained[:-1], (trained[-1][0], len(text + ending))]
+        if controls is not None:
+            found = self._control.finditer(text + ending, len(text))
+            controls = [*controls, *(token.span() for token in found)]
+        return RenderedText(text + ending, trained, controls, notices)
+
+    def _as_the_template_does(self, conversation: Conversation, document: str) -> RenderedText:
         text = self._template.render(conversation, len(document))
         is_plain = not conversation.tools and all(len(m) == 2 for m in conversation.messages)
         if is_plain and END_OF_THINKING not in document:

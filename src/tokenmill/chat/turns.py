@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
-from tokenmill.chat.conversation import REASONING, BadChat, Conversation
+from tokenmill.chat.conversation import REASONING, BadChat, Conversation, Message
 from tokenmill.chat.locating import MessagePart, PartKind, UncertainMask, locate
 from tokenmill.chat.template import PROBE_ARGUMENT, ChatTemplate, probe, probe_with_call
 from tokenmill.documents.rendered import Span, pattern_of
@@ -36,6 +36,7 @@ class TurnStructure:
 
     Attributes:
         endings: The texts with which the template ends a reply's content.
+        last_endings: Those that end the last reply, and one with a tool call.
     """
 
     def __init__(self, template: ChatTemplate, tokens: re.Pattern[str]) -> None:
@@ -50,11 +51,16 @@ class TurnStructure:
         self._ends_by_role = not self._after_last.strip()
         self.endings = self._content_endings(after, header)
         self._openings: dict[PartKind, list[str]] = {"content": [], "reasoning": [], "call": []}
-        call_endings = set(self.endings)
+        own_call_endings: set[str] = set()
         with suppress(BadChat):
             self._learn_reasoning()
         with suppress(BadChat):
-            call_endings |= self._learn_calls()
+            own_call_endings = self._learn_calls()
+        call_endings = self.endings | own_call_endings
+        last = [ending for ending in sorted(self.endings) if ending in self._after_last]
+        self._last_ending = max(last or sorted(self.endings), key=len)
+        self._last_call_ending = min(own_call_endings, default=self._last_ending)
+        self.last_endings = [self._last_ending, *sorted(own_call_endings)]
         self._call_ending = pattern_of(call_endings)
         any_token = f"|{tokens.pattern}" if self._ends_by_role else ""
         self._content_ending = re.compile(rf"\s*(?:{self._call_ending.pattern}{any_token})")
@@ -106,6 +112,12 @@ class TurnStructure:
                 later = (token[0] for token in self._tokens.finditer(after) if token.end() > shared)
                 endings.update(itertools.islice(later, 1))
         return endings
+
+    def missing_ending(self, last: Message) -> str:
+        """Returns what should end a chat with this message, where the template writes nothing."""
+        if not (self._ends_by_role and last["role"] == "assistant"):
+            return ""
+        return self._last_call_ending if "tool_calls" in last else self._last_ending
 
     def spans(
         self, text: str, parts: list[MessagePart], replies: Collection[int]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
-from tokenmill.cli.options import Dataset, Json, Quick, Version, open_version
+from tokenmill.cli.options import Dataset, Json, LongChats, Quick, Version, open_version
 from tokenmill.cli.output import say, say_json, say_summary, warn
 from tokenmill.display import counted, printable, record_location, redact
 from tokenmill.errors import UsageError
@@ -62,7 +62,10 @@ def inspect(
     seq_len: Annotated[int | None, Option(help="The loader's seq_len.")] = None,
     global_batch_size: Annotated[int | None, Option(help="The loader's, for --step.")] = None,
     seed: Annotated[int, Option(help="The loader's seed.")] = 0,
-    packing: Annotated[bool, Option("--packing", help="The loader packs documents.")] = False,
+    packing: Annotated[
+        bool | None, Option("--packing/--no-packing", help="The loader's packing.")
+    ] = None,
+    long_chats: LongChats = None,
     limit: Annotated[int, Option(min=0, help="The most tokens to show of each.")] = 2048,
     json: Json = False,
 ) -> None:
@@ -87,10 +90,12 @@ def inspect(
     elif token is not None:
         views = [_document_view(opened, opened.document_at(token), limit, around=token)]
     elif sample is not None and seq_len is not None:
-        loader = samples_of.loader(seq_len, 1, seed=seed, packing=packing)
+        loader = samples_of.loader(seq_len, 1, seed=seed, packing=packing, long_chats=long_chats)
         views = [_sample_view(loader, sample, limit, label)]
     elif step is not None and seq_len is not None and global_batch_size is not None:
-        loader = samples_of.loader(seq_len, global_batch_size, seed=seed, packing=packing)
+        loader = samples_of.loader(
+            seq_len, global_batch_size, seed=seed, packing=packing, long_chats=long_chats
+        )
         samples = range(step * global_batch_size, (step + 1) * global_batch_size)
         if is_mixed:  # Its last batch may be short. Past that, the first sample gives the error.
             samples = samples[: max(1, loader.samples_per_epoch - samples.start)]

@@ -1,6 +1,6 @@
 """Defines the arguments and options that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -25,6 +25,10 @@ Store = Annotated[
         help="A folder or an s3:// URL. Default: the recipe's, "
         "else TOKENMILL_STORE, else ./tokenmill-store."
     ),
+]
+LongChats = Annotated[
+    Literal["truncate", "drop", "split"] | None,
+    Option(help="What to do with a chat that is longer than a row."),
 ]
 Quick = Annotated[
     bool, Option("--quick", help="Check only that each object exists and has its size.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tokenmill.cli.options import Dataset, Json, Version, open_version
+from tokenmill.cli.options import Dataset, Json, LongChats, Version, open_version
 from tokenmill.cli.output import say, say_json, warn
 from tokenmill.display import byte_size, counted, quoted, record_location, redact
 from tokenmill.errors import UsageError
@@ -26,10 +26,15 @@ def export(
     shuffle_seed: Annotated[
         int | None, Option(help="Shuffle the documents with this seed.")
     ] = None,
-    seq_len: Annotated[int, Option(help="The length of a block, for hf and --mixture.")] = 2048,
+    seq_len: Annotated[int, Option(help="The length of a block, for hf and a mixture.")] = 2048,
     mixture: Annotated[
-        bool, Option("--mixture", help="Write train as the dataset's mixture gives it, in order.")
-    ] = False,
+        bool | None,
+        Option(
+            "--mixture/--no-mixture",
+            help="Write train as the mixture gives it, in order. Default: if it has one phase.",
+        ),
+    ] = None,
+    long_chats: LongChats = None,
     without_masks: Annotated[
         bool, Option("--without-masks", help="Leave out the loss masks, and so train on prompts.")
     ] = False,
@@ -43,7 +48,9 @@ def export(
         folder, manifest = open_version(dataset, version)
         dataset = version_url(folder, manifest.version)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # The draft then goes.
-    found = export(dataset, format, output, shuffle_seed, seq_len, without_masks, mixture)
+    found = export(
+        dataset, format, output, shuffle_seed, seq_len, without_masks, mixture, long_chats
+    )
     warn(found.warnings)
     if json:
         say_json(found)
@@ -78,10 +85,9 @@ def copy(
 def card(dataset: Dataset, version: Version = None, json: Json = False) -> None:
     """Print a dataset card in Markdown."""
     from tokenmill.report.card import card, loading_code
-    from tokenmill.store.datasets import version_url
 
     folder, manifest = open_version(dataset, version)
-    text = card(manifest, loading_code(manifest, version_url(folder, manifest.version)))
+    text = card(manifest, loading_code(manifest, folder))
     if json:
         say_json({"version": manifest.version, "card": text})
     else:

@@ -11,14 +11,19 @@ from tokenmill import storage
 from tokenmill.display import listed, quoted
 from tokenmill.errors import UsageError
 from tokenmill.export import formats
+from tokenmill.export.hf import hf
 from tokenmill.export.megatron import megatron
-from tokenmill.export.source import BATCH_TOKENS, ExportSource
+from tokenmill.export.olmo import olmo
+from tokenmill.export.rows import ExportOptions, plan_rows
+from tokenmill.export.source import ExportSource
 from tokenmill.export.upload import require_empty_or_unfinished, upload
 from tokenmill.format.hashing import canonical
-from tokenmill.format.manifest import Manifest
+from tokenmill.format.manifest import GENERATION_CONFIG, generation_config_file
 from tokenmill.loader.arguments import require_int
 from tokenmill.loader.dataset import open_dataset
 from tokenmill.loader.files import VersionFiles
+from tokenmill.loader.packing import LongChats
+from tokenmill.loader.stopping import stop_token_ids
 from tokenmill.storage import urls
 from tokenmill.storage.local import draft_folder, sync
 from tokenmill.storage.retry import with_retries
@@ -29,11 +34,10 @@ FORMATS: dict[str, Callable[[ExportSource, Path], None]] = {
     "flat": formats.flat,
     "llmc": formats.llmc,
     "datatrove": formats.datatrove,
-    "olmo": formats.olmo,
-    "hf": formats.hf,
+    "olmo": olmo,
+    "hf": hf,
     "megatron": megatron,
 }
-_WITH_MASKS = ("hf", "olmo")
 
 
 class ExportResult(Struct, frozen=True):
@@ -52,11 +56,12 @@ def export(
     seed: int | None = None,
     seq_len: int = 2048,
     without_masks: bool = False,
-    mixture: bool = False,
+    mixture: bool | None = None,
+    long_chats: LongChats | None = None,
 ) -> ExportResult:
     """Exports a version into a folder or to S3.
 
-    With a seed, the documents of each split are shuffled, or else it seeds the mixture.
+    With a seed, the documents of each split are shuffled, or else it seeds the order of rows.
     """
     if format not in FORMATS:
         raise UsageError(f"{quoted(format)} is not a format. Use one of {listed(FORMATS)}.")
@@ -66,41 +71,27 @@ def export(
     folder, url = locate(dataset)
     manifest = read_manifest(url)
     with_masks = manifest.has_masks() and not without_masks
-    if with_masks and format not in _WITH_MASKS:
-        raise UsageError(
-            f"This dataset has loss masks, which the format {format} cannot hold. Use hf or olmo, "
-            "or pass --without-masks to train on the prompts too."
-        )
     if seed is not None:
         seed = require_int("The seed", seed, 0, 2**64 - 1)
+    seq_len = require_int("seq_len", seq_len, 1)
+    asked = ExportOptions(format, seed, seq_len, without_masks, mixture, long_chats)
     files = VersionFiles(folder, manifest, check_hashes=True, cache=None)
-    seq_len, mixed = require_int("seq_len", seq_len, 1), None
-    if mixture:
-        whole = open_dataset(version_url(folder, manifest.version)).mixture()
-        mixed = whole.loader(seq_len, -(-BATCH_TOKENS // seq_len), seed=seed or 0, boundaries=True)
-    source = ExportSource(files, seed, seq_len, urls.join(target, "tokenizer"), with_masks, mixed)
+    is_mixed, loaders = plan_rows(
+        open_dataset(version_url(folder, manifest.version)), manifest, asked
+    )
+    tokenizer_folder = urls.join(target, "tokenizer")
+    source = ExportSource(files, seed, seq_len, tokenizer_folder, with_masks, is_mixed, loaders)
     if urls.is_local(target):
         with_retries("write", target, lambda: _write_atomically(target, format, source))
     else:
-        identity = canonical([manifest.version, format, seed, seq_len, with_masks, mixture])
+        identity = canonical([manifest.version, asked])
         require_empty_or_unfinished(target, identity)
         with draft_folder(tempfile.gettempdir()) as scratch:
             draft = os.path.join(scratch, "export")
             with_retries("write", draft, lambda: _write_atomically(draft, format, source))
             upload(Path(draft), target, identity)
     sizes = {name: file.size or 0 for name, file in sorted(storage.walk(target).items())}
-    return ExportResult(manifest.version, target, sizes, _warnings(manifest, format, mixture))
-
-
-def _warnings(manifest: Manifest, format: str, mixture: bool) -> list[str]:
-    phases = len(manifest.recipe.get("mixture", ()))
-    if format == "megatron" and phases > 1:
-        return [
-            "Megatron has no phases. train.txt blends them all, and each has a list of its own."
-        ]
-    if phases and not mixture and format != "megatron":
-        return ["The export has each train document once. To follow the mixture, pass --mixture."]
-    return []
+    return ExportResult(manifest.version, target, sizes, [])
 
 
 def _require_empty_folder(output: str) -> str:
@@ -124,6 +115,9 @@ def _write_atomically(target: str, format: str, source: ExportSource) -> None:
         (draft / "tokenizer").mkdir(parents=True)
         (draft / "tokenizer" / "tokenizer.json").write_bytes(source.files.tokenizer_file())
         (draft / "tokenizer" / "tokenizer_config.json").write_bytes(source.files.tokenizer_config())
+        if stops := stop_token_ids(source.files):
+            config = generation_config_file(source.files.manifest.special_token_ids, stops)
+            (draft / "tokenizer" / GENERATION_CONFIG).write_bytes(config)
         FORMATS[format](source, draft)
         for path in (*draft.rglob("*"), draft):
             sync(str(path))

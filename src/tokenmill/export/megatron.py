@@ -20,10 +20,10 @@ def megatron(source: ExportSource, folder: Path) -> None:
     Each is weighted by its tokens, or by the tokens that the mixture takes from it.
     """
     manifest, dataset = source.files.manifest, source.files.folder
-    if source.seed is not None or source.mixed:
+    if source.seed is not None:
         raise UsageError(
-            "The megatron format copies nothing, so it cannot shuffle or mix. Leave out "
-            "--shuffle-seed and --mixture, since Megatron does both as it reads."
+            "The megatron format copies nothing, so it cannot shuffle. Leave out --shuffle-seed, "
+            "since Megatron shuffles as it reads."
         )
     if any(map(str.isspace, dataset)):
         raise UsageError(
@@ -31,7 +31,7 @@ def megatron(source: ExportSource, folder: Path) -> None:
             "Move the dataset to a path without spaces."
         )
     verify(dataset, manifest, quick=True).require_whole(dataset)
-    sizes, shares = train_tokens(manifest), shares_in(manifest)
+    sizes, shares = train_tokens(manifest), shares_in(manifest) if source.is_mixed else []
 
     def write_blend(name: str, split: str, taken: Mapping[str, int]) -> list[str]:
         lines = []

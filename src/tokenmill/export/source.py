@@ -35,16 +35,17 @@ class ExportSource(NamedTuple):
     seq_len: int
     tokenizer_folder: str  # The exported tokenizer will be here once the export is complete.
     with_masks: bool
-    mixed: Loader | None = None  # If it is given, its samples stand for the train split.
+    is_mixed: bool
+    loaders: dict[str, Loader]  # The rows of each stand for the split of its name.
 
     def batches(self, split: str) -> Iterator[TokenBatch]:
         """Yields all documents of a split, shuffled if there is a seed."""
         stream = TokenStream(self.files, split)
         masks = self.with_masks
-        if self.mixed and split == "train":
-            batches = _mixed(self.mixed, stream, masks)
-        elif self.seed is None or self.mixed:
-            batches = _in_order(stream, masks)
+        if split in self.loaders:
+            batches = _in_rows(self.loaders[split], stream, masks)
+        elif self.seed is None or self.is_mixed:
+            batches = in_order(stream, masks)
         else:
             batches = _shuffled(stream, self.seed, masks)
         for batch in batches:
@@ -52,9 +53,13 @@ class ExportSource(NamedTuple):
             progress.advance(batch.tokens.nbytes)
 
     def token_count(self, split: str) -> int:
-        if self.mixed and split == "train":
-            return self.mixed.samples_per_epoch * self.seq_len
+        """Counts any padding of rows too."""
+        if split in self.loaders:
+            return self.loaders[split].samples_per_epoch * self.seq_len
         return self.files.manifest.splits[split].token_count
+
+    def has_chats(self, split: str) -> bool:
+        return TokenStream(self.files, split).has_chats
 
     def tokens(self, split: str) -> Iterator[Tokens]:
         return (batch.tokens for batch in self.batches(split))
@@ -66,7 +71,7 @@ def _group_into_batches(lengths: NDArray[np.int64]) -> list[NDArray[np.int64]]:
     return np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(batch_numbers)) + 1)
 
 
-def _in_order(stream: TokenStream, with_masks: bool) -> Iterator[TokenBatch]:
+def in_order(stream: TokenStream, with_masks: bool) -> Iterator[TokenBatch]:
     def spans() -> Iterator[NDArray[np.int64]]:
         for shard, first in zip(stream.shards, stream.token_starts, strict=False):
             offsets = stream.files.offsets(shard) + first
@@ -83,14 +88,15 @@ def _in_order(stream: TokenStream, with_masks: bool) -> Iterator[TokenBatch]:
     return prefetch_map(read, spans(), min(4, storage.io_concurrency(stream.files.folder)))
 
 
-def _mixed(loader: Loader, stream: TokenStream, with_masks: bool) -> Iterator[TokenBatch]:
+def _in_rows(loader: Loader, stream: TokenStream, with_masks: bool) -> Iterator[TokenBatch]:
     """Yields the inputs of each sample. A document that a sample cuts ends there."""
     for batch in loader.share(0, 1):
         assert batch.cu_seqlens is not None
-        count = int(batch.lengths.sum())  # The last batch may end in empty rows.
-        tokens = batch.inputs.ravel()[:count].astype(stream.token_type)
-        lengths = np.diff(batch.cu_seqlens[batch.cu_seqlens <= count]).astype(np.int64)
-        mask = np.ones(count, bool) if batch.loss_mask is None else batch.loss_mask.ravel()[:count]
+        is_token = np.arange(loader.seq_len) < batch.lengths[:, None]
+        tokens = batch.inputs[is_token].astype(stream.token_type)
+        is_document = is_token.ravel()[batch.cu_seqlens[:-1]]
+        lengths = np.diff(batch.cu_seqlens)[is_document].astype(np.int64)
+        mask = (is_token if batch.loss_mask is None else batch.loss_mask)[is_token]
         yield TokenBatch(tokens, lengths, mask if with_masks else None)
 
 

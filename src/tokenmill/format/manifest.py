@@ -19,6 +19,7 @@ from tokenmill.format.hashing import canonical, sha256
 from tokenmill.format.index import index_size
 from tokenmill.format.roles import Framing, SpecialTokens
 
+GENERATION_CONFIG = "generation_config.json"
 FORMAT = "tokenmill-v1"
 # A reader of the first format would train on prompts, so it must refuse a dataset with these.
 FORMAT_WITH_CONTROL_TOKENS = "tokenmill-v2"
@@ -98,10 +99,11 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
     counted: dict[str, Count]  # These things were noticed in documents, but dropped none.
     files: list[InputFile]
     steps: list[StepRecord] = []
-    # These three are only in tokenmill-v2.
+    # These are only in tokenmill-v2.
     control_token_ids: list[Count] = []  # Its documents may hold these inside them.
     framing: Framing | None = None  # A source of chats has this in place of the dataset's.
     trained_token_count: Count | None = None
+    stop_token_ids: list[Count] = []  # These end the last reply of its chats.
 
 
 class Overlap(Struct, frozen=True):
@@ -158,6 +160,19 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return self.tokenizer_path.removesuffix(".json") + "_config.json"
 
     @property
+    def stop_token_ids(self) -> list[int]:
+        """Returns eos, and the ids that the sources of chats name."""
+        eos = [self.special_token_ids["eos"]] if "eos" in self.special_token_ids else []
+        return list(dict.fromkeys([*eos, *(n for s in self.sources for n in s.stop_token_ids)]))
+
+    def generation_config(self) -> tuple[str, bytes] | None:
+        """Returns the path and content of the file that a version with chats has for them."""
+        if not any(source.stop_token_ids for source in self.sources):
+            return None
+        path = f"{self.tokenizer_path.rpartition('/')[0]}/{GENERATION_CONFIG}"
+        return path, generation_config_file(self.special_token_ids, self.stop_token_ids)
+
+    @property
     def excluded(self) -> int:
         """Counts the documents that were taken down."""
         return sum(source.dropped.get("excluded", 0) for source in self.sources)
@@ -182,6 +197,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
         """Yields every file that this version needs, apart from the manifest itself."""
         yield StoredObject(self.tokenizer_path, self.tokenizer_sha256)
         yield StoredObject(self.tokenizer_config_path, self.tokenizer_config_sha256)
+        if config := self.generation_config():
+            yield StoredObject(config[0], sha256(config[1]))
         if self.examples_path:
             yield detail_object(self.examples_path)
         if self.rejects_path:
@@ -198,6 +215,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
             if mask := shard.mask:
                 yield StoredObject(mask.path, mask.sha256, mask_size(shard.token_count))
                 yield chunks_object(mask.chunks_path, mask_size(shard.token_count))
+
+
+def generation_config_file(role_ids: dict[str, int], stop_token_ids: list[int]) -> bytes:
+    """Returns the file from which `transformers` learns where to stop."""
+    ids = {f"{role}_token_id": role_ids[role] for role in ("bos", "pad") if role in role_ids}
+    return json.dumps(ids | {"eos_token_id": stop_token_ids}, indent=2).encode() + b"\n"
 
 
 def mask_size(token_count: int) -> int:

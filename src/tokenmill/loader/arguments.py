@@ -17,6 +17,10 @@ def require_int(name: str, value: Any, least: int, most: int = NO_LIMIT) -> int:
     return number
 
 
+def require_seed(seed: Any) -> int:
+    return require_int("seed", seed, 0, 2**64 - 1)
+
+
 def _as_int(value: Any) -> int | None:
     """Converts an integer of Python, NumPy or PyTorch, and returns None for any other value."""
     if type(value) is int:

@@ -1,6 +1,7 @@
 """Gathers rows of tokens into the arrays that a model takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,14 +26,14 @@ class Batch:
         inputs: The token ids, as int64 with the shape (rows, seq_len).
         targets: The token that follows each input, or -100 where there is none to predict.
         lengths: How many inputs of each row are not padding.
-        consumed: How many samples all ranks have taken once this batch is used. Pass it as a
-            loader's `start` to resume.
+        consumed: How many samples all ranks have taken once this batch is used.
         position_ids: Each input's position, which restarts at 0 with every document and row.
-            It is None unless the loader has `boundaries=True`.
+            It is None unless the loader has `boundaries`.
         cu_seqlens: The offsets in the flattened batch at which the positions restart, followed by
-            the batch's size. It is None unless the loader has `boundaries=True`.
+            the batch's size. It is None unless the loader has `boundaries`.
         loss_mask: Whether each input is a token that is trained on. It is None unless the data has
             masks. `targets` follows it already.
+        state: What the loader's `state_dict` gives after this batch. Save it in a checkpoint.
     """
 
     inputs: Ints
@@ -42,12 +43,13 @@ class Batch:
     position_ids: Ints | None = None
     cu_seqlens: NDArray[np.int32] | None = None
     loss_mask: NDArray[np.bool_] | None = None
+    state: dict[str, Any] = field(default_factory=dict, repr=False)
 
-    def as_hf(self) -> dict[str, Ints]:
+    def as_hf(self) -> dict[str, NDArray[Any]]:
         """Returns keyword arguments for a Hugging Face model, which shifts `labels` itself.
 
-        A batch with `position_ids` gives no `attention_mask`, because a model keeps documents
-        apart by their positions only if it gets no mask.
+        A batch with `position_ids` gives what keeps its documents apart, and no `attention_mask`,
+        with which a model would ignore their positions.
         """
         is_token = np.arange(self.inputs.shape[1]) < self.lengths[:, None]
         labels = np.where(
@@ -57,7 +59,24 @@ class Batch:
         arguments = {"input_ids": self.inputs, "labels": labels}
         if self.position_ids is None:
             return arguments | {"attention_mask": is_token.astype(np.int64)}
-        return arguments | {"position_ids": self.position_ids}
+        return arguments | keeping_apart(self.position_ids)
+
+
+def keeping_apart(position_ids: Ints) -> dict[str, NDArray[Any]]:
+    """Returns the arguments with which `transformers` keeps attention within each document.
+
+    Positions count only if there is no cache, and for FlashAttention only in a batch of one row.
+    """
+    edges = np.append(np.flatnonzero(position_ids == 0), position_ids.size).astype(np.int32)
+    longest = np.array(np.diff(edges).max())
+    return {
+        "position_ids": position_ids,
+        "use_cache": np.array(False),
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": edges,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
 
 
 def padding_id(manifest: Manifest) -> int:
@@ -67,7 +86,7 @@ def padding_id(manifest: Manifest) -> int:
 
 
 def make_batch(
-    rows: list[BatchRow], seq_len: int, passes: ReadPasses, consumed: int, boundaries: bool
+    rows: list[BatchRow], seq_len: int, passes: ReadPasses, state: dict[str, Any], boundaries: bool
 ) -> Batch:
     """Reads the tokens of some rows into a batch."""
     any_stream = next(iter(passes))  # All streams share the token type and the padding id.
@@ -77,7 +96,7 @@ def make_batch(
         inputs, targets, lengths = _read_padded(rows, seq_len, any_stream, passes)
     positions, edges = _boundaries(rows, seq_len) if boundaries else (None, None)
     mask = _mask_targets(rows, targets, passes) if any(s.has_masks for s in passes) else None
-    return Batch(inputs, targets, lengths, consumed, positions, edges, mask)
+    return Batch(inputs, targets, lengths, state["start"], positions, edges, mask, state)
 
 
 def _mask_targets(rows: list[BatchRow], targets: Ints, passes: ReadPasses) -> NDArray[np.bool_]:

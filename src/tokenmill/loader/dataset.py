@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,19 +12,20 @@ from numpy.typing import NDArray
 
 from tokenmill.display import listed, quoted
 from tokenmill.errors import DatasetError, UsageError
-from tokenmill.format.mixture import phases_in
 from tokenmill.format.roles import SpecialTokens, with_added_tokens
 from tokenmill.format.token_bytes import token_byte_counts
 from tokenmill.loader.arguments import require_int
 from tokenmill.loader.cache import DEFAULT_SIZE, DiskCache, default_folder
 from tokenmill.loader.files import VersionFiles
-from tokenmill.loader.mixture import Mixture
+from tokenmill.loader.mixture import Mixture, recipe_mixture
 from tokenmill.loader.notebook import dataset_html
 from tokenmill.loader.split import Split
+from tokenmill.loader.stopping import stop_token_ids
 from tokenmill.loader.stream import TokenStream
+from tokenmill.loader.versions import DatasetFolder
 from tokenmill.storage import S3Login, urls
 from tokenmill.storage.retry import warn_if_retries_are_unavailable
-from tokenmill.store.datasets import locate, read_manifest, version_url
+from tokenmill.store.datasets import locate, read_manifest, version_named_by, version_url
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer.model import Tokenizer
@@ -43,8 +45,8 @@ class Dataset(Mapping[str, Split]):
     Attributes:
         name: The dataset's name.
         version: The version's hash.
-        url: The location of this version's manifest. Give it to every rank and to a resumed
-            job, since the dataset's folder may move on to a newer version.
+        url: The location of this version's manifest. It stays valid when the dataset's folder
+            moves on to a newer version.
         tokenizer_sha256: The hash of the tokenizer.json that encoded the text.
         vocab_size: The tokenizer's largest id plus one.
         special_tokens: The ids and spellings of the special tokens.
@@ -77,17 +79,14 @@ class Dataset(Mapping[str, Split]):
         counts[[n for source in files.manifest.sources for n in source.control_token_ids]] = 0
         return counts
 
+    @cached_property
+    def stop_token_ids(self) -> list[int]:
+        """The ids that end a document or a reply, at which a model should stop generating."""
+        return stop_token_ids(self._files)
+
     def mixture(self) -> Mixture:
         """Returns the recipe's mixture of the train split's sources."""
-        if not (phases := phases_in(self._files.manifest.recipe)):
-            raise UsageError(
-                f"{self.name} has no mixture. Add `mixture` to its recipe, or call tokenmill.mix."
-            )
-        train = self["train"]
-        parts = [
-            [(train.source(name), weight) for name, weight in p.weights.items()] for p in phases
-        ]
-        return Mixture(*parts, budgets=[phase.tokens for phase in phases])
+        return recipe_mixture(self._files)
 
     def _repr_html_(self) -> str:
         return dataset_html(self, self._files.manifest)
@@ -115,6 +114,7 @@ class Dataset(Mapping[str, Split]):
 def open_dataset(
     where: urls.Location,
     *,
+    version: str | None = None,
     tokenizer_sha256: str | None = None,
     vocab_size: int | None = None,
     check_hashes: bool = True,
@@ -128,6 +128,7 @@ def open_dataset(
     Args:
         where: The dataset's folder, for its current version, or one of its manifests. It may be a
             local path or a URL.
+        version: The version to open, by its first characters. The default is the current one.
         tokenizer_sha256: The hash of the tokenizer that the model expects. Any other is refused.
         vocab_size: The size of the model's vocabulary. A dataset with more ids is refused.
         check_hashes: Whether tokens are checked against their hashes as they are read.
@@ -143,7 +144,15 @@ def open_dataset(
     folder, url = locate(where, login)
     if not urls.is_local(folder):
         warn_if_retries_are_unavailable()
-    manifest = read_manifest(url, login)
+    named = version_named_by(url)
+    if named and version is not None and not named.startswith(str(version)):
+        raise UsageError(f"{url} is not the version {version}. Give the dataset's folder.")
+    if version is None or named:
+        manifest = read_manifest(url, login)
+    else:
+        manifest = DatasetFolder(folder, login).manifest(version)
+        url = version_url(folder, manifest.version)
+    opened = None if version_named_by(url) else datetime.now(UTC)
     if tokenizer_sha256 is not None and tokenizer_sha256.lower() != manifest.tokenizer_sha256:
         raise DatasetError(
             f"{url} was encoded with the tokenizer {manifest.tokenizer_sha256}, not "
@@ -157,5 +166,5 @@ def open_dataset(
     cache_folder = os.path.abspath(os.path.expanduser(cache_dir or default_folder()))
     cache_size = require_int("cache_size", cache_size, 0)
     cache = DiskCache(cache_folder, cache_size) if cache_size else None
-    files = VersionFiles(folder, manifest, check_hashes, cache, login)
+    files = VersionFiles(folder, manifest, check_hashes, cache, login, opened)
     return Dataset(files, with_added_tokens(manifest.roles, files.tokenizer_file()))

@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import time
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from tokenmill.format.manifest import (
 )
 from tokenmill.loader.cache import DiskCache
 from tokenmill.loader.mapping import map_file
+from tokenmill.loader.versions import DatasetFolder
 from tokenmill.storage import DEFAULT_LOGIN, S3Login, urls
 from tokenmill.storage.retry import with_retries
 from tokenmill.store.datasets import REPAIR, read_object
@@ -217,6 +219,7 @@ class VersionFiles:
 
     Given a shard's record, `shard` and `mask` return its readers, `offsets` returns where its
     documents start, and `origins` returns where they came from. A pickled copy opens its own files.
+    `opened` is the time at which this version was taken as the current one, unless it was named.
     """
 
     def __init__(
@@ -226,10 +229,11 @@ class VersionFiles:
         check_hashes: bool,
         cache: DiskCache | None,
         login: S3Login = DEFAULT_LOGIN,
+        opened: datetime | None = None,
         room: dict[str, int] | None = None,
     ) -> None:
         self.folder, self.manifest, self.check_hashes = folder, manifest, check_hashes
-        self.login = login
+        self.login, self.opened = login, opened
         self.cache = None if urls.is_local(folder) else cache
         self.origins = functools.lru_cache(8)(self._origins)
         self._room: dict[str, int] = {}
@@ -245,8 +249,18 @@ class VersionFiles:
             self.offsets = functools.lru_cache(count)(self._offsets)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self.check_hashes, self.cache, self.login, self._room
+        settings = self.check_hashes, self.cache, self.login, self.opened, self._room
         return VersionFiles, (self.folder, self.manifest, *settings)
+
+    @property
+    def dataset_folder(self) -> DatasetFolder:
+        return DatasetFolder(self.folder, self.login)
+
+    def of_version(self, version: object) -> "VersionFiles":
+        """Opens a version of the same dataset by name, with the same options."""
+        is_same = version == self.manifest.version
+        manifest = self.manifest if is_same else self.dataset_folder.manifest(version)
+        return VersionFiles(self.folder, manifest, self.check_hashes, self.cache, self.login)
 
     def read(self, stored: StoredObject) -> bytes:
         """Returns the checked bytes of a whole object, through the cache if its size is known."""

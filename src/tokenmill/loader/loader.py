@@ -1,4 +1,4 @@
-"""Gives one rank its batches. Its position is one number: the samples that all ranks have taken."""
+"""Gives one rank its batches. Its position is a version, and the samples that all ranks took."""
 
 import copy
 import itertools
@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
+from datetime import datetime
 from fractions import Fraction
 from typing import Any
 
@@ -14,15 +15,18 @@ import numpy as np
 from tokenmill.errors import UsageError
 from tokenmill.loader.arguments import NO_LIMIT, require_int
 from tokenmill.loader.batch import Batch, ReadPasses, make_batch
-from tokenmill.loader.files import ReadPass
+from tokenmill.loader.files import ReadPass, VersionFiles
 from tokenmill.loader.order import Ints, derive, key_of
 from tokenmill.loader.prefetch import Prefetcher
-from tokenmill.loader.samples import BatchRow, SampleOrder
+from tokenmill.loader.ranks import sign_of_several_processes
+from tokenmill.loader.rows import RowSettings
+from tokenmill.loader.samples import BatchRow, OrderSource, SampleOrder
 from tokenmill.loader.shares import weights_of
 from tokenmill.loader.stream import Origin
 
 _PLANNED_ROWS = 4096  # This many rows are planned at once, to spread the cost of calling NumPy.
 _MOST_PREFETCHED_ROWS = 32768
+WORKER_SLOTS = 64
 
 # A batch that has not been read yet is its `consumed`, this rank's rows and each stream's epoch.
 _PlannedBatch = tuple[int, list[BatchRow], list[int]]
@@ -33,41 +37,77 @@ class Loader:
 
     Attributes:
         start: How many samples all ranks have consumed. Iterating goes on from here and moves it
-            along. Set it to jump to any sample.
+            along. Set it to jump to any sample of a version that is not in doubt.
         seq_len: The number of inputs in a row.
         global_batch_size: The number of rows in one step, over all ranks.
     """
 
     def __init__(
         self,
-        order: SampleOrder,
-        seq_len: int,
+        source: OrderSource,
+        rows: RowSettings,
         global_batch_size: int,
-        rank: int,
+        rank: int | None,
         world_size: int,
         start: int,
         epochs: int | None,
-        boundaries: bool,
+        boundaries: bool | None,
     ) -> None:
-        self.seq_len = seq_len
+        self.seq_len = rows.seq_len
         self.global_batch_size = require_int("global_batch_size", global_batch_size, 1)
-        world_size = require_int("world_size", world_size, 1)
-        self._rank = require_int("rank", rank, 0, world_size - 1)
-        self._rank_rows, rest = divmod(self.global_batch_size, world_size)
+        self._world_size = require_int("world_size", world_size, 1)
+        self._rank = require_int("rank", 0 if rank is None else rank, 0, self._world_size - 1)
+        self._rank_rows, rest = divmod(self.global_batch_size, self._world_size)
         if rest:
             raise UsageError(
                 f"global_batch_size {global_batch_size} is not a multiple of "
                 f"world_size {world_size}. Choose one that gives every rank as many rows."
             )
-        self._order, self._boundaries = order, boundaries
-        self._end: int | None = None
-        if epochs is not None:
-            self._end = require_int("epochs", epochs, 1) * order.epoch_size()
-        self._draws, self._ran_out = 0, False
+        self._has_rank, self._launcher = rank is not None, sign_of_several_processes()
+        self._epochs = None if epochs is None else require_int("epochs", epochs, 1)
+        self._rows, self._wants_boundaries = rows, boundaries
+        self._follow(source, source.order(rows))
+        self._draws, self._ran_out, self._start = 0, False, 0
+        # These are the furthest positions that it has given out, by worker.
+        self._reached: Any = [0] * WORKER_SLOTS
         self.start = start
-        for stream in order.streams:
-            if stream.files.cache:
-                stream.files.cache.probe()
+
+    def _follow(self, source: OrderSource, order: SampleOrder) -> None:
+        self._source, self._order = source, order
+        self._settings = {"seq_len": self.seq_len, **order.identity}
+        self._end = None if self._epochs is None else self._epochs * order.epoch_size()
+        wanted = self._wants_boundaries
+        self._boundaries = "packed" in order.identity["order"] if wanted is None else wanted
+        self._is_settled = False
+        for files in versions_read_by(self):
+            if files.cache:
+                files.cache.probe()
+
+    def _unnamed_versions(self) -> Iterator[tuple[VersionFiles, datetime]]:
+        """Yields each version that was opened as its folder's current one, and when."""
+        for files in versions_read_by(self):
+            if files.opened:
+                yield files, files.opened
+
+    def _require_known_version(self) -> None:
+        for files, _ in self._unnamed_versions():
+            files.dataset_folder.require_one_version_ever(files.manifest.version)
+
+    def _require_same_version_on_all_ranks(self) -> None:
+        for files, opened in () if self._is_settled else self._unnamed_versions():
+            files.dataset_folder.require_settled(files.manifest.version, opened)
+        self._is_settled = True
+
+    def _require_own_rows(self) -> None:
+        """Waits for the first batch, since a state may yet be loaded, or a Trainer divide them."""
+        if not self._has_rank and (sign := self._launcher or sign_of_several_processes()):
+            raise UsageError(
+                f"This job has several processes ({sign}), and each would get the same batches. "
+                "Give the loader rank=RANK, world_size=WORLD_SIZE of data parallelism, or "
+                "rank=0, world_size=1 if this process should get every batch."
+            )
+        if self._world_size > 1:
+            self._require_same_version_on_all_ranks()
 
     @property
     def start(self) -> int:
@@ -76,7 +116,10 @@ class Loader:
 
     @start.setter
     def start(self, start: int) -> None:
-        self._start = require_int("start", start, 0)
+        start = require_int("start", start, 0)
+        if start > max(self._start, *self._reached):  # This loader did not count it.
+            self._require_known_version()
+        self._start = start
 
     @property
     def samples_per_epoch(self) -> int:
@@ -113,7 +156,12 @@ class Loader:
         workers = require_int("workers", workers, 1)
         worker = require_int("worker", worker, 0, workers - 1)
         first = self.start + worker * self.global_batch_size
-        yield from self._batches(first, self.global_batch_size * workers)
+        self._require_own_rows()
+        slot = worker % WORKER_SLOTS
+        with closing(self._batches(first, self.global_batch_size * workers)) as batches:
+            for batch in batches:
+                self._reached[slot] = max(self._reached[slot], batch.consumed)
+                yield batch
 
     def _batches(self, first: int, stride: int) -> Generator[Batch, None, None]:
         planned = self._plan_batches(first, stride)
@@ -129,7 +177,8 @@ class Loader:
                         if epoch != latest:
                             passes[stream] = ReadPass()
                     latest_epochs = epochs
-                yield make_batch(rows, self.seq_len, passes, consumed, self._boundaries)
+                state = self._state_at(consumed)
+                yield make_batch(rows, self.seq_len, passes, state, self._boundaries)
 
     def _new_passes(self) -> ReadPasses:
         """Returns passes that rely on no earlier check of a chunk."""
@@ -137,7 +186,9 @@ class Loader:
 
     def _read(self, rows: list[BatchRow], consumed: int, boundaries: bool) -> Batch:
         """Reads rows that belong to no epoch, and so checks all of their chunks."""
-        return make_batch(rows, self.seq_len, self._new_passes(), consumed, boundaries)
+        return make_batch(
+            rows, self.seq_len, self._new_passes(), self._state_at(consumed), boundaries
+        )
 
     def _plan_batches(self, first: int, stride: int) -> Generator[_PlannedBatch, None, None]:
         """Plans the batches that start at the sample `first` and at every `stride` after it.
@@ -200,6 +251,7 @@ class Loader:
             batch_size: How many rows to draw. The draws follow from the seed and the rank.
         """
         batch_size = require_int("batch_size", batch_size, 1)
+        self._require_own_rows()
         numbers = np.arange(batch_size) + self._draws
         self._draws += batch_size
         draws = derive(key_of(self._order.identity["seed"], self._rank, "draws"), numbers)
@@ -208,30 +260,43 @@ class Loader:
         batch = self._read(list(rows), self.start, boundaries=False)
         return batch.inputs, batch.targets
 
+    def _state_at(self, start: int) -> dict[str, Any]:
+        return {"start": start, "draws": self._draws, **self._settings}
+
     def state_dict(self) -> dict[str, Any]:
-        """Returns the position and settings to checkpoint, as plain values that all ranks share."""
-        state = {"start": self.start, "draws": self._draws, "seq_len": self.seq_len}
-        return state | self._order.identity
+        """Returns the version, position and settings, as plain values that all ranks share."""
+        return self._state_at(self.start)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Moves to the position in a checkpoint.
+        """Goes on from a checkpoint, in its own version, even if the dataset has moved on.
 
         Args:
-            state: What `state_dict` returned. The batch size and the number of ranks may have
-                changed since. Any other setting that differs raises UsageError.
+            state: A batch's `state`, or what `state_dict` returned. The batch size and the number
+                of ranks may have changed since. Any other setting that differs raises UsageError.
         """
-        settings = {"seq_len": self.seq_len, **self._order.identity}
-        for name, value in (settings | {"phases": settings.get("phases")}).items():
-            if state.get(name) != value:
-                raise UsageError(
-                    f"Cannot resume. {_explain_mismatch(name, state.get(name), value)}"
-                )
         start = require_int("The saved start", state.get("start"), 0)
-        self.start, self._draws = start, require_int("The saved draws", state.get("draws"), 0)
+        draws = require_int("The saved draws", state.get("draws"), 0)
+        rows = self._rows
+        if rows.packing is None and state.get("order") in ("windows", "evaluation"):
+            rows = rows._replace(packing=False)
+        source = self._source.in_versions(state.get("version"))
+        order = source.order(rows)
+        settings = {"seq_len": self.seq_len, **order.identity}
+        for name in dict.fromkeys([*settings, "phases", "long_chats"]):
+            if state.get(name) != settings.get(name):
+                cause = _explain_mismatch(name, state.get(name), settings.get(name))
+                raise UsageError(f"Cannot resume. {cause}")
+        self._follow(source, order)
+        self._start, self._draws = start, draws
 
 
 class EvaluationLoader(Loader):
     """A loader that never moves `start`, so that each evaluation sees the same batches."""
+
+    def _require_own_rows(self) -> None:
+        """A process that names no rank evaluates the whole split, which gives the right figure."""
+        if self._world_size > 1:
+            super()._require_own_rows()
 
     def __iter__(self) -> Iterator[Batch]:
         return self.share(0, 1)
@@ -240,6 +305,24 @@ class EvaluationLoader(Loader):
 def samples_left(loader: Loader) -> int | None:
     """Returns how many samples lie between a loader's `start` and its end, if it has one."""
     return None if loader._end is None else max(0, loader._end - loader.start)
+
+
+def versions_read_by(loader: Loader) -> list[VersionFiles]:
+    return list(dict.fromkeys(stream.files for stream in loader._order.streams))
+
+
+def follow_workers(loader: Loader, shared: Any) -> None:
+    """Lets the loader see how far its copies in other processes get, through a shared array."""
+    shared[0] = max(loader._reached)
+    loader._reached = shared
+
+
+def require_shared_version(loader: Loader, is_resumed: bool) -> None:
+    """Makes the checks of a loader for a reader that divides its samples, and seeks by itself."""
+    if is_resumed:
+        loader._require_known_version()
+    if loader._launcher or sign_of_several_processes():
+        loader._require_same_version_on_all_ranks()
 
 
 def batches_from(
@@ -261,8 +344,6 @@ def _explain_mismatch(name: str, saved: Any, current: Any) -> str:
                 f"{_format_weights(current)}. Use the same weights, in the same order."
             )
     remedy = "Make the loader with the same settings."
-    if name == "version":
-        remedy = "Open the saved version, which is at DATASET/versions/VERSION.json."
     return f"The state was saved with {name} {saved!r}, and this loader has {current!r}. {remedy}"
 
 

@@ -1,18 +1,24 @@
 """Mixes splits by weight. Each part keeps its own order and its own epochs."""
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.display import counted
 from tokenmill.errors import UsageError
-from tokenmill.format.mixture import token_count
-from tokenmill.loader.arguments import NO_LIMIT, require_int
+from tokenmill.format.mixture import phases_in, token_count
+from tokenmill.loader.arguments import NO_LIMIT, require_int, require_seed
+from tokenmill.loader.files import VersionFiles
 from tokenmill.loader.loader import Loader
+from tokenmill.loader.packing import LongChats
 from tokenmill.loader.phases import MixedSamples, PhaseShares
+from tokenmill.loader.rows import RowSettings
 from tokenmill.loader.shares import shares_of
-from tokenmill.loader.split import Split, shuffled_order, stream_of, warn_of_long_chats
+from tokenmill.loader.split import Split, stream_of
 from tokenmill.loader.stream import TokenStream
 
 Weights = Mapping[Split, float] | Iterable[tuple[Split, float]]
@@ -34,7 +40,7 @@ def mix(weights: Weights | Phase | Iterable[Phase]) -> "Mixture":
         [weights] if isinstance(weights, Mapping) and "weights" in weights else _pairs(weights)
     )
     if not (items and all(isinstance(item, Mapping) for item in items)):
-        return Mixture(items)
+        return Mixture(_mixed([items], [None]))
     if any(item.keys() != {"tokens", "weights"} for item in items):
         raise UsageError('A phase has the keys "tokens" and "weights", and no others.')
     budgets = [
@@ -42,7 +48,7 @@ def mix(weights: Weights | Phase | Iterable[Phase]) -> "Mixture":
         for item in items
     ]
     phases = [_pairs(item["weights"]) for item in items]
-    return Mixture(*phases, budgets=budgets)
+    return Mixture(_mixed(phases, budgets))
 
 
 def _pairs(weights: Iterable[Any]) -> list[Any]:
@@ -56,73 +62,41 @@ class Mixture:
     each is never more than 1.5 samples from its exact share of a phase.
     """
 
-    def __init__(
-        self, parts: _Pairs, *later: _Pairs, budgets: Sequence[int | None] = (None,)
-    ) -> None:
-        phases = [parts, *later]
-        if not all(pairs and all(map(_is_part, pairs)) for pairs in phases):
-            raise UsageError(
-                "A mixture needs splits with weights, as in "
-                'mix({dataset["train"].source("web"): 0.7, ...}).'
-            )
-        splits = list(dict.fromkeys(split for pairs in phases for split, _ in pairs))
-        self._streams = list(map(stream_of, splits))
-        self._names = _part_names(self._streams)
-        self._require_one_tokenizer()
-        self._phases = [
-            self._phase(tokens, [splits.index(split) for split, _ in pairs], [w for _, w in pairs])
-            for tokens, pairs in zip(budgets, phases, strict=True)
-        ]
-
-    def _phase(self, tokens: int | None, parts: list[int], weights: list[float]) -> PhaseShares:
-        for part, weight in zip(parts, weights, strict=True):
-            name = self._names[part]
-            if not (weight > 0 and math.isfinite(weight)):
-                raise UsageError(f"The weight of {name} must be a positive number. It is {weight}.")
-            if parts.count(part) > 1:
-                raise UsageError(f"{name} is in the mixture twice. Give it one weight.")
-        return PhaseShares(tokens, parts, shares_of(weights))
-
-    def _require_one_tokenizer(self) -> None:
-        first_tokenizer = self._streams[0].manifest.tokenizer_sha256
-        for name, stream in zip(self._names, self._streams, strict=True):
-            if stream.manifest.tokenizer_sha256 != first_tokenizer:
-                raise UsageError(
-                    f"Cannot mix {name}, whose tokenizer is {stream.manifest.tokenizer_sha256}, "
-                    f"with {self._names[0]}, whose tokenizer is {first_tokenizer}. "
-                    "Build one with the other as its tokenizer.load."
-                )
-
-    def _order(self, seq_len: int, seed: int, packing: bool) -> MixedSamples:
-        parts = [shuffled_order(stream, seq_len, seed, packing) for stream in self._streams]
-        return MixedSamples(parts, self._phases, int(seq_len))
+    def __init__(self, source: "_MixedSource") -> None:
+        self._source = source
 
     def loader(
         self,
         seq_len: int,
         global_batch_size: int,
         *,
-        rank: int = 0,
+        rank: int | None = None,
         world_size: int = 1,
         seed: int = 0,
         start: int = 0,
-        packing: bool = False,
-        boundaries: bool = False,
+        packing: bool | None = None,
+        long_chats: LongChats | None = None,
+        boundaries: bool | None = None,
     ) -> Loader:
         """Returns a loader of the mixed samples. It ends with the last phase, if there are any.
 
-        The arguments are those of `Split.loader`. There is no `epochs`, because each part starts
-        its next epoch whenever it runs out.
+        The arguments are those of `Split.loader`. By default, the parts that have chats are packed.
+        There is no `epochs`, because each part starts its next epoch whenever it runs out.
         """
-        order = self._order(seq_len, seed, packing)
-        warn_of_long_chats(self._streams if packing else [], seq_len)
-        passes = None if order.total is None else 1
+        rows = RowSettings.checked(seq_len, require_seed(seed), packing, long_chats)
+        passes = None if self._source.phases[0].tokens is None else 1
         return Loader(
-            order, int(seq_len), global_batch_size, rank, world_size, start, passes, boundaries
+            self._source, rows, global_batch_size, rank, world_size, start, passes, boundaries
         )
 
     def epochs(
-        self, samples: int, seq_len: int, *, seed: int = 0, packing: bool = False
+        self,
+        samples: int,
+        seq_len: int,
+        *,
+        seed: int = 0,
+        packing: bool | None = None,
+        long_chats: LongChats | None = None,
     ) -> dict[str, float]:
         """Returns how many epochs of each part a training run would see, by the part's name.
 
@@ -131,12 +105,90 @@ class Mixture:
             seq_len: The loader's `seq_len`.
             seed: The loader's `seed`, which matters here only with packing.
             packing: The loader's `packing`.
+            long_chats: The loader's `long_chats`.
         """
-        order = self._order(seq_len, seed, packing)
+        rows = RowSettings.checked(seq_len, require_seed(seed), packing, long_chats)
+        order, names = self._source.order(rows), _part_names(self._source.streams)
         samples = require_int("samples", samples, 0, order.total or NO_LIMIT)
         given = order.given_before(np.array([samples]))[:, 0].tolist()
         sizes = (part.epoch_size() for part in order.parts)
-        return {name: n / size for name, n, size in zip(self._names, given, sizes, strict=True)}
+        return {name: n / size for name, n, size in zip(names, given, sizes, strict=True)}
+
+
+class _MixedSource(NamedTuple):
+    streams: list[TokenStream]
+    phases: list[PhaseShares]
+    follows_recipe: bool = False
+
+    def order(self, rows: RowSettings) -> MixedSamples:
+        return MixedSamples(rows.orders(self.streams), self.phases, rows.seq_len)
+
+    def in_versions(self, saved: Any) -> "_MixedSource":
+        if not (isinstance(saved, list) and saved and all(isinstance(v, str) for v in saved)):
+            raise UsageError("Cannot resume. The state is of one split, and this is a mixture.")
+        if self.follows_recipe:  # That version may have had another mixture.
+            return recipe_mixture(self.streams[0].files.of_version(saved[0]))._source
+        if len(saved) != len(self.streams):
+            raise UsageError(
+                f"Cannot resume. The state was saved with {counted(len(saved), 'part')}, and this "
+                f"mixture has {len(self.streams)}. Mix the same splits, in the same order."
+            )
+        opened = functools.cache(VersionFiles.of_version)
+        pairs = zip(self.streams, saved, strict=True)
+        return self._replace(streams=[s.in_version(opened(s.files, v)) for s, v in pairs])
+
+
+def recipe_mixture(files: VersionFiles) -> Mixture:
+    if not (phases := phases_in(files.manifest.recipe)):
+        raise UsageError(
+            f"Version {files.manifest.version[:12]} of {files.manifest.name} has no mixture. Add "
+            "`mixture` to its recipe, or call tokenmill.mix."
+        )
+    source_named = functools.cache(Split(TokenStream(files, "train")).source)
+    parts = [[(source_named(name), weight) for name, weight in p.weights.items()] for p in phases]
+    return Mixture(_mixed(parts, [p.tokens for p in phases])._replace(follows_recipe=True))
+
+
+def _mixed(phases: list[_Pairs], budgets: Sequence[int | None]) -> _MixedSource:
+    if not all(pairs and all(map(_is_part, pairs)) for pairs in phases):
+        raise UsageError(
+            "A mixture needs splits with weights, as in "
+            'mix({dataset["train"].source("web"): 0.7, ...}).'
+        )
+    splits = dict.fromkeys(split for pairs in phases for split, _ in pairs)
+    numbers = {split: number for number, split in enumerate(splits)}
+    streams = list(map(stream_of, splits))
+    names = _part_names(streams)
+    _require_one_tokenizer(streams, names)
+    shares = [
+        _phase(tokens, [numbers[split] for split, _ in pairs], [w for _, w in pairs], names)
+        for tokens, pairs in zip(budgets, phases, strict=True)
+    ]
+    return _MixedSource(streams, shares)
+
+
+def _phase(
+    tokens: int | None, parts: list[int], weights: list[float], names: list[str]
+) -> PhaseShares:
+    counts = Counter(parts)
+    for part, weight in zip(parts, weights, strict=True):
+        name = names[part]
+        if not (weight > 0 and math.isfinite(weight)):
+            raise UsageError(f"The weight of {name} must be a positive number. It is {weight}.")
+        if counts[part] > 1:
+            raise UsageError(f"{name} is in the mixture twice. Give it one weight.")
+    return PhaseShares(tokens, parts, shares_of(weights))
+
+
+def _require_one_tokenizer(streams: list[TokenStream], names: list[str]) -> None:
+    first = streams[0].manifest.tokenizer_sha256
+    for name, stream in zip(names, streams, strict=True):
+        if stream.manifest.tokenizer_sha256 != first:
+            raise UsageError(
+                f"Cannot mix {name}, whose tokenizer is {stream.manifest.tokenizer_sha256}, "
+                f"with {names[0]}, whose tokenizer is {first}. "
+                "Build one with the other as its tokenizer.load."
+            )
 
 
 def _is_part(item: Any) -> bool:

@@ -4,13 +4,15 @@ import itertools
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tokenmill.loader.order import Ints, StripeLayout, derive, key_of, permute
 from tokenmill.loader.samples import BatchRow, identity_of
 from tokenmill.loader.stream import TokenStream
+
+LongChats = Literal["truncate", "drop", "split"]
 
 
 class _PackedGroup(NamedTuple):
@@ -57,12 +59,13 @@ def best_fit(lengths: Ints, capacity: int) -> Ints:
 class PackedSamples:
     """The `SampleOrder` whose rows hold whole documents.
 
-    Only a document longer than seq_len is cut, into spans of seq_len and a remainder. The seed
-    fixes the groups and their rows, and each epoch takes both in a new order.
+    Only a document longer than seq_len is cut, into spans of seq_len and a remainder. Of a
+    chat, `long_chats` may keep only the first span, or none. The seed fixes the groups and their
+    rows, and each epoch takes both in a new order.
     """
 
-    def __init__(self, stream: TokenStream, seq_len: int, seed: int) -> None:
-        self._stream, self._seq_len = stream, seq_len
+    def __init__(self, stream: TokenStream, seq_len: int, seed: int, long_chats: LongChats) -> None:
+        self._stream, self._seq_len, self._long_chats = stream, seq_len, long_chats
         self._key = key_of(seed, stream.name, "packed")
         self._layout = StripeLayout.for_items(
             stream.token_count, stream.token_size, stream.page_size
@@ -71,6 +74,8 @@ class PackedSamples:
         self._row_counts: dict[int, int] = {}
         self._recent_groups: dict[int, _PackedGroup] = {}
         self.streams, self.identity = [stream], identity_of(stream, "packed", seed)
+        if stream.has_chats and long_chats != "split":
+            self.identity["long_chats"] = long_chats
         self.lookahead = self._layout.group_size // seq_len // 2
 
     def epoch_size(self) -> int:
@@ -156,7 +161,7 @@ class PackedSamples:
         starts, stops, continues = (np.concatenate(column) for column in zip(*found, strict=True))
         rows = best_fit(stops - starts, self._seq_len)
         order = np.argsort(rows, kind="stable")
-        row_bounds = np.concatenate([[0], np.cumsum(np.bincount(rows))])
+        row_bounds = np.concatenate([[0], np.cumsum(np.bincount(rows))]).astype(np.int64)
         return _PackedGroup(starts[order], stops[order], continues[order], row_bounds)
 
     def _spans_starting_in(self, start: int, stop: int) -> tuple[Ints, Ints, Ints]:
@@ -166,6 +171,8 @@ class PackedSamples:
         end = stream.document_span(stream.document_at(stop - 1))[1]
         edges = np.append(stream.document_starts_in(begin, end), end)
         counts = -(-np.diff(edges) // length)
+        if self._long_chats != "split":
+            counts[(counts > 1) & stream.are_in_chats(edges[:-1])] = self._long_chats == "truncate"
         starts = np.repeat(edges[:-1], counts) + _concatenated_ranges(counts) * length
         ends = np.repeat(edges[1:], counts)
         stops = np.minimum(starts + length, ends)

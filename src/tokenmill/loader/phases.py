@@ -44,9 +44,12 @@ class MixedSamples:
         self._given = np.zeros((len(phases), len(parts)), np.int64)
         for number, size in enumerate(sizes[:-1]):
             for part, taken in phases[number].taken(np.array([size])):
-                self._given[number + 1 :, part] += taken[0]
+                self._given[number + 1, part] = taken[0]
+        self._given = self._given.cumsum(axis=0)
         self.streams = [stream for part in parts for stream in part.streams]
-        self.identity = parts[0].identity | {
+        orders = [part.identity["order"] for part in parts]
+        self.identity = {name: value for part in parts for name, value in part.identity.items()} | {
+            "order": orders if len(set(orders)) > 1 else orders[0],
             "version": [part.identity["version"] for part in parts],
             "split": [part.identity["split"] for part in parts],
             "shares": list(map(str, phases[0].shares)),

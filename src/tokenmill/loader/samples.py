@@ -1,12 +1,15 @@
 """Says which tokens each sample number stands for."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tokenmill.display import quoted
 from tokenmill.errors import UsageError
 from tokenmill.loader.order import Ints, StripeLayout, key_of, windows_at
 from tokenmill.loader.stream import TokenStream
+
+if TYPE_CHECKING:
+    from tokenmill.loader.rows import RowSettings
 
 # A span is (stream, start, stop, continues). Its inputs are the tokens from `start` up to `stop`.
 # If it continues, the token at `stop` is its last target, and otherwise that target is masked.
@@ -41,6 +44,15 @@ class SampleOrder(Protocol):
 
         Rows are best made lazily, since holding thousands sets off full garbage collections.
         """
+
+
+class OrderSource(Protocol):
+    """A split or a mixture, as a loader needs it."""
+
+    def order(self, rows: "RowSettings") -> SampleOrder: ...
+
+    def in_versions(self, saved: Any) -> "OrderSource":
+        """Returns the same data in the version or versions that a state names."""
 
 
 def identity_of(stream: TokenStream, order: str, seed: int | None) -> dict[str, Any]:

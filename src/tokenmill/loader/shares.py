@@ -4,6 +4,7 @@ The first part takes its share of all samples, evenly spaced. Each later part ta
 the samples that are left. So the weights 0.6, 0.3 and 0.1 become the shares 3/5, 3/4 and 1.
 """
 
+import itertools
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -17,9 +18,10 @@ _LARGEST_DENOMINATOR = 10**9  # The product of two such numbers fits in an int64
 def shares_of(weights: list[float]) -> list[Fraction]:
     """Returns each part's share of the samples that the parts before it leave."""
     exact = [Fraction(repr(float(weight))) for weight in weights]
+    left = reversed(list(itertools.accumulate(reversed(exact))))
     return [
-        (weight / sum(exact[number:])).limit_denominator(_LARGEST_DENOMINATOR)
-        for number, weight in enumerate(exact)
+        (weight / rest).limit_denominator(_LARGEST_DENOMINATOR)
+        for weight, rest in zip(exact, left, strict=True)
     ]
 
 

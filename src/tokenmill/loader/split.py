@@ -1,40 +1,33 @@
 """One split of a dataset: its documents, its tokens and its loaders."""
 
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.display import counted, listed, quoted
+from tokenmill.display import listed, quoted
 from tokenmill.errors import UsageError
-from tokenmill.loader.arguments import require_int
+from tokenmill.loader.arguments import require_int, require_seed
 from tokenmill.loader.files import ReadPass
 from tokenmill.loader.loader import EvaluationLoader, Loader
-from tokenmill.loader.packing import PackedSamples
-from tokenmill.loader.samples import SampleOrder, SequentialWindows, ShuffledWindows
+from tokenmill.loader.packing import LongChats
+from tokenmill.loader.rows import RowSettings
+from tokenmill.loader.samples import SampleOrder
 from tokenmill.loader.stream import Origin, TokenStream
 
 __all__ = ["Origin", "Split"]
 
 
-def shuffled_order(stream: TokenStream, seq_len: int, seed: int, packing: bool) -> SampleOrder:
-    """Checks a training loader's arguments, and returns the order of its samples."""
-    seq_len, seed = require_int("seq_len", seq_len, 1), require_int("seed", seed, 0, 2**64 - 1)
-    if packing:
-        return PackedSamples(stream, seq_len, seed)
-    return ShuffledWindows(stream, seq_len, seed)
+class _SplitSource(NamedTuple):
+    stream: TokenStream
 
+    def order(self, rows: RowSettings) -> SampleOrder:
+        return rows.orders([self.stream])[0]
 
-def warn_of_long_chats(streams: list[TokenStream], seq_len: int) -> None:
-    """Says, for a loader that packs, how many chats it has to cut."""
-    if count := sum(stream.count_long_chats(int(seq_len)) for stream in streams):
-        warnings.warn(
-            f"Packing cuts {counted(count, 'chat')} of over {int(seq_len):,} tokens into several "
-            "rows, in which a reply may lack its prompt. Raise seq_len, or set max_length on the "
-            "source.",
-            stacklevel=3,
-        )
+    def in_versions(self, saved: Any) -> "_SplitSource":
+        if isinstance(saved, list):
+            raise UsageError("Cannot resume. The state is of a mixture, and this is one split.")
+        return _SplitSource(self.stream.in_version(self.stream.files.of_version(saved)))
 
 
 class Split:
@@ -103,7 +96,7 @@ class Split:
         return self._stream.mask(*self.document_span(number), ReadPass())
 
     def count_long_chats(self, seq_len: int) -> int:
-        """Returns how many chats have more than `seq_len` tokens, so that packing cuts them."""
+        """Returns how many chats have more than `seq_len` tokens, and so need `long_chats`."""
         return self._stream.count_long_chats(require_int("seq_len", seq_len, 1))
 
     def document_span(self, number: int) -> tuple[int, int]:
@@ -134,13 +127,14 @@ class Split:
         seq_len: int,
         global_batch_size: int,
         *,
-        rank: int = 0,
+        rank: int | None = None,
         world_size: int = 1,
         seed: int = 0,
         start: int = 0,
         epochs: int | None = None,
-        packing: bool = False,
-        boundaries: bool = False,
+        packing: bool | None = None,
+        long_chats: LongChats | None = None,
+        boundaries: bool | None = None,
     ) -> Loader:
         """Returns a loader of shuffled batches for one rank of a training job.
 
@@ -148,39 +142,45 @@ class Split:
             seq_len: The number of inputs in a row.
             global_batch_size: The number of rows in one step, over all ranks. It must be a multiple
                 of `world_size`.
-            rank: This process's number, from 0. Ranks take consecutive slices of each step's rows.
+            rank: This process's data-parallel rank, from 0. Ranks take consecutive slices of each
+                step's rows. It is required in a job of several processes.
             world_size: The number of ranks.
             seed: The seed of the shuffle, which must be the same on every rank.
-            start: How many samples to skip. To resume, pass the last batch's `consumed`.
+            start: How many samples to skip. It is refused if the version may not be the one that
+                it was counted in. To resume, use `Loader.load_state_dict`.
             epochs: How many passes to make over the split. By default the loader never ends.
-            packing: Whether rows hold whole documents and then padding. By default they are windows
-                that run across the ends of documents.
+            packing: Whether rows hold whole documents and then padding. By default they do if the
+                split has chats, and are otherwise windows that run across the ends of documents.
+            long_chats: What to do with a chat that is longer than a row: "truncate", "drop" or
+                "split". It is required if there is such a chat.
             boundaries: Whether batches have `position_ids` and `cu_seqlens`, with which a model can
-                keep attention within each document.
+                keep attention within each document. By default, packed rows have them.
         """
-        order = shuffled_order(self._stream, seq_len, seed, packing)
-        warn_of_long_chats([self._stream] * bool(packing), seq_len)
-        return Loader(
-            order, int(seq_len), global_batch_size, rank, world_size, start, epochs, boundaries
-        )
+        rows = RowSettings.checked(seq_len, require_seed(seed), packing, long_chats)
+        source = _SplitSource(self._stream)
+        return Loader(source, rows, global_batch_size, rank, world_size, start, epochs, boundaries)
 
     def evaluation(
         self,
         seq_len: int,
         global_batch_size: int,
         *,
-        rank: int = 0,
+        rank: int | None = None,
         world_size: int = 1,
-        boundaries: bool = False,
+        packing: bool | None = None,
+        long_chats: LongChats | None = None,
+        boundaries: bool | None = None,
     ) -> Loader:
-        """Returns a loader that makes one pass in order, and starts anew each time it is iterated.
+        """Returns a loader that makes one pass, and starts anew each time it is iterated.
 
-        Every token but the first is a target exactly once. The arguments are those of `loader`.
+        In plain text, it goes in order, and every token but the first is a target exactly once.
+        Chats are packed. The arguments are those of `loader`.
         """
-        order = SequentialWindows(self._stream, require_int("seq_len", seq_len, 1))
-        return EvaluationLoader(
-            order, int(seq_len), global_batch_size, rank, world_size, 0, 1, boundaries
+        rows, source = (
+            RowSettings.checked(seq_len, None, packing, long_chats),
+            _SplitSource(self._stream),
         )
+        return EvaluationLoader(source, rows, global_batch_size, rank, world_size, 0, 1, boundaries)
 
 
 def stream_of(split: Split) -> TokenStream:

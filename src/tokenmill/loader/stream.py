@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.errors import UsageError
 from tokenmill.format.details import chunk_size
 from tokenmill.format.manifest import ShardRecord
 from tokenmill.loader.files import ReadPass, VersionFiles
@@ -56,6 +57,9 @@ class TokenStream:
         self.document_starts = [0, *itertools.accumulate(s.document_count for s in self.shards)]
         self.token_count = self.token_starts[-1]
         self.has_masks = any(shard.mask for shard in self.shards)
+        chats = {source.name for source in self.manifest.sources if source.framing}
+        self._is_chat_shard = [shard.source in chats for shard in self.shards]
+        self.has_chats = any(self._is_chat_shard)
         self.token_type = self.manifest.token_type
         self.token_size = self.token_type.itemsize
         self.page_size = self._choose_page_size()
@@ -118,9 +122,23 @@ class TokenStream:
 
     def count_long_chats(self, seq_len: int) -> int:
         """Counts the chats that have more tokens than this."""
-        chats = {source.name for source in self.manifest.sources if source.framing}
-        lengths = (np.diff(self.files.offsets(s)) for s in self.shards if s.source in chats)
-        return sum(int(np.count_nonzero(some > seq_len)) for some in lengths)
+        shards = itertools.compress(self.shards, self._is_chat_shard)
+        return sum(int(np.count_nonzero(np.diff(self.files.offsets(s)) > seq_len)) for s in shards)
+
+    def are_in_chats(self, offsets: NDArray[np.int64]) -> NDArray[np.bool_]:
+        shards = np.searchsorted(self.token_starts, offsets, "right") - 1
+        return np.array(self._is_chat_shard)[shards]
+
+    def in_version(self, files: VersionFiles) -> "TokenStream":
+        """Returns the stream of the same name in another version."""
+        split, _, source = self.name.partition("/")
+        shards = files.manifest.splits[split].shards if split in files.manifest.splits else []
+        if not any(source in ("", shard.source) for shard in shards):
+            raise UsageError(
+                f"Version {files.manifest.version[:12]} has no {self.name}. Make the loader from "
+                "the split that the state was saved with."
+            )
+        return TokenStream(files, split, source or None)
 
     def _read_parts(
         self, start: int, stop: int, page_size: int, read_pass: ReadPass

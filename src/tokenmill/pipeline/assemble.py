@@ -25,7 +25,7 @@ from tokenmill.pipeline.examples import positions_of, private_examples, rejects_
 from tokenmill.selectors.selector import Selection
 from tokenmill.stages.encode import EncodedShard, ShardFiles
 from tokenmill.stages.publish import NewVersion
-from tokenmill.stages.rendering import renderer_for
+from tokenmill.stages.rendering import Rendering, renderer_for
 from tokenmill.stages.select import empty_split_error, require_mixed_sources
 from tokenmill.stages.tokenizer import BuildTokenizer
 from tokenmill.stages.validate import ValidateResult
@@ -33,7 +33,7 @@ from tokenmill.store import layout
 from tokenmill.store.store import Blob, Store, in_dataset
 from tokenmill.store.takedowns import TakedownChange
 from tokenmill.tokenizer.loading import usual_roles
-from tokenmill.tokenizer.model import Tokenizer, config_file
+from tokenmill.tokenizer.model import config_file
 from tokenmill.tokenizer.spec import spec_of
 
 
@@ -47,10 +47,10 @@ def assemble(
     """`validated` has the result for each shard that has been written."""
     accounts.require_few_bad_records(build, selection.sources, shards)
     tokenizer, config = chosen.tokenizer, config_file(chosen.tokenizer)
-    tokenizer_path = _tokenizer_path(tokenizer, "tokenizer.json")
+    tokenizer_path = _tokenizer_path(chosen, "tokenizer.json")
     files = {
         tokenizer_path: tokenizer.file,
-        _tokenizer_path(tokenizer, "tokenizer_config.json"): config,
+        _tokenizer_path(chosen, "tokenizer_config.json"): config,
     }
     ledgers = accounts.final_ledgers(build.store, selection, shards)
     examples = private_examples(selection, ledgers)
@@ -77,6 +77,8 @@ def assemble(
     )
     if any(chosen.renderings):
         manifest = _with_control_tokens(manifest, chosen)
+    if generation_config := manifest.generation_config():
+        files.update([generation_config])
     if problem := next(disagreements(manifest), None):
         raise DatasetError(
             f"The accounts do not add up: {problem}. Nothing was published. "
@@ -99,10 +101,15 @@ def _with_control_tokens(manifest: Manifest, chosen: BuildTokenizer) -> Manifest
             else [],
             framing="none" if rendering and rendering.chat_templates else None,
             trained_token_count=trained[source.name],
+            stop_token_ids=_stop_token_ids(chosen, rendering),
         )
         for source, rendering in zip(manifest.sources, chosen.renderings, strict=True)
     ]
     return replace(manifest, format=FORMAT_WITH_CONTROL_TOKENS, sources=sources)
+
+
+def _stop_token_ids(chosen: BuildTokenizer, rendering: Rendering | None) -> list[int]:
+    return renderer_for(chosen.tokenizer, rendering).stop_ids if rendering else []
 
 
 def _add_detail(files: dict[str, bytes], kind: str, data: bytes) -> str:
@@ -162,13 +169,16 @@ def _split_record(shards: list[ShardRecord]) -> SplitRecord:
     return SplitRecord(tokens, sum(shard.document_count for shard in shards), shards)
 
 
-def _tokenizer_path(tokenizer: Tokenizer, name: str) -> str:
+def _tokenizer_path(chosen: BuildTokenizer, name: str) -> str:
     """Uses a subfolder for a config that the file does not imply: published files never change."""
+    tokenizer = chosen.tokenizer
     parts = {"sha256": tokenizer.sha256, "tokenizer_file": name}
     has_usual_roles = tokenizer.special_tokens.spellings == usual_roles(spec_of(tokenizer.file))
     if has_usual_roles and not (tokenizer.model_max_length or tokenizer.chat_templates):
         return layout.TOKENIZER.path(**parts)
-    return layout.TOKENIZER_WITH_CONFIG.path(config=sha256(config_file(tokenizer))[:16], **parts)
+    stops = b"".join(b" %d" % n for r in chosen.renderings for n in _stop_token_ids(chosen, r))
+    config = sha256(config_file(tokenizer) + stops)[:16]
+    return layout.TOKENIZER_WITH_CONFIG.path(config=config, **parts)
 
 
 def _origins_of_kept(store: Store, shard: EncodedShard) -> bytes:

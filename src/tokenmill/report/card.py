@@ -9,6 +9,7 @@ from tokenmill.format.concealing import concealed
 from tokenmill.format.manifest import Manifest, SourceRecord
 from tokenmill.format.summary import Table, markdown_table
 from tokenmill.report.warnings import warnings_of
+from tokenmill.storage import urls
 
 
 def card(manifest: Manifest, loading: str) -> str:
@@ -40,12 +41,19 @@ def card(manifest: Manifest, loading: str) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def loading_code(manifest: Manifest, url: str) -> str:
+def loading_code(manifest: Manifest, folder: str) -> str:
+    """A local folder is left out, since it means nothing to the card's reader."""
+    where = "path/of/the/dataset" if urls.is_local(folder) else redact(folder)
+    version = manifest.version[:12]
     data = "dataset.mixture()" if "mixture" in manifest.recipe else 'dataset["train"]'
+    chats = ', long_chats="truncate"' * any(source.framing for source in manifest.sources)
     return (
-        f"import tokenmill\n\ndataset = tokenmill.open_dataset({json.dumps(redact(url))})\n"
-        f"for batch in {data}.loader(seq_len=2048, global_batch_size=64):\n"
-        "    batch.inputs, batch.targets"
+        "import tokenmill\n\n"
+        f'dataset = tokenmill.open_dataset({json.dumps(where)}, version="{version}")\n'
+        f"loader = {data}.loader(seq_len=2048, global_batch_size=64{chats})\n"
+        "for batch in loader:\n"
+        "    batch.inputs, batch.targets\n"
+        "    batch.state  # Save this. To resume, call loader.load_state_dict(state)."
     )
 
 

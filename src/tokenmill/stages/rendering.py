@@ -60,6 +60,8 @@ class SourceRenderer:
             controls = self._fim.controls
         self.changes_text = bool(self.chats or self._fim)
         self.control_ids = sorted(spec.vocabulary[token] for token in {*controls, *parsed})
+        stops = (token for chat in self.chats.values() for token in chat.stop_tokens)
+        self.stop_ids = [spec.vocabulary[token] for token in dict.fromkeys(stops)]
         self.encoder = ControlEncoder(tokenizer, controls, parsed)
 
     def render(self, document: str) -> RenderedText:

@@ -23,7 +23,7 @@ _PLACEHOLDERS = {
     "dataset": "[^/]+",
     "stage": "|".join(STAGES[1:-1]),  # fetch has receipts of its own kind, and publish has none.
     "detail": r"chunks|statistics\.json|origins\.json|examples\.json|rejects\.jsonl",
-    "tokenizer_file": r"tokenizer\.json|tokenizer_config\.json",
+    "tokenizer_file": r"tokenizer\.json|tokenizer_config\.json|generation_config\.json",
 }
 
 

@@ -1,15 +1,26 @@
-"""Wraps splits and loaders as PyTorch datasets. Nothing else in tokenmill imports PyTorch."""
+"""Wraps splits and loaders as PyTorch datasets."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils import data
 
 from tokenmill.errors import UsageError
 from tokenmill.loader import Batch, Loader, Split
-from tokenmill.loader.loader import EvaluationLoader, batches_from, samples_left
+from tokenmill.loader.loader import (
+    WORKER_SLOTS,
+    EvaluationLoader,
+    batches_from,
+    follow_workers,
+    require_shared_version,
+    samples_left,
+)
+from tokenmill.loader.split import stream_of
+from tokenmill.pytorch import callers
 
 Device: TypeAlias = str | int | torch.device | None
 
@@ -17,13 +28,35 @@ _ENDLESS = 2**53
 _MOST_JUMPS = 8
 
 
-def _tensors(batch: Batch, hf: bool, device: Device) -> dict[str, Any]:
-    arrays: dict[str, Any] = batch.as_hf() if hf else vars(batch) | {"consumed": None}
+class TensorBatch(dict[str, Any]):
+    """A batch's tensors by name. It also gives the batch's `state`, which is not among its keys."""
+
+    state: dict[str, Any]
+
+    def __missing__(self, name: str) -> dict[str, Any]:
+        if name != "state":
+            raise KeyError(name)
+        return self.state
+
+
+def as_tensors(arrays: Mapping[str, NDArray[Any]], device: Device = None) -> dict[str, Any]:
+    """Leaves single values as Python's own, which is how a model wants its switches and sizes."""
     return {
-        name: torch.from_numpy(array).to(device)
+        name: torch.from_numpy(array).to(device) if array.ndim else array.item()
         for name, array in arrays.items()
-        if array is not None
     }
+
+
+def _arrays(batch: Batch, hf: bool) -> dict[str, NDArray[Any]]:
+    fields = batch.as_hf() if hf else vars(batch)
+    return {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
+
+
+def rows_of(batch: Batch, hf: bool = True, device: Device = None) -> list[dict[str, Any]]:
+    """Leaves out what describes the batch as a whole."""
+    arrays = _arrays(batch, hf).items()
+    tensors = as_tensors({k: v for k, v in arrays if v.ndim == 2 or k == "lengths"}, device)
+    return [{k: v[row] for k, v in tensors.items()} for row in range(len(batch.inputs))]
 
 
 class Windows(data.Dataset):  # type: ignore[misc]
@@ -34,31 +67,46 @@ class Windows(data.Dataset):  # type: ignore[misc]
         seq_len: The number of inputs in a window.
         hf: Whether items have the keys of `Batch.as_hf` rather than the fields of `Batch`. The
             short last window is then included too, with padding.
+        packing: False lets windows cut chats, so that some replies are without their prompts.
         device: Where to put the tensors. Use a CUDA device only with `num_workers=0`.
     """
 
     def __init__(
-        self, split: Split, seq_len: int, *, hf: bool = False, device: Device = None
+        self,
+        split: Split,
+        seq_len: int,
+        *,
+        hf: bool = False,
+        device: Device = None,
+        packing: Literal[False] | None = None,
     ) -> None:
-        self._loader, self._hf, self._device = split.evaluation(seq_len, 1), hf, device
+        if packing or (packing is None and stream_of(split).has_chats):
+            raise UsageError(
+                "Windows do not pack, and so start inside replies. Use Batches(split.loader(...)) "
+                "or tokenmill.pytorch.Trainer, or pass packing=False to train without prompts."
+            )
+        self._loader, self._hf, self._device = (
+            split.evaluation(seq_len, 1, packing=False),
+            hf,
+            device,
+        )
         if hf:
             self._count = self._loader.samples_per_epoch
         else:  # A training loader counts only the full windows.
-            self._count = split.loader(seq_len, 1).samples_per_epoch
+            self._count = split.loader(seq_len, 1, packing=False).samples_per_epoch
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, number: int) -> dict[str, Any]:
-        tensors = _tensors(self._loader.sample(range(self._count)[number]), self._hf, self._device)
-        return {name: tensor[0] for name, tensor in tensors.items()}
+        return rows_of(self._loader.sample(range(self._count)[number]), self._hf, self._device)[0]
 
 
 class Batches(data.IterableDataset):  # type: ignore[misc]
     """An iterable dataset of a loader's batches, for `DataLoader(..., batch_size=None)`.
 
     The order is the same with any number of workers. Iterating begins at the loader's `start` and
-    does not move it, so set `loader.start = batch["consumed"]` before saving the loader's state.
+    does not move it, so save `batch["state"]` in a checkpoint.
 
     Args:
         loader: The loader whose batches to give, as dicts of tensors.
@@ -69,6 +117,7 @@ class Batches(data.IterableDataset):  # type: ignore[misc]
     def __init__(self, loader: Loader, *, hf: bool = False, device: Device = None) -> None:
         self._loader, self._hf, self._device = loader, hf, device
         self._served = False  # This becomes true only in a worker's copy.
+        follow_workers(loader, torch.zeros(WORKER_SLOTS, dtype=torch.int64).share_memory_())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         worker = data.get_worker_info()
@@ -80,7 +129,10 @@ class Batches(data.IterableDataset):  # type: ignore[misc]
         self._served = worker is not None
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         for batch in self._loader.share(number, workers):
-            yield _tensors(batch, self._hf, self._device) | {"consumed": batch.consumed}
+            arrays = _arrays(batch, self._hf)
+            tensors = TensorBatch(as_tensors(arrays, self._device), consumed=batch.consumed)
+            tensors.state = batch.state
+            yield tensors
 
     def get_batch(self, batch_size: int) -> tuple[Any, Any]:
         """Returns `batch_size` random rows of inputs and targets, as `Loader.get_batch` does."""
@@ -91,8 +143,8 @@ class Batches(data.IterableDataset):  # type: ignore[misc]
 class Samples(data.Dataset):  # type: ignore[misc]
     """A map-style dataset of a loader's samples in their order, for Hugging Face's `Trainer`.
 
-    Set `train_sampling_strategy="sequential"`. The `Trainer` then shares each batch among its
-    processes, and resumes without reading what it skips. Items have the keys of `Batch.as_hf`.
+    `tokenmill.pytorch.Trainer` makes its own. Any other `Trainer` is refused unless it reads them
+    in order, and hands them to the model as they are. Items are rows of `Batch.as_hf`.
 
     Args:
         loader: A loader whose `global_batch_size` is the `Trainer`'s over all processes. Its last
@@ -100,23 +152,32 @@ class Samples(data.Dataset):  # type: ignore[misc]
     """
 
     def __init__(self, loader: Loader) -> None:
-        self._loader, self._start = loader, loader.start
-        left, size = samples_left(loader), loader.global_batch_size
-        self._count = _ENDLESS if left is None else -(-left // size) * size
-        self._real_count = self._count if left is None else left
+        self._loader = loader
+        self.begin_at(0)
+
+    def begin_at(self, number: int) -> None:
+        """Makes the loader's `start` the item of this number. Those before it are never read."""
+        self._start, left = self._loader.start - number, samples_left(self._loader)
+        size = self._loader.global_batch_size
+        self._count = _ENDLESS if left is None else number + -(-left // size) * size
+        self._real_count = self._count if left is None else number + left
         self._batches: Generator[Batch, None, None] | None = None
         self._latest = self._stride = self._rows = self._jumps = 0
+
+    def any_row(self) -> dict[str, Any]:
+        return rows_of(self._loader.sample(0))[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_batches": None}
 
     def __len__(self) -> int:
+        callers.require_safe_reader(self, is_endless=self._count == _ENDLESS)
         return self._count
 
     def __getitem__(self, number: int) -> dict[str, Any]:
         number = range(self._count)[number]
         batch = self._loader.sample(self._start + min(number, self._real_count - 1))
-        return _rows_of(batch if number < self._real_count else _masked(batch))[0]
+        return rows_of(batch if number < self._real_count else _masked(batch))[0]
 
     def __getitems__(self, numbers: list[int]) -> list[dict[str, Any]]:
         """Reads a batch. Batches that come at a steady stride are planned and prefetched."""
@@ -125,24 +186,20 @@ class Samples(data.Dataset):  # type: ignore[misc]
         is_steady = self._batches and (stride, rows) == (self._stride, self._rows)
         self._jumps = 0 if is_steady or first < self._loader.global_batch_size else self._jumps + 1
         if numbers != list(range(first, first + rows)) or self._jumps > _MOST_JUMPS:
-            raise UsageError(
-                'Samples must be read in order. Set train_sampling_strategy="sequential", and give '
-                "the loader the global batch size of the Trainer."
-            )
+            raise UsageError(callers.OUT_OF_ORDER)
+        if self._batches is None:
+            # Each worker of a fresh run begins with one of the first batches.
+            worker = data.get_worker_info()
+            fresh = self._loader.global_batch_size * (worker.id + 1 if worker else 1)
+            require_shared_version(self._loader, is_resumed=first >= fresh)
+            callers.require_safe_collator(self)
         if first >= self._real_count:
             return [self[number] for number in numbers]
         if not (is_steady and self._batches):
             self._stride, self._rows = max(stride, rows), rows
             self._batches = batches_from(self._loader, self._start + first, rows, self._stride)
-        return _rows_of(next(self._batches))
+        return rows_of(next(self._batches))
 
 
 def _masked(batch: Batch) -> Batch:
     return replace(batch, lengths=batch.lengths * 0, loss_mask=None)
-
-
-def _rows_of(batch: Batch) -> list[dict[str, Any]]:
-    tensors = _tensors(batch, True, None)
-    return [
-        {name: tensor[row] for name, tensor in tensors.items()} for row in range(len(batch.inputs))
-    ]
