@@ -81,10 +81,12 @@ def test_windows_and_evaluation_ignore_the_targets_that_are_not_trained_on(anywh
     train = anywhere["train"]
     ids = np.concatenate(mixed.documents())
     labels = np.where(whole_mask(mixed.open()["train"]), ids, -100)
-    targets = np.concatenate([batch.targets.ravel() for batch in train.evaluation(100, 16)])
+    targets = np.concatenate(
+        [batch.targets.ravel() for batch in train.evaluation(100, 16, packing=False)]
+    )
     assert np.array_equal(targets[: len(ids) - 1], labels[1:])
     starts = {ids[at : at + 100].tobytes(): at for at in range(0, len(ids), 100)}
-    for batch in train.loader(100, 16, epochs=1):
+    for batch in train.loader(100, 16, epochs=1, packing=False):
         for row in np.flatnonzero(batch.lengths):
             at = starts[batch.inputs[row].tobytes()]
             assert np.array_equal(batch.targets[row], labels[at + 1 : at + 101])
@@ -107,12 +109,12 @@ def test_packed_rows_hold_whole_chats_with_their_masks(anywhere):
     assert not masks
 
 
-def test_packing_counts_the_chats_that_it_cuts(mixed):
+def test_packing_counts_the_chats_that_do_not_fit(mixed):
     train = mixed.open()["train"]
     split = train.source("chats")
     count = sum(len(split.document(n)) > 150 for n in range(split.document_count))
     assert train.count_long_chats(150) == count > 1
-    with pytest.warns(UserWarning, match=f"Packing cuts {count} chats of over 150 tokens"):
+    with pytest.raises(tokenmill.UsageError, match=f"150 tokens is too short for {count} chats"):
         train.loader(150, 4, packing=True)
 
 
@@ -124,7 +126,7 @@ def test_a_damaged_mask_is_found_refused_and_repaired(tmp_path, cli):
     found = cli("verify", built.folder, "--json", code=1).json
     assert [damage["path"] for damage in found["damaged"]] == [path]
     with pytest.raises(tokenmill.DatasetError, match=r"\.mask"):
-        next(iter(built.open()["train"].loader(32, 4)))
+        next(iter(built.open()["train"].loader(1024, 4)))
     assert build_chats(tmp_path, chats(40), repair=True).version == built.version
     assert built.read(path) == whole
 
@@ -151,23 +153,40 @@ def test_validation_refuses_a_control_token_in_a_source_that_allows_none(mixed, 
 def test_the_exports_carry_the_masks_or_refuse(mixed, cli, tmp_path):
     ids, mask = np.concatenate(mixed.documents()), whole_mask(mixed.open()["train"])
     for format in ("hf", "olmo"):
-        cli("export", mixed.folder, "--format", format, "--output", format)
+        cli("export", mixed.folder, "--format", format, "--output", format, "--no-mixture")
     labels = pq.read_table(next(tmp_path.glob("hf/data/train-*")))["labels"].combine_chunks()
-    assert np.array_equal(labels.flatten()[: len(ids)], np.where(mask, ids, -100))
-    assert np.array_equal(np.fromfile(tmp_path / "olmo/train/labels_mask-00000.npy", bool), mask)
+    train = mixed.open()["train"]
+    is_label = mask.copy()  # Nothing comes before a document's first token to predict it from.
+    is_label[[train.document_span(n)[0] for n in range(train.document_count)]] = False
+    assert sorted(n for n in labels.flatten().to_pylist() if n >= 0) == sorted(ids[is_label])
+    olmo_mask = np.fromfile(tmp_path / "olmo/train/labels_mask-00000.npy", bool)
+    olmo_ids = np.fromfile(tmp_path / "olmo/train/part-00000.npy", "<u2")
+    assert np.array_equal(olmo_ids[olmo_mask], ids[mask])
     for format in ("nanogpt", "flat", "llmc", "datatrove", "megatron"):
-        command = ["export", mixed.folder, "--format", format, "--output", format]
+        command = ["export", mixed.folder, "--format", format, "--output", format, "--no-mixture"]
         assert "--without-masks" in cli(*command, code=2).err
         cli(*command, "--without-masks")
 
 
 def test_a_shuffled_export_keeps_each_mask_with_its_chat(mixed, cli, tmp_path):
-    cli("export", mixed.folder, "--format", "olmo", "--output", "out", "--shuffle-seed", 1)
+    cli(
+        "export",
+        mixed.folder,
+        "--format",
+        "olmo",
+        "--output",
+        "out",
+        "--shuffle-seed",
+        1,
+        "--no-mixture",
+    )
     ids = np.fromfile(tmp_path / "out/train/part-00000.npy", "<u2")
     mask = np.fromfile(tmp_path / "out/train/labels_mask-00000.npy", bool)
     lines = gzip.decompress((tmp_path / "out/train/part-00000.csv.gz").read_bytes()).split()
     spans = [slice(*map(int, line.split(b",")[:2])) for line in lines]
     train = mixed.open()["train"]
+    # A chat is followed by an eos that is not trained on.
+    spans = [slice(span.start, span.stop - (not mask[span.stop - 1])) for span in spans]
     assert {ids[span].tobytes(): mask[span].tolist() for span in spans} == {
         train.document(n).tobytes(): train.loss_mask(n).tolist()
         for n in range(train.document_count)

@@ -44,7 +44,8 @@ def test_its_history_still_works(cli, tmp_path):
     ],
 )
 def test_its_loader_order(options, wanted):
-    assert digest(tokenmill.open_dataset(FOLDER)["train"].loader(48, 16, **options), 200) == wanted
+    dataset = tokenmill.open_dataset(tokenmill.open_dataset(FOLDER).url)
+    assert digest(dataset["train"].loader(48, 16, **options), 200) == wanted
 
 
 def test_its_mixture_order():

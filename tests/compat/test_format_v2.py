@@ -32,10 +32,12 @@ def test_it_opens_whole(cli):
 
 def test_its_loader_order_and_masks():
     dataset = tokenmill.open_dataset(FOLDER)
-    assert digest(dataset["train"].loader(48, 16), 50) == "dc13721523705858"
-    with pytest.warns(UserWarning, match="Packing cuts 1 chat"):
-        assert digest(dataset["train"].loader(256, 4, packing=True), 50) == "20aa9b8bb94fbdd8"
-    assert digest(dataset.mixture().loader(16, 8, seed=1), 1000) == "6a9a61e690248a0f"
+    assert digest(dataset["train"].loader(48, 16, packing=False), 50) == "dc13721523705858"
+    packed = dataset["train"].loader(256, 4, packing=True, long_chats="split", boundaries=False)
+    assert digest(packed, 50) == "20aa9b8bb94fbdd8"
+    assert (
+        digest(dataset.mixture().loader(16, 8, seed=1, packing=False), 1000) == "6a9a61e690248a0f"
+    )
 
 
 def test_the_reader_of_v1_refuses_it(tmp_path):

@@ -37,7 +37,7 @@ MIXED_STATE = STATE | {
 
 @pytest.fixture
 def train(stories):
-    return tokenmill.open_dataset(stories)["train"]
+    return tokenmill.open_dataset(tokenmill.open_dataset(stories).url)["train"]
 
 
 def first(loader):
@@ -113,7 +113,8 @@ def test_a_dataset_on_s3_is_read_through_the_chosen_cache(
         ("by-argument", {"cache_dir": tmp_path / "by-argument", "cache_size": 10**8}, True),
         ("by-variable", {}, True),
     ]:
-        loader = tokenmill.open_dataset(s3, **options)["train"].loader(16, 4, seed=5, start=12)
+        url = tokenmill.open_dataset(s3, cache_size=0).url
+        loader = tokenmill.open_dataset(url, **options)["train"].loader(16, 4, seed=5, start=12)
         assert digest(first(loader)) == "5d301cfed8beb539"
         assert any(path.is_file() for path in (tmp_path / folder).rglob("*")) == used
 
@@ -222,10 +223,17 @@ def test_a_state_that_the_release_saved_resumes_at_the_same_batch(train, state, 
     assert (inputs[0, :6].tolist(), targets[0, :2].tolist()) == (draw, draw[1:3])
 
 
-@pytest.mark.parametrize("other", [{"version": FIRST}, {"seed": 6}, {"seq_len": 32}])
+@pytest.mark.parametrize("other", [{"seed": 6}, {"seq_len": 32}])
 def test_a_state_from_other_settings_is_refused(train, other):
     with pytest.raises(tokenmill.UsageError):
         train.loader(16, 4, seed=5).load_state_dict(STATE | other)
+
+
+def test_a_state_from_an_earlier_version_goes_on_there(train, stories):
+    loader = train.loader(16, 4, seed=5)
+    loader.load_state_dict(STATE | {"version": FIRST})
+    earlier = tokenmill.open_dataset(stories / "versions" / f"{FIRST}.json")["train"]
+    assert digest(first(loader)) == digest(first(earlier.loader(16, 4, seed=5, start=12)))
 
 
 def test_a_mixture_deals_out_its_weights(train):

@@ -101,7 +101,7 @@ def test_inspect_shows_a_token_or_a_document_with_its_origin(cli, stories, asser
 
 @pytest.mark.parametrize("packing", [False, True])
 def test_inspect_shows_the_rows_that_a_loader_gives(cli, stories, packing):
-    loader = tokenmill.open_dataset(stories)["train"].loader(
+    loader = tokenmill.open_dataset(tokenmill.open_dataset(stories).url)["train"].loader(
         64, 2, seed=5, start=6, packing=packing
     )
     batch = next(iter(loader))

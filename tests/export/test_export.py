@@ -17,7 +17,6 @@ from tokenmill.export import export
 @pytest.fixture
 def exported(shared, tmp_path, monkeypatch):
     monkeypatch.setattr("tokenmill.export.formats.FILE_TOKENS", 50_000)
-    monkeypatch.setattr("tokenmill.export.formats._ROW_GROUP_TOKENS", 20_000)
     monkeypatch.setattr("tokenmill.export.source.BATCH_TOKENS", 7000)
 
     def folder(format, **options):

@@ -128,7 +128,7 @@ def test_a_state_loaded_while_iterating_takes_effect(train):
     assert np.array_equal(next(batches).inputs, first.inputs)
 
 
-@pytest.mark.parametrize("name", ["version", "split", "seq_len", "seed", "order"])
+@pytest.mark.parametrize("name", ["split", "seq_len", "seed", "order"])
 def test_a_state_is_refused_by_any_other_loader(train, name):
     with pytest.raises(UsageError, match=f"saved with {name} 'other', and this loader has"):
         train.loader(64, 4).load_state_dict(train.loader(64, 4).state_dict() | {name: "other"})

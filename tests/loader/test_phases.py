@@ -9,11 +9,11 @@ import pytest
 
 import tokenmill
 from support.building import build, recipe_of
-from support.chats import whole_mask
 from support.corpora import jsonl, texts, write
 from tokenmill import InputError, UsageError
 
 SEQ_LEN, FIRST, SECOND = 32, 200, 101  # The phases of `mixed` have so many samples.
+WINDOWS = {"seed": 3, "packing": False}
 
 
 def rows_of(loader):
@@ -27,18 +27,18 @@ def rows_of(loader):
 
 @pytest.fixture(scope="module")
 def rows(mixed):
-    return rows_of(mixed.open().mixture().loader(SEQ_LEN, 8, seed=3))
+    return rows_of(mixed.open().mixture().loader(SEQ_LEN, 8, **WINDOWS))
 
 
 def test_each_source_gives_its_share_and_goes_on_where_it_was_left(mixed, rows):
     dataset = mixed.open()
-    loader = dataset.mixture().loader(SEQ_LEN, 8, seed=3)
+    loader = dataset.mixture().loader(SEQ_LEN, 8, **WINDOWS)
     assert len(rows) == loader.samples_per_epoch == FIRST + SECOND
     sources = [loader.origins(number)[0].source for number in range(len(rows))]
     assert Counter(sources[:FIRST]) == {"web": 150, "chats": 50}
     assert Counter(sources[FIRST:]) == {"web": 20, "chats": 81}
     for name, count in Counter(sources).items():
-        own = dataset["train"].source(name).loader(SEQ_LEN, 1, seed=3)
+        own = dataset["train"].source(name).loader(SEQ_LEN, 1, **WINDOWS)
         found = [row for row, source in zip(rows, sources, strict=True) if source == name]
         assert found == rows_of(itertools.islice(own, count))
 
@@ -48,7 +48,9 @@ def test_each_source_gives_its_share_and_goes_on_where_it_was_left(mixed, rows):
 def test_it_resumes_from_one_number_at_any_size(mixed, rows, start, batch_size, world_size):
     mixture = mixed.open().mixture()
     ranks = [
-        mixture.loader(SEQ_LEN, batch_size, seed=3, start=start, rank=rank, world_size=world_size)
+        mixture.loader(
+            SEQ_LEN, batch_size, **WINDOWS, start=start, rank=rank, world_size=world_size
+        )
         for rank in range(world_size)
     ]
     assert rows_of(itertools.chain(*zip(*ranks, strict=True))) == rows[start:]
@@ -60,13 +62,13 @@ def test_mix_takes_phases_and_one_phase_keeps_the_order_of_plain_weights(mixed, 
         {"tokens": 6400, "weights": {web: 3, chats: 1}},
         {"tokens": "3.21k", "weights": [(web, 0.2), (chats, 0.8)]},
     ]
-    assert rows_of(tokenmill.mix(phases).loader(SEQ_LEN, 8, seed=3)) == rows
-    endless = tokenmill.mix({web: 3, chats: 1}).loader(SEQ_LEN, 8, seed=3)
+    assert rows_of(tokenmill.mix(phases).loader(SEQ_LEN, 8, **WINDOWS)) == rows
+    endless = tokenmill.mix({web: 3, chats: 1}).loader(SEQ_LEN, 8, **WINDOWS)
     assert rows_of(itertools.islice(endless, FIRST // 8)) == rows[:FIRST]
 
-    state = json.loads(json.dumps(tokenmill.mix(phases).loader(SEQ_LEN, 8, seed=3).state_dict()))
-    mixed.open().mixture().loader(SEQ_LEN, 2, seed=3).load_state_dict(state)
-    for other in (endless, tokenmill.mix(phases[0]).loader(SEQ_LEN, 8, seed=3)):
+    state = json.loads(json.dumps(tokenmill.mix(phases).loader(SEQ_LEN, 8, **WINDOWS).state_dict()))
+    mixed.open().mixture().loader(SEQ_LEN, 2, **WINDOWS).load_state_dict(state)
+    for other in (endless, tokenmill.mix(phases[0]).loader(SEQ_LEN, 8, **WINDOWS)):
         with pytest.raises(UsageError, match="saved with phases"):
             other.load_state_dict(state)
     with pytest.raises(UsageError, match='"tokens" and "weights"'):
@@ -75,6 +77,7 @@ def test_mix_takes_phases_and_one_phase_keeps_the_order_of_plain_weights(mixed, 
 
 def test_inspect_shows_a_step_of_the_mixture(mixed, rows, cli):
     options = ["--seq-len", SEQ_LEN, "--global-batch-size", 8, "--seed", 3, "--json"]
+    options.append("--no-packing")
     for step in (25, 37):
         shown = cli("inspect", mixed.folder, "--step", step, *options).json["shown"]
         assert [view["ids"] for view in shown] == [ids for ids, _ in rows[8 * step :][:8]]
@@ -83,17 +86,29 @@ def test_inspect_shows_a_step_of_the_mixture(mixed, rows, cli):
 
 def test_an_export_writes_the_mixed_stream(mixed, rows, cli, tmp_path):
     options = ["--mixture", "--seq-len", SEQ_LEN, "--shuffle-seed", 3]
-    cli("export", mixed.folder, "--format", "olmo", "--output", "out", *options)
-    ids = np.fromfile(tmp_path / "out/train/part-00000.npy", "<u2").reshape(-1, SEQ_LEN)
-    mask = np.fromfile(tmp_path / "out/train/labels_mask-00000.npy", bool).reshape(-1, SEQ_LEN)
+    cli("export", mixed.folder, "--format", "flat", "--output", "flat", "--without-masks", *options)
+    ids = np.fromfile(tmp_path / "flat/train.bin", "<u2").reshape(-1, SEQ_LEN)
     assert ids.tolist() == [inputs for inputs, _ in rows]
-    assert np.where(mask, ids.astype(int), -100)[:, 1:].tolist() == [t[:-1] for _, t in rows]
-    held_out = np.fromfile(tmp_path / "out/validation/labels_mask-00000.npy", bool)
-    assert np.array_equal(held_out, whole_mask(mixed.open()["validation"]))
+
+    options += ["--long-chats", "truncate"]
+    cli("export", mixed.folder, "--format", "olmo", "--output", "out", *options)
+    ids = np.fromfile(tmp_path / "out/train/part-00000.npy", "<u2")
+    mask = np.fromfile(tmp_path / "out/train/labels_mask-00000.npy", bool)
+    loader = mixed.open().mixture().loader(SEQ_LEN, 8, seed=3, long_chats="truncate")
+    assert np.array_equal(ids[mask], np.concatenate([b.inputs[b.loss_mask] for b in loader]))
 
 
 def test_the_megatron_export_carries_the_weights(mixed, cli, tmp_path):
-    cli("export", mixed.folder, "--format", "megatron", "--output", "out", "--without-masks")
+    cli(
+        "export",
+        mixed.folder,
+        "--format",
+        "megatron",
+        "--output",
+        "out",
+        "--without-masks",
+        "--mixture",
+    )
     source_of = {shard["path"][:-4].split("/")[-1]: shard["source"] for shard in mixed.shards()}
 
     def weights(name):

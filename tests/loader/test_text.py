@@ -53,7 +53,8 @@ def test_a_training_image_without_tokenizers_is_told_what_it_lacks(mixed):
     script = (
         "import sys; sys.modules['tokenizers'] = None; import tokenmill\n"
         "dataset = tokenmill.open_dataset(sys.argv[1])\n"
-        "dataset.token_bytes, dataset._repr_html_(), list(dataset.mixture().loader(32, 8))\n"
+        "dataset.token_bytes, dataset._repr_html_(), dataset.stop_token_ids; "
+        "list(dataset.mixture().loader(32, 8, long_chats='split'))\n"
         "dataset['train'].text(0)"
     )
     done = subprocess.run([sys.executable, "-c", script, mixed.folder], capture_output=True)

@@ -16,9 +16,11 @@ def test_a_card_describes_the_dataset_and_its_code_runs(mixed, cli, tmp_path):
     assert mixed.manifest["tokenizer_sha256"] in card
     assert f"{mixed.manifest['splits']['train']['token_count']:,}" in card
     names = {}
-    exec(re.search("(?s)```python\n(.*?)```", card)[1], names)
+    assert mixed.folder not in card
+    code = re.search("(?s)```python\n(.*?)```", card)[1]
+    exec(code.replace("path/of/the/dataset", mixed.folder), names)
     assert names["dataset"] == mixed.open()
-    cli("export", mixed.folder, "--format", "hf", "--output", "out")
+    cli("export", mixed.folder, "--format", "hf", "--output", "out", "--no-mixture")
     assert card.partition("## Loading")[0] in (tmp_path / "out" / "README.md").read_text()
 
 

@@ -87,7 +87,7 @@ def export(
         identity = canonical([manifest.version, asked])
         require_empty_or_unfinished(target, identity)
         with draft_folder(tempfile.gettempdir()) as scratch:
-            draft = os.path.join(scratch, "export")
+            draft = os.path.join(scratch, "unlocked", "export")  # It locks its own parent.
             with_retries("write", draft, lambda: _write_atomically(draft, format, source))
             upload(Path(draft), target, identity)
     sizes = {name: file.size or 0 for name, file in sorted(storage.walk(target).items())}

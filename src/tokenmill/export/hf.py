@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenmill import progress
 from tokenmill.export import formats
-from tokenmill.export.source import BATCH_TOKENS, ExportSource, TokenBatch, Tokens, recut
+from tokenmill.export.source import ExportSource, TokenBatch, Tokens, recut, rows_in_a_batch
 from tokenmill.loader.batch import IGNORED, padding_id
 from tokenmill.report.card import card
 
@@ -37,7 +37,7 @@ def hf(source: ExportSource, folder: Path) -> None:
     types = {"input_ids": pa.int32(), "attention_mask": pa.int8(), "labels": pa.int64()}
     types |= {"position_ids": pa.int32()} if is_packed else {}
     schema = pa.schema({name: pa.list_(kind) for name, kind in types.items()})
-    group_tokens = -(-BATCH_TOKENS // seq_len) * seq_len  # A loader's batch has as many.
+    group_tokens = rows_in_a_batch(seq_len) * seq_len
     groups_in_file = max(1, formats.FILE_TOKENS // group_tokens)
 
     def row_group(rows: _Rows) -> pa.Table:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from tokenmill.display import counted
 from tokenmill.errors import UsageError
-from tokenmill.export.source import BATCH_TOKENS
+from tokenmill.export.source import rows_in_a_batch
 from tokenmill.format.manifest import Manifest
 from tokenmill.loader import Dataset, Loader, Mixture, Split
 from tokenmill.loader.packing import LongChats
@@ -78,7 +78,7 @@ def _require_leave_to_cut_chats(manifest: Manifest, asked: ExportOptions) -> Non
 def _loader(part: Split | Mixture, asked: ExportOptions, packs: bool) -> Loader:
     options: dict[str, Any] = {"epochs": 1} if isinstance(part, Split) else {}
     options |= {"long_chats": asked.long_chats} if packs else {"packing": False}
-    rows, seed = -(-BATCH_TOKENS // asked.seq_len), asked.seed or 0
+    rows, seed = rows_in_a_batch(asked.seq_len), asked.seed or 0
     try:
         return part.loader(asked.seq_len, rows, rank=0, seed=seed, boundaries=True, **options)
     except LongChatsError as error:

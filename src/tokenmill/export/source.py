@@ -65,6 +65,10 @@ class ExportSource(NamedTuple):
         return (batch.tokens for batch in self.batches(split))
 
 
+def rows_in_a_batch(seq_len: int) -> int:
+    return -(-BATCH_TOKENS // seq_len)
+
+
 def _group_into_batches(lengths: NDArray[np.int64]) -> list[NDArray[np.int64]]:
     """Returns the indexes of these documents, in groups of about `BATCH_TOKENS` tokens."""
     batch_numbers = (np.cumsum(lengths) - lengths) // BATCH_TOKENS

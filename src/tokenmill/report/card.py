@@ -46,11 +46,12 @@ def loading_code(manifest: Manifest, folder: str) -> str:
     where = "path/of/the/dataset" if urls.is_local(folder) else redact(folder)
     version = manifest.version[:12]
     data = "dataset.mixture()" if "mixture" in manifest.recipe else 'dataset["train"]'
-    chats = ', long_chats="truncate"' * any(source.framing for source in manifest.sources)
+    more = "" if "mixture" in manifest.recipe else ", epochs=1"
+    more += ', long_chats="truncate"' * any(source.framing for source in manifest.sources)
     return (
         "import tokenmill\n\n"
         f'dataset = tokenmill.open_dataset({json.dumps(where)}, version="{version}")\n'
-        f"loader = {data}.loader(seq_len=2048, global_batch_size=64{chats})\n"
+        f"loader = {data}.loader(seq_len=2048, global_batch_size=64{more})\n"
         "for batch in loader:\n"
         "    batch.inputs, batch.targets\n"
         "    batch.state  # Save this. To resume, call loader.load_state_dict(state)."
