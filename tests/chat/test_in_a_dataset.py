@@ -158,7 +158,9 @@ def test_the_exports_carry_the_masks_or_refuse(mixed, cli, tmp_path):
     train = mixed.open()["train"]
     is_label = mask.copy()  # Nothing comes before a document's first token to predict it from.
     is_label[[train.document_span(n)[0] for n in range(train.document_count)]] = False
-    assert sorted(n for n in labels.flatten().to_pylist() if n >= 0) == sorted(ids[is_label])
+    assert sorted(n for row in labels.to_pylist() for n in row[1:] if n >= 0) == sorted(
+        ids[is_label]
+    )
     olmo_mask = np.fromfile(tmp_path / "olmo/train/labels_mask-00000.npy", bool)
     olmo_ids = np.fromfile(tmp_path / "olmo/train/part-00000.npy", "<u2")
     assert np.array_equal(olmo_ids[olmo_mask], ids[mask])

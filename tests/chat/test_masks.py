@@ -208,3 +208,25 @@ def test_settings_that_cannot_work_are_refused(tmp_path, small_tokenizer):
         build_chats(tmp_path, [TWO_TURNS], source={"text_field": "text"})
     with pytest.raises(UsageError, match="not valid Jinja"):
         build_chats(tmp_path, [TWO_TURNS], {"template": "{% for %}"})
+
+
+def test_reasoning_that_a_template_drops_from_the_last_reply_must_be_ignored(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}"
+        "{{ eos_token }}{% endfor %}"
+    )
+    write(tmp_path, {"template.jinja": template})
+    settings = {"template": str(tmp_path / "template.jinja")}
+    inline, apart = chat("Why?", "<think>Hm</think>So."), chat("How?", "So.")
+    apart["messages"][1]["thinking"] = "Hm"
+    for record in (inline, apart):
+        with pytest.raises(tokenmill.InputError, match="reasoning of its last reply"):
+            build_chats(tmp_path, [record], settings)
+    built = build_chats(tmp_path, [inline, apart], settings | {"ignore": ["reasoning_content"]})
+    assert not any("Hm" in text for text in built.texts())
+
+
+def test_a_template_that_ends_replies_with_a_token_that_is_missing_is_refused(tmp_path):
+    write(tmp_path, {"t.jinja": "{% for m in messages %}{{ m.content }}<|eot_id|>\n{% endfor %}"})
+    with pytest.raises(tokenmill.InputError, match=r"<\|eot_id\|>.*extra_special_tokens"):
+        build_chats(tmp_path, [chat("Why?", "So.")], {"template": str(tmp_path / "t.jinja")})

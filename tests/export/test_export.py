@@ -3,6 +3,8 @@
 import gzip
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -161,3 +163,13 @@ def test_splits_whose_names_do_not_suit_a_format(store, data, tmp_path):
         with pytest.raises(UsageError, match=r'called "(val|tokenizer)" in this format'):
             export(folder, format, tmp_path / format)
     assert "data/dev_a-00000-of-00001.parquet" in export(folder, "hf", tmp_path / "hf").files
+
+
+def test_the_draft_of_a_killed_export_goes_with_the_next(shared, tmp_path):
+    script = "import os, sys; from tokenmill import export\n"
+    script += "export.FORMATS['flat'] = lambda *_: os._exit(9)\n"
+    script += "export.export(sys.argv[1], 'flat', sys.argv[2])"
+    subprocess.run([sys.executable, "-c", script, shared.folder, tmp_path / "out"])
+    assert [path.name[0] for path in tmp_path.iterdir()] == ["."]
+    export(shared.folder, "flat", tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

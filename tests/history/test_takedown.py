@@ -127,3 +127,10 @@ def test_bad_input_is_refused(store, source, tmp_path, cli, shared):
     for options in ([], ["--text", ""], ["--text", "a", "--id", "b"]):
         assert "either --text or --id" in cli("find", shared.folder, *options, code=2).err
     assert "id_field" in cli("find", shared.folder, "--id", "n1").err
+
+
+def test_find_prints_an_id_with_its_query_string(store, data, cli):
+    rows = [{"text": f"Page {n}", "url": f"https://a.test/?id={n}"} for n in (1, 2)]
+    built = build(store, {"path": write(data, {"a.jsonl": jsonl(rows)}), "id_field": "url"})
+    printed = cli("find", built.folder, "--text", "Page").out
+    assert all(row["url"] in printed for row in rows)

@@ -163,6 +163,9 @@ def test_reasoning_is_trained_on_where_the_template_keeps_it(templates):
     ]
     for name, template in templates.items():
         found, shown = template.trained(record), template.peer.decode(template.their_ids(record))
+        if "New" not in shown:
+            assert "leaves out the reasoning of its last reply" in found, name
+            continue
         assert isinstance(found, list), (name, found)
         for word in ("Old", "First", "New", "Next"):
             assert (word in "".join(found)) == (word in shown), name

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from support.building import build, flip, one_by_one
+from support.building import build, contents, flip, one_by_one
 from support.corpora import jsonl, texts, write
 from tokenmill import InputError, StorageError, UsageError
 
@@ -93,3 +93,38 @@ def test_a_fault_that_returns_stops_the_build_at_once(store, data):
 def test_a_split_on_an_evaluation_source_is_refused(store, data):
     with pytest.raises(UsageError, match=r"decontaminate\.sources: .*takes no split"):
         build(store, data, decontaminate={"sources": [{"path": "a", "split": "test"}]})
+
+
+def test_a_source_of_which_nothing_is_left_is_refused(store, data):
+    write(data, {"a.jsonl": jsonl(texts(9)), "b.jsonl": jsonl([{"text": "a", "n": 1}])})
+    nothing = {"path": str(data / "b.jsonl"), "where": [{"field": "n", "value": 2}]}
+    with pytest.raises(InputError, match=r"gives no documents.*1 filtered.*--allow-shrink"):
+        build(store, [data / "a.jsonl", nothing])
+    assert len(build(store, [data / "a.jsonl", nothing], allow_shrink=True).texts()) == 9
+
+
+def test_a_filter_that_leaves_half_of_what_it_did_is_refused(store, data):
+    def run(passing):
+        rows = [{"text": text, "n": n < passing} for n, text in enumerate(texts(20))]
+        path = write(data, {"a.jsonl": jsonl(rows)})
+        return build(store, {"path": path, "where": [{"field": "n", "value": True}]})
+
+    run(20)
+    with pytest.raises(InputError, match="has lost more than half: it gave 20 documents"):
+        run(9)
+
+
+def test_a_size_that_may_be_a_billion_is_refused(store, data):
+    with pytest.raises(UsageError, match=r"shard_size.*may mean bytes or billions"):
+        build(store, data, shard_size="1B")
+
+
+def test_settings_that_spell_out_removed_text_are_published_as_hashes(store, data):
+    rows = [{"text": f"{text} Ann Lee", "user": f"user-{n}"} for n, text in enumerate(texts(9))]
+    source = {
+        "path": write(data, {"a.jsonl": jsonl(rows)}),
+        "where": [{"field": "user", "op": "not in", "value": ["user-3"]}],
+        "steps": [{"replace": {"pattern": "Ann Lee", "with": "NAME"}}],
+    }
+    published = b"".join(contents(build(store, source).folder).values())
+    assert b"NAME" in published and b"Ann Lee" not in published and b"user-3" not in published

@@ -87,6 +87,8 @@ def _message(role: str, content: Any, fields: dict[str, Any], leftovers: Leftove
             leftovers.insist_on(name)
     leftovers.add(fields, in_reply=role == "assistant")
     message = {"role": role, "content": read_text(content, role, leftovers), **details}
+    if role == "assistant" and REASONING in leftovers.ignored and "</think>" in message["content"]:
+        message["content"] = message["content"].rpartition("</think>")[2].lstrip("\n")
     if content is None and message.keys().isdisjoint(("tool_calls", REASONING)):
         raise BadChat(
             f"a message of the role {quoted(role)} has no content. Put its text under `content`."
