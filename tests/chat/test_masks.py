@@ -220,7 +220,7 @@ def test_reasoning_that_a_template_drops_from_the_last_reply_must_be_ignored(tmp
     inline, apart = chat("Why?", "<think>Hm</think>So."), chat("How?", "So.")
     apart["messages"][1]["thinking"] = "Hm"
     for record in (inline, apart):
-        with pytest.raises(tokenmill.InputError, match="reasoning of its last reply"):
+        with pytest.raises(InputError, match="reasoning of its last reply"):
             build_chats(tmp_path, [record], settings)
     built = build_chats(tmp_path, [inline, apart], settings | {"ignore": ["reasoning_content"]})
     assert not any("Hm" in text for text in built.texts())
@@ -228,5 +228,5 @@ def test_reasoning_that_a_template_drops_from_the_last_reply_must_be_ignored(tmp
 
 def test_a_template_that_ends_replies_with_a_token_that_is_missing_is_refused(tmp_path):
     write(tmp_path, {"t.jinja": "{% for m in messages %}{{ m.content }}<|eot_id|>\n{% endfor %}"})
-    with pytest.raises(tokenmill.InputError, match=r"<\|eot_id\|>.*extra_special_tokens"):
+    with pytest.raises(InputError, match=r"<\|eot_id\|>.*extra_special_tokens"):
         build_chats(tmp_path, [chat("Why?", "So.")], {"template": str(tmp_path / "t.jinja")})
