@@ -172,7 +172,7 @@ def test_template_and_id_field(store, data, name):
         ("{a!r}", b"", UsageError, "put only a field's name between braces"),
         ("{a", b"", UsageError, "its braces do not pair up"),
         ("{a.__class__}", jsonl([{"a": "x"}]), InputError, 'no field "a.__class__"'),
-        ("{a}", jsonl([{"a": ["x"]}]), InputError, '"a" is a list or an object'),
+        ("{a}", jsonl([{"a": {"b": "x"}}]), InputError, '"a" is .*object'),
         ("{a}", parquet(pa.table({"a": [b"\xff"]})), InputError, "not valid UTF-8"),
         ("{text} {b}", delimited(["x"]), InputError, 'no field "b"'),
     ],

@@ -60,7 +60,7 @@ def test_replace_takes_groups():
     [
         ("Write to a.b+c@mail.uni-x.de.", "Write to E."),
         ("<o'neil@münchen.de>, 请联系a@b.cn谢谢", "<E>, 请联系E谢谢"),
-        ("From 10.0.0.255:80, or 8.8.8.8.", "From I:80, or I."),
+        ("From 93.184.216.255:80, or 8.8.8.8.", "From I:80, or I."),
         ("[2001:db8::8a2e:370:7334]:443 and ::ffff:1.2.3.4", "[I]:443 and I"),
         ("1.2.3.4.5, v1.2.3.4, 256.1.1.1, 12:30:45, a[1::2], Face::add, std::cout", None),
         ("@decorator, a@b, a @ b.c, user@localhost", None),

@@ -121,9 +121,12 @@ def test_a_list_is_read_however_it_was_saved(store, source, tmp_path, encoding):
 
 
 def test_bad_input_is_refused(store, source, tmp_path, cli, shared):
-    write(tmp_path, {"list": f"{HASH}\n{HASH[:40]}\n"})
-    with pytest.raises(InputError, match=r"line 2.*does not start with a SHA-256"):
-        build(store, source, exclude=f"{tmp_path}/list")
+    for cut in (HASH[:12], f"{HASH[:40]}..."):
+        write(tmp_path, {"list": f"{HASH}\n{cut}\n"})
+        with pytest.raises(InputError, match=r"line 2.*does not start with a SHA-256"):
+            build(store, source, exclude=f"{tmp_path}/list")
+    write(tmp_path, {"list": HASH[:40]})
+    assert build(store, source, exclude=f"{tmp_path}/list").source["dropped"] == {"excluded": 2}
     for options in ([], ["--text", ""], ["--text", "a", "--id", "b"]):
         assert "either --text or --id" in cli("find", shared.folder, *options, code=2).err
     assert "id_field" in cli("find", shared.folder, "--id", "n1").err

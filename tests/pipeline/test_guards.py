@@ -110,7 +110,7 @@ def test_a_filter_that_leaves_half_of_what_it_did_is_refused(store, data):
         return build(store, {"path": path, "where": [{"field": "n", "value": True}]})
 
     run(20)
-    with pytest.raises(InputError, match="has lost more than half: it gave 20 documents"):
+    with pytest.raises(InputError, match=r"has lost more than half.*--allow-shrink"):
         run(9)
 
 

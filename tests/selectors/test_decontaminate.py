@@ -3,6 +3,7 @@
 import json
 import random
 import unicodedata
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +56,9 @@ def test_every_planted_passage_is_found_and_nothing_else(store, data, monkeypatc
     ] == [("a.csv", 40, 0), ("b.parquet", 25, 1)]
     examples = json.loads(built.read(built.manifest["examples_path"]))
     assert [example["evaluation_file"] for example in examples] == ["a.csv"] * 3 + ["b.parquet"] * 3
+    assert not any(example["text"] for example in examples)
+    private = Path(store, "work", "reports", "test", f"{built.version}.json")
+    examples = json.loads(private.read_text())["drops"]
     assert all(e["text"][0] in "wW" and e["text"] in documents[e["record"] - 1] for e in examples)
 
 

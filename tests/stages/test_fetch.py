@@ -11,9 +11,8 @@ from tokenmill.errors import TransientError
 
 
 def test_small_files_share_a_few_jobs(store, data):
-    built = build(
-        store, write(data, {f"{n:04}.txt": text for n, text in enumerate(texts(2500, words=3))})
-    )
+    write(data, {f"{n:04}.txt": text for n, text in enumerate(texts(2500, words=3))})
+    built = build(store, {"path": str(data), "documents": "file"})
     assert built.texts() == texts(2500, words=3)
     assert built.ran["fetch"] == 2
     assert built.ran["extract"] < 10

@@ -62,6 +62,9 @@ def read_messages(items: list[Any], leftovers: Leftovers) -> list[Message]:
                 leftovers.add(fields)
                 continue
         messages.append(_message(role, content, fields, leftovers))
+    for message in messages if REASONING in leftovers.ignored else ():
+        if message["role"] == "assistant" and "</think>" in message["content"]:
+            message["content"] = message["content"].rpartition("</think>")[2].lstrip("\n")
     return messages
 
 
@@ -87,8 +90,6 @@ def _message(role: str, content: Any, fields: dict[str, Any], leftovers: Leftove
             leftovers.insist_on(name)
     leftovers.add(fields, in_reply=role == "assistant")
     message = {"role": role, "content": read_text(content, role, leftovers), **details}
-    if role == "assistant" and REASONING in leftovers.ignored and "</think>" in message["content"]:
-        message["content"] = message["content"].rpartition("</think>")[2].lstrip("\n")
     if content is None and message.keys().isdisjoint(("tool_calls", REASONING)):
         raise BadChat(
             f"a message of the role {quoted(role)} has no content. Put its text under `content`."

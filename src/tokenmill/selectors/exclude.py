@@ -5,6 +5,7 @@ a line has matched is remembered, and later builds look for that too: by its ide
 position if it is read otherwise, and by its signature, so that no near-duplicate takes its place.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -66,6 +67,8 @@ class ExcludeSelector(Selector):
 
 
 def _require_comparable(location: str, number: int, line: str, named: list[Matches]) -> None:
+    if re.fullmatch(r"(?!\d+$)[0-9a-f]{12}|[0-9a-f]{8,}(\.\.\.|…)", line):
+        raise line_error(location, number, line, "is no document's id. Give the whole hash")
     is_url = comparable(line).startswith("//")
     if not any(found.has_urls if is_url else found.has_ids for found in named):
         cause = f"no document has {'a URL' if is_url else 'an id'}. Set id_field on the sources"
@@ -81,7 +84,9 @@ class _Clue(NamedTuple):
 
 
 def _hashes_in(lines: Iterable[str]) -> list[_Clue]:
-    return [_Clue(line[: 2 * HASH_BYTES], line) for line in lines if is_hash(line)]
+    """A hash that has lost its end still names its document, if enough of it is left."""
+    starts = ((line, re.fullmatch(r"[0-9a-fA-F]{32,64}", line)) for line in lines)
+    return [_Clue(line[: 2 * HASH_BYTES].lower(), line) for line, found in starts if found]
 
 
 def _hash_of(source: SourceFiles, keys: Iterable[str]) -> str:
