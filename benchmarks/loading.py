@@ -56,7 +56,7 @@ def _readers(bench: Bench, manifest: str, shards: list[str]) -> dict[str, Iterat
     assert train.document(0).tolist() == indexed[0][0].tolist()
     return {
         "tokenmill": iter(train.loader(SEQ_LEN, BATCH)),
-        "tokenmill, packing": iter(train.loader(SEQ_LEN, BATCH, packing=True)),
+        "tokenmill, packing": iter(train.loader(SEQ_LEN, BATCH, packing=True, boundaries=False)),
         "tokenmill, boundaries": iter(train.loader(SEQ_LEN, BATCH, boundaries=True)),
         "numpy.memmap": _stacked(lambda at: tokens[at : at + SEQ_LEN + 1], len(tokens) - SEQ_LEN),
         "Megatron": _stacked(lambda n: places[n][0].get(*places[n][1:], SEQ_LEN + 1), len(places)),

@@ -26,4 +26,4 @@ def test_random_layouts(tmp_path, hub):
         theirs = {os.path.relpath(f, folder): str(split) for split in found for f in found[split]}
         hub.commit("org/set", dict.fromkeys(names, b"{}"))
         repository = Repository("dataset", "org/set", None)
-        assert choose_files(Hub(dataset="org/set"), repository).splits == theirs
+        assert choose_files(Hub(dataset="org/set"), repository) == theirs

@@ -61,6 +61,8 @@ def compare(name, ours, theirs, documents):
     from support.datatrove_oracle import their_verdicts
 
     documents = list(filter(str.strip, documents))
+    if name in ("gopher_repetition", "fineweb_quality"):  # datatrove counts blanks at a line's end.
+        documents = ["\n".join(map(str.rstrip, text.split("\n"))) for text in documents]
     found = [reason or text for text, reason in verdicts({name: ours}, documents)]
     for text, verdict, wanted in zip(
         documents, found, their_verdicts(name, documents, **theirs), strict=True
