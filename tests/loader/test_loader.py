@@ -128,6 +128,13 @@ def test_a_state_loaded_while_iterating_takes_effect(train):
     assert np.array_equal(next(batches).inputs, first.inputs)
 
 
+def test_loading_the_present_state_while_iterating_changes_nothing(train):
+    loader, wanted = train.loader(8, 2048), train.loader(8, 2048)
+    for _, batch, shared, other in zip(range(5), loader, loader.share(0, 1), wanted, strict=False):
+        assert np.array_equal(batch.inputs, other.inputs) and shared.lengths.all()
+        loader.load_state_dict(batch.state)
+
+
 @pytest.mark.parametrize("name", ["split", "seq_len", "seed", "order"])
 def test_a_state_is_refused_by_any_other_loader(train, name):
     with pytest.raises(UsageError, match=f"saved with {name} 'other', and this loader has"):

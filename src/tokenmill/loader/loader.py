@@ -135,12 +135,12 @@ class Loader:
                 stacklevel=2,
             )
         while True:
-            expected = self.start
+            expected, order = self.start, self._order
             with closing(self.share(0, 1)) as batches:
                 for batch in batches:
                     self._start = expected = batch.consumed
                     yield batch
-                    if self.start != expected:
+                    if self.start != expected or self._order is not order:
                         break
                 else:
                     self._ran_out = True
@@ -164,7 +164,9 @@ class Loader:
                 yield batch
 
     def _batches(self, first: int, stride: int) -> Generator[Batch, None, None]:
-        planned = self._plan_batches(first, stride)
+        # A state that is loaded meanwhile may bring another order, which is for later iterations.
+        begun = copy.copy(self)
+        planned = begun._plan_batches(first, stride)
         if any(stream.files.cache for stream in self._order.streams):
             depth = min(self._order.lookahead // stride, _MOST_PREFETCHED_ROWS // self._rank_rows)
             planned = _prefetched(planned, depth)
@@ -177,8 +179,9 @@ class Loader:
                         if epoch != latest:
                             passes[stream] = ReadPass()
                     latest_epochs = epochs
-                state = self._state_at(consumed)
-                yield make_batch(rows, self.seq_len, passes, state, self._boundaries)
+                begun._draws = self._draws
+                state = begun._state_at(consumed)
+                yield make_batch(rows, self.seq_len, passes, state, begun._boundaries)
 
     def _new_passes(self) -> ReadPasses:
         """Returns passes that rely on no earlier check of a chunk."""
