@@ -5,6 +5,7 @@ import re
 from typing import Any, TypeGuard
 
 from tokenmill.chat.conversation import NULL_CONTENT, REASONING, ROLES, BadChat, Message
+from tokenmill.chat.locating import END_OF_THINKING
 from tokenmill.chat.unread import Leftovers, is_empty
 from tokenmill.display import listed, quoted
 from tokenmill.documents.whole_record import JsonLiteral
@@ -63,8 +64,8 @@ def read_messages(items: list[Any], leftovers: Leftovers) -> list[Message]:
                 continue
         messages.append(_message(role, content, fields, leftovers))
     for message in messages if REASONING in leftovers.ignored else ():
-        if message["role"] == "assistant" and "</think>" in message["content"]:
-            message["content"] = message["content"].rpartition("</think>")[2].lstrip("\n")
+        if message["role"] == "assistant" and END_OF_THINKING in message["content"]:
+            message["content"] = message["content"].rpartition(END_OF_THINKING)[2].lstrip("\n")
     return messages
 
 

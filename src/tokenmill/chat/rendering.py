@@ -52,9 +52,13 @@ class ChatRenderer:
         self.controls = set(self._written_controls(source, vocabulary)) - set(vocabulary.parsed)
         self._control = pattern_of(self.controls)
         added = (token for token in vocabulary.ordinary if not token.isspace())
-        tokens, self._structure = pattern_of([*vocabulary.special, *added]), None
-        with suppress(*[BadChat] * (train_on == "all")):  # Without a mask, it can be done without.
+        tokens = pattern_of([*vocabulary.special, *added])
+        self._structure: TurnStructure | None = None
+        try:
             self._structure = TurnStructure(self._template, tokens)
+        except BadChat:
+            if train_on != "all":  # Only a mask cannot do without it.
+                raise
         self._turns = None if train_on == "all" else self._structure
         self.endings = self._turns.endings if self._turns else set()
         last_endings = self._structure.last_endings if self._structure else []

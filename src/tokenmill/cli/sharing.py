@@ -51,7 +51,6 @@ def export(
     found = export(
         dataset, format, output, shuffle_seed, seq_len, without_masks, mixture, long_chats
     )
-    warn(found.warnings)
     if json:
         say_json(found)
     else:

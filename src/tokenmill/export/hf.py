@@ -11,7 +11,7 @@ import numpy as np
 from tokenmill import progress
 from tokenmill.export import formats
 from tokenmill.export.source import ExportSource, TokenBatch, Tokens, recut, rows_in_a_batch
-from tokenmill.loader.batch import IGNORED, padding_id
+from tokenmill.loader.batch import IGNORED, padding_id, token_mask
 from tokenmill.report.card import card
 
 _Rows = dict[str, Tokens]
@@ -42,6 +42,8 @@ def hf(source: ExportSource, folder: Path) -> None:
 
     def row_group(rows: _Rows) -> pa.Table:
         offsets = np.arange(0, rows["labels"].size + 1, seq_len, dtype=np.int32)
+        if is_packed and "position_ids" not in rows:  # Every split needs the same columns.
+            rows["position_ids"] = np.arange(rows["labels"].size) % seq_len
         columns = {name: pa.ListArray.from_arrays(offsets, rows[name].ravel()) for name in rows}
         if is_packed:
             columns["attention_mask"] = pa.nulls(len(offsets) - 1, pa.list_(pa.int8()))
@@ -67,8 +69,7 @@ def _packed_rows(source: ExportSource, split: str) -> Iterator[_Rows]:
     for batch in source.loaders[split].share(0, 1):
         arrays, is_row = batch.as_hf(), batch.lengths > 0
         if not source.with_masks:
-            is_token = np.arange(source.seq_len) < batch.lengths[:, None]
-            is_target = is_token & (arrays["position_ids"] > 0)
+            is_target = token_mask(batch) & (arrays["position_ids"] > 0)
             arrays["labels"] = np.where(is_target, batch.inputs, IGNORED)
         yield {name: arrays[name][is_row] for name in ("input_ids", "labels", "position_ids")}
         progress.advance(int(batch.lengths.sum()) * source.files.manifest.token_type.itemsize)
@@ -85,7 +86,6 @@ def _blocks(source: ExportSource, split: str, group_tokens: int) -> Iterator[_Ro
             "input_ids": input_ids,
             "attention_mask": np.pad(np.ones_like(tokens), padding),
             "labels": np.pad(labels, padding, constant_values=IGNORED),
-            "position_ids": np.arange(len(input_ids)) % source.seq_len,
         }
 
     numbered = recut(map(_with_labels, source.batches(split)), itertools.repeat(group_tokens))

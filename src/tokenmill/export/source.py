@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill import progress, storage
+from tokenmill.loader.batch import token_mask
 from tokenmill.loader.files import VersionFiles
 from tokenmill.loader.loader import Loader
 from tokenmill.loader.order import key_of, permute
@@ -96,7 +97,7 @@ def _in_rows(loader: Loader, stream: TokenStream, with_masks: bool) -> Iterator[
     """Yields the inputs of each sample. A document that a sample cuts ends there."""
     for batch in loader.share(0, 1):
         assert batch.cu_seqlens is not None
-        is_token = np.arange(loader.seq_len) < batch.lengths[:, None]
+        is_token = token_mask(batch)
         tokens = batch.inputs[is_token].astype(stream.token_type)
         is_document = is_token.ravel()[batch.cu_seqlens[:-1]]
         lengths = np.diff(batch.cu_seqlens)[is_document].astype(np.int64)

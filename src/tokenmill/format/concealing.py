@@ -36,7 +36,9 @@ def _condition(condition: dict[str, Any]) -> dict[str, Any]:
     return condition | {"value": _hashed(value)} if names_dropped else condition
 
 
-def _hashed(value: object) -> str:
-    if isinstance(value, str) and value.startswith(_MARK) and len(value) == len(_MARK) + 64:
-        return value
-    return _MARK + sha256(json.dumps(value).encode())
+def is_concealed(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(_MARK) and len(value) == len(_MARK) + 64
+
+
+def _hashed(value: object) -> object:
+    return value if is_concealed(value) else _MARK + sha256(json.dumps(value).encode())

@@ -14,12 +14,11 @@ from tokenmill.errors import DatasetError, MissingError, UsageError
 from tokenmill.format.manifest import Manifest
 from tokenmill.history import log
 from tokenmill.history.leases import lease, path_in_store, private_url, store_containing
+from tokenmill.loader.versions import LEAST_PREFIX
 from tokenmill.storage import urls
 from tokenmill.store import layout
 from tokenmill.store.datasets import list_files, read_manifest, version_url
 from tokenmill.store.takedowns import read_takedowns
-
-_LEAST_PREFIX = 4
 
 
 def history(folder: str) -> list[log.LogEntry]:
@@ -41,7 +40,7 @@ def find_version(entries: list[log.LogEntry], prefix: str | None) -> str:
     if prefix is None:
         return _previous_version(entries)
     found = {entry.version for entry in entries if entry.version.startswith(prefix)}
-    if len(prefix) < _LEAST_PREFIX or len(found) != 1:
+    if len(prefix) < LEAST_PREFIX or len(found) != 1:
         problem = "is too short to name a version" if found else "is not a version of this dataset"
         raise UsageError(f"{quoted(prefix)} {problem}. `tokenmill versions` lists them.")
     return found.pop()

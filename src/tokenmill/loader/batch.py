@@ -51,7 +51,7 @@ class Batch:
         A batch with `position_ids` gives what keeps its documents apart, and no `attention_mask`,
         with which a model would ignore their positions.
         """
-        is_token = np.arange(self.inputs.shape[1]) < self.lengths[:, None]
+        is_token = token_mask(self)
         labels = np.where(
             is_token if self.loss_mask is None else self.loss_mask, self.inputs, IGNORED
         )
@@ -60,6 +60,11 @@ class Batch:
         if self.position_ids is None:
             return arguments | {"attention_mask": is_token.astype(np.int64)}
         return arguments | keeping_apart(self.position_ids)
+
+
+def token_mask(batch: Batch) -> NDArray[np.bool_]:
+    """Says for each input whether it is a token, and not padding."""
+    return np.arange(batch.inputs.shape[1]) < batch.lengths[:, None]
 
 
 def keeping_apart(position_ids: Ints) -> dict[str, NDArray[Any]]:

@@ -69,7 +69,7 @@ class Loader:
         self._follow(source, source.order(rows))
         self._draws, self._ran_out, self._start = 0, False, 0
         # These are the furthest positions that it has given out, by worker.
-        self._reached: Any = [0] * WORKER_SLOTS
+        self._reached: Any = np.zeros(WORKER_SLOTS, np.int64)
         self.start = start
 
     def _follow(self, source: OrderSource, order: SampleOrder) -> None:
@@ -117,7 +117,7 @@ class Loader:
     @start.setter
     def start(self, start: int) -> None:
         start = require_int("start", start, 0)
-        if start > max(self._start, *self._reached):  # This loader did not count it.
+        if start > max(self._start, self._reached.max()):  # This loader did not count it.
             self._require_known_version()
         self._start = start
 
@@ -316,7 +316,7 @@ def versions_read_by(loader: Loader) -> list[VersionFiles]:
 
 def follow_workers(loader: Loader, shared: Any) -> None:
     """Lets the loader see how far its copies in other processes get, through a shared array."""
-    shared[0] = max(loader._reached)
+    shared[0] = int(loader._reached.max())
     loader._reached = shared
 
 

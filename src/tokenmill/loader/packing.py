@@ -161,7 +161,7 @@ class PackedSamples:
         starts, stops, continues = (np.concatenate(column) for column in zip(*found, strict=True))
         rows = best_fit(stops - starts, self._seq_len)
         order = np.argsort(rows, kind="stable")
-        row_bounds = np.concatenate([[0], np.cumsum(np.bincount(rows))]).astype(np.int64)
+        row_bounds = np.concatenate([[0], np.cumsum(np.bincount(rows))])
         return _PackedGroup(starts[order], stops[order], continues[order], row_bounds)
 
     def _spans_starting_in(self, start: int, stop: int) -> tuple[Ints, Ints, Ints]:

@@ -176,10 +176,8 @@ class Split:
         In plain text, it goes in order, and every token but the first is a target exactly once.
         Chats are packed. The arguments are those of `loader`.
         """
-        rows, source = (
-            RowSettings.checked(seq_len, None, packing, long_chats),
-            _SplitSource(self._stream),
-        )
+        rows = RowSettings.checked(seq_len, None, packing, long_chats)
+        source = _SplitSource(self._stream)
         return EvaluationLoader(source, rows, global_batch_size, rank, world_size, 0, 1, boundaries)
 
 

@@ -24,7 +24,7 @@ from tokenmill.store import layout
 from tokenmill.store.datasets import current_manifest_url, list_files, read_manifest, version_url
 from tokenmill.threads import prefetch_map
 
-_LEAST_PREFIX = 4
+LEAST_PREFIX = 4
 _START_OF_A_JOB = timedelta(hours=1)  # All ranks are taken to open a dataset within this time.
 
 
@@ -60,7 +60,7 @@ class DatasetFolder(NamedTuple):
             with suppress(StorageError, UsageError):
                 known.update(list_files(self.url, layout.VERSION_MANIFEST, "version"))
         found = [version for version in known if version.startswith(prefix)]
-        if len(prefix) < _LEAST_PREFIX or len(found) != 1:
+        if len(prefix) < LEAST_PREFIX or len(found) != 1:
             problem = "is too short to name a version" if found else "is not a version"
             raise UsageError(
                 f"{quoted(prefix)} {problem} of {redact(self.url)}. See `tokenmill versions`."

@@ -85,11 +85,8 @@ class Windows(data.Dataset):  # type: ignore[misc]
                 "Windows do not pack, and so start inside replies. Use Batches(split.loader(...)) "
                 "or tokenmill.pytorch.Trainer, or pass packing=False to train without prompts."
             )
-        self._loader, self._hf, self._device = (
-            split.evaluation(seq_len, 1, packing=False),
-            hf,
-            device,
-        )
+        self._loader = split.evaluation(seq_len, 1, packing=False)
+        self._hf, self._device = hf, device
         if hf:
             self._count = self._loader.samples_per_epoch
         else:  # A training loader counts only the full windows.

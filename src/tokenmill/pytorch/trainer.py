@@ -191,9 +191,9 @@ def _collate(rows: list[dict[str, Any]], is_flash: bool) -> dict[str, Any]:
     batch: dict[str, Any] = data.default_collate(rows)
     if "position_ids" not in batch:
         return batch
-    # Only FlashAttention needs more, which DataParallel would divide as if it were rows.
-    apart = as_tensors(keeping_apart(batch["position_ids"].numpy()))
-    return batch | (apart if is_flash else {"use_cache": False})
+    if not is_flash:  # DataParallel would divide FlashAttention's lengths as if they were rows.
+        return batch | {"use_cache": False}
+    return batch | as_tensors(keeping_apart(batch["position_ids"].numpy()))
 
 
 class _AllRows(data.Dataset):  # type: ignore[misc]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tokenmill.cleaning import CLEANING_STEPS
 from tokenmill.display import counted, quoted
 from tokenmill.documents.ledger import BAD, EXCERPT_BYTES
+from tokenmill.format.concealing import is_concealed
 from tokenmill.format.details import DropExample, DropNote, Examples
 from tokenmill.format.manifest import Manifest
 
@@ -111,6 +112,6 @@ def _why(recipe: dict[str, Any], example: DropExample, length: int | None) -> st
 
 def _condition(condition: dict[str, Any]) -> str:
     value = json.dumps(condition["value"], ensure_ascii=False)
-    if value.startswith('"sha256:'):
+    if is_concealed(condition["value"]):
         value = "what the recipe names"
     return f"{condition['field']} {condition.get('op', '==')} {value}"

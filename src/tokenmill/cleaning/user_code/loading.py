@@ -7,6 +7,7 @@ import threading
 import traceback
 import types
 from collections.abc import Iterable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,16 +39,19 @@ class UserCode(NamedTuple):
     def _is_file(self) -> bool:
         return self.place.endswith(".py")
 
+    def _module_spec(self) -> ModuleSpec | None:
+        try:
+            return importlib.util.find_spec(self.place)
+        except ImportError:
+            return None
+
     def read(self) -> bytes:
         if self._is_file:
             try:
                 return storage.read_small(self.place, _MOST_CODE_BYTES, "Python file")
             except MissingError as error:
                 raise UsageError(str(error)) from None
-        try:
-            found = importlib.util.find_spec(self.place)
-        except ImportError:
-            found = None
+        found = self._module_spec()
         if not (found and found.origin and found.has_location):
             raise UsageError(
                 f"no module {quoted(self.place)} with a file is installed. Install it, or name a "
@@ -86,10 +90,7 @@ class UserCode(NamedTuple):
     def _file_and_package(self) -> tuple[str, str]:
         if self._is_file:
             return self.place, ""
-        try:
-            found = importlib.util.find_spec(self.place)
-        except ImportError:
-            found = None
+        found = self._module_spec()
         if found and found.origin:
             return found.origin, found.parent or ""
         return self.place, self.place.rpartition(".")[0]
