@@ -14,6 +14,7 @@ import shutil
 import pytest
 
 import tokenmill
+from support.building import tokens_of
 
 VERSIONS = {
     "formats": "35189b710044f863d1a2a1012a86b4e3294e78b078f1a00158e201e6d511aab3",
@@ -77,13 +78,6 @@ def objects_of(folder, version):
 
 def rebuild(inputs, store):
     return {name: tokenmill.build(inputs / f"{name}.yaml", store=store) for name in VERSIONS}
-
-
-def tokens_of(manifest):
-    """What a model sees of a version: its tokenizer and its shards."""
-    dataset = tokenmill.open_dataset(manifest)
-    splits = dataset.manifest["splits"].items()
-    return dataset.tokenizer_sha256, {n: [s["sha256"] for s in x["shards"]] for n, x in splits}
 
 
 def assert_same_tokens(results, frozen, redone):

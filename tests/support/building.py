@@ -125,3 +125,10 @@ def flip(url, at=10):
     data = bytearray(storage.read(url))
     data[at] ^= 1
     storage.write(url, bytes(data))
+
+
+def tokens_of(manifest):
+    """What a model sees of a version: its tokenizer and its shards."""
+    dataset = tokenmill.open_dataset(manifest)
+    splits = dataset.manifest["splits"].items()
+    return dataset.tokenizer_sha256, {n: [s["sha256"] for s in x["shards"]] for n, x in splits}

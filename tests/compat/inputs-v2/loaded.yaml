@@ -1,0 +1,4 @@
+name: loaded
+sources: [pages.jsonl]
+tokenizer: {load: tokenizer}
+holdout: {validation: 20%}
