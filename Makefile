@@ -46,7 +46,7 @@ format: $(VENV)/dev
 
 schema: $(VENV)/base
 	$(BIN)/python -c "import json, tokenmill; print(json.dumps(tokenmill.Recipe.model_json_schema(), indent=2))" \
-		> src/tokenmill/recipe/schema.json
+		> src/tokenmill/schema.json
 
 $(VENV)/base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

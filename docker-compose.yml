@@ -113,7 +113,7 @@ services:
   # Opens a run's report and manifest in a browser. It asks for the UI's login.
   reports:
     <<: *tokenmill
-    command: [python, -m, tokenmill.service.reports, 0.0.0.0, "5200"]
+    command: [python, -m, tokenmill.deployments.reports, 0.0.0.0, "5200"]
     environment:
       <<: *worker-environment
       HF_TOKEN: ""

@@ -16,7 +16,7 @@ import tokenmill
 from measure import Run, run
 from support import processes
 from tokenmill import storage
-from tokenmill.service import NO_TELEMETRY
+from tokenmill.deployments import NO_TELEMETRY
 
 
 class Bench(ExitStack):

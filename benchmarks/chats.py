@@ -13,10 +13,10 @@ from bench import Bench
 from cleaning import sample
 from measure import row, table
 from support.chats import chat
-from tokenmill.chat.records import read_conversation
-from tokenmill.documents.texts import texts_of
-from tokenmill.stages.rendering import Rendering
-from tokenmill.stages.shard_encoder import ShardEncoder
+from tokenmill.corpus.texts import texts_of
+from tokenmill.pipeline.encode import ShardEncoder
+from tokenmill.tokenizer.chat.records import read_conversation
+from tokenmill.tokenizer.rendering import Rendering
 
 _BYTES = 20 * 10**6
 # `transformers` finds a mask only in a template with generation tags, so TRL's has them.

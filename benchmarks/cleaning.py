@@ -10,10 +10,10 @@ import pyarrow as pa
 from bench import Bench, stage_seconds
 from contenders import SPECIAL, batches, files
 from measure import medians, megabytes, row, table
-from support.cleaning import verdicts, wet
-from tokenmill.cleaning import models
-from tokenmill.documents import texts
-from tokenmill.selectors.near.minhash import signatures_of
+from support.cleaning import results, wet
+from tokenmill.corpus import texts
+from tokenmill.steps import models
+from tokenmill.steps.dedup.minhash import signatures_of
 
 _RULES = ["gopher_repetition", "gopher_quality", "fineweb_quality"]
 _PEER_BYTES = 500_000  # datatrove takes about ten seconds for each megabyte.
@@ -49,7 +49,7 @@ def rules(bench: Bench) -> None:
     seconds = [0.0, 0.0]
     for name in [*_RULES, "c4"]:
         speeds = [
-            _speed(partial(verdicts, name), documents * 10),
+            _speed(partial(results, name), documents * 10),
             _speed(lambda some: [theirs[name].filter(Document(t, "")) for t in some], documents),  # noqa: B023
         ]
         row(name, *speeds, speeds[0] / speeds[1])

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tokenmill.tokenizer.bytelevel import LETTERS, token_bytes
+from tokenmill.tokenizer.spec import LETTERS, token_bytes
 
 CORES = len(os.sched_getaffinity(0))
 VOCAB_SIZE = 32768
@@ -39,7 +39,7 @@ def _trained(file: str) -> dict[str, Any]:
 
 def train_tokenmill(corpus: str, pattern: str) -> dict[str, Any]:
     """The train stage's two steps, on a thread for each core."""
-    from tokenmill.recipe import TokenizerSettings
+    from tokenmill.tokenizer.settings import TokenizerSettings
     from tokenmill.tokenizer.training import count_words, train_on_counts
 
     wanted = {"vocab_size": VOCAB_SIZE, "max_token_length": None, "split_pattern": pattern}
@@ -57,7 +57,7 @@ def train_tokenizers(corpus: str, pattern: str) -> dict[str, Any]:
     from tokenizers import Regex, Tokenizer, decoders, models, trainers
     from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
-    from tokenmill.tokenizer import patterns
+    from tokenmill.tokenizer import spec as patterns
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.decoder = decoders.ByteLevel()

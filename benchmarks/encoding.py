@@ -12,7 +12,7 @@ from bench import Bench
 from contenders import batches, files
 from measure import row, table
 from support import shapes
-from tokenmill.documents import texts
+from tokenmill.corpus import texts
 from tokenmill.tokenizer import engines
 from tokenmill.tokenizer.spec import spec_of
 

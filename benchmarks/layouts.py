@@ -16,7 +16,7 @@ from contenders import batches, files
 from measure import Run, contender, medians, megabytes, row, table
 from support import web
 from tokenmill import storage
-from tokenmill.documents.texts import buffers
+from tokenmill.corpus.texts import buffers
 
 
 def _compare(title: str, runs: dict[str, Run], stage: str = "") -> None:

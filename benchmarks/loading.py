@@ -16,7 +16,7 @@ from contenders import files
 from measure import contender, row, table
 from support import web
 from tokenmill import storage
-from tokenmill.export import export
+from tokenmill.manage.export import export
 
 SEQ_LEN, BATCH = 2048, 64
 _STEPS = 1000

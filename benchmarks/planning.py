@@ -11,36 +11,30 @@ import msgspec
 
 from bench import Bench
 from measure import megabytes, row, table
-from tokenmill.documents.ledger import Ledger
-from tokenmill.format.hashing import key
-from tokenmill.format.manifest import encode_manifest
-from tokenmill.jobs.job import Job, share_out
-from tokenmill.jobs.runner import JobTask, Runner
+from tokenmill.corpus.blocks import BLOCK_BYTES, Block
+from tokenmill.corpus.job import Job, share_out
+from tokenmill.corpus.ledger import Ledger
+from tokenmill.corpus.runner import Runner
+from tokenmill.corpus.selection import BlockChanges, BlockSlice, ShardPlan
+from tokenmill.corpus.store import Blob, Partitions, Store
+from tokenmill.dataset.hashing import key
+from tokenmill.dataset.manifest import encode_manifest
 from tokenmill.pipeline.assemble import assemble
 from tokenmill.pipeline.build import Build
-from tokenmill.readers.parts import FilePart
+from tokenmill.pipeline.encode import EncodeResult, ShardFiles, encode
+from tokenmill.pipeline.extract import ExtractResult, extract
+from tokenmill.pipeline.fetch import FetchResult, fetch
+from tokenmill.pipeline.select import select
+from tokenmill.pipeline.shard import shard
+from tokenmill.pipeline.validate import ValidateResult, validate
 from tokenmill.recipe import load_recipe
-from tokenmill.selectors.dedup import FoundCopies
-from tokenmill.selectors.verdicts import BlockVerdicts, VerdictChanges
-from tokenmill.sources.corpus import Corpus, ExtractResult
+from tokenmill.sources.corpus import Corpus
+from tokenmill.sources.formats.reader import FilePart
 from tokenmill.sources.listing import Listing, SourceFile
 from tokenmill.sources.notes import ReadingNotes
-from tokenmill.stages.encode import EncodeResult, ShardFiles
-from tokenmill.stages.fetch import FetchResult
-from tokenmill.stages.shard import BlockSlice, ShardPlan
-from tokenmill.stages.validate import ValidateResult
+from tokenmill.steps.dedup import FoundCopies
 from tokenmill.storage import FileInfo
-from tokenmill.store.blocks import BLOCK_BYTES, Block
-from tokenmill.store.frames import FrameTable
-from tokenmill.store.partitions import Partitions
-from tokenmill.store.store import Blob, Store
-from tokenmill.tasks.encode import encode
-from tokenmill.tasks.extract import extract
-from tokenmill.tasks.fetch import fetch
-from tokenmill.tasks.select import select
-from tokenmill.tasks.shard import shard
-from tokenmill.tasks.train import train
-from tokenmill.tasks.validate import validate
+from tokenmill.tokenizer.training import train
 
 _WORKERS_FOR_A_TERABYTE = 10  # A thousand workers would have 100 TB.
 _PARTS, _BLOCKS_IN_A_PART, _DOCUMENTS_IN_A_BLOCK = 16, 8, 3400
@@ -89,15 +83,15 @@ class MadeUpRunner(Runner):
                 documents = {0: _DOCUMENTS_IN_A_BLOCK - 34, 1: 34}
                 sizes = {split: count * _DOCUMENT_BYTES for split, count in documents.items()}
                 numbers = range(len(job.blocks))
-                return VerdictChanges(
+                return BlockChanges(
                     {n: BlockVerdicts(dict(documents), dict(sizes), self._blob()) for n in numbers}
                 )
             case "PartitionHashes":
                 return self._partitions(job.partitions)
             case "FindCopies":
-                return FoundCopies(VerdictChanges(), self._partitions(len(job.group_starts)), [])
+                return FoundCopies(BlockChanges(), self._partitions(len(job.group_starts)), [])
             case "FindCandidates":
-                count = sum(block.verdicts.documents[job.split] for block in job.blocks)
+                count = sum(block.splits.documents[job.split] for block in job.blocks)
                 self._documents[blob := self._blob()] = count
                 return blob
             case "ChooseCuts":
@@ -118,7 +112,7 @@ class MadeUpRunner(Runner):
                 return ValidateResult(*map(self._blob, paths))
 
     def _plan(self, job: Any, start: int, stop: int) -> ShardPlan:
-        each = job.blocks[0].verdicts.documents[job.split]
+        each = job.blocks[0].splits.documents[job.split]
         blocks = job.blocks[start // each : -(-stop // each)]
         slices = [BlockSlice(block, job.split, 0, block.block.count) for block in blocks]
         # A worker's result is a copy, which shares no object with what the flow holds.

@@ -1,44 +1,48 @@
 """The build-dataset flow, and the two flows about tokenizers, which stop after train."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 from prefect import flow
 
 from tokenmill import storage
-from tokenmill.errors import RestartBuild
-from tokenmill.history.leases import Lease, lease
+from tokenmill.manage.leases import Lease
 from tokenmill.pipeline.assemble import assemble
-from tokenmill.pipeline.build import Build, BuildOptions, Restarts
-from tokenmill.pipeline.commit import Outcome, read_state
-from tokenmill.pipeline.repair import Repair
-from tokenmill.pipeline.result import BuildResult, TokenizerResult, build_result, tokenizer_result
-from tokenmill.recipe import Recipe
-from tokenmill.sources.corpus import Corpus
-from tokenmill.stages.compare import Comparison
-from tokenmill.storage import access, urls
-from tokenmill.tasks.artifacts import announce_report_link, announce_tokenizer
-from tokenmill.tasks.compare import (
+from tokenmill.pipeline.build import (
+    Build,
+    BuildOptions,
+    BuildResult,
+    Repair,
+    TokenizerResult,
+    build_result,
+    run_with_restarts,
+    tokenizer_result,
+)
+from tokenmill.pipeline.compare import (
+    Comparison,
     compare,
     load_candidates,
     settings_of_candidates,
     train_candidates,
 )
-from tokenmill.tasks.encode import encode
-from tokenmill.tasks.events import mark_event_due, send_missed_event
-from tokenmill.tasks.extract import check_extracted, extract
-from tokenmill.tasks.fetch import fetch, list_sources
-from tokenmill.tasks.outcome import clearing_outcome, completed
-from tokenmill.tasks.parameters import filling_nulls, local_caller, open_build, require_absolute
-from tokenmill.tasks.publish import publish
-from tokenmill.tasks.select import select
-from tokenmill.tasks.shard import shard
-from tokenmill.tasks.states import failing_clearly
-from tokenmill.tasks.train import train
-from tokenmill.tasks.validate import validate
+from tokenmill.pipeline.encode import encode
+from tokenmill.pipeline.extract import check_extracted, extract
+from tokenmill.pipeline.fetch import fetch, list_corpus
+from tokenmill.pipeline.publish import Outcome, publish, read_state
+from tokenmill.pipeline.select import select
+from tokenmill.pipeline.shard import shard
+from tokenmill.pipeline.train import train
+from tokenmill.pipeline.validate import validate
+from tokenmill.recipe import Recipe
+from tokenmill.sources.corpus import Corpus
+from tokenmill.storage import access, urls
+from tokenmill.tasks.artifacts import announce_report_link, announce_tokenizer
+from tokenmill.tasks.outcome import clearing_outcome, completed, mark_event_due, send_missed_event
+from tokenmill.tasks.parameters import (
+    failing_clearly,
+    filling_nulls,
+    local_caller,
+    open_build,
+    require_absolute,
+)
 from tokenmill.tokenizer.model import Tokenizer
-
-R = TypeVar("R")
 
 
 def all_stages(build: Build, held: Lease, repair: Repair) -> Outcome:
@@ -57,26 +61,12 @@ def all_stages(build: Build, held: Lease, repair: Repair) -> Outcome:
 
 def read_corpus(build: Build) -> Corpus:
     """Fetches and extracts in waves. Only a source with max_bytes needs more than one."""
-    corpus = list_sources(build)
+    corpus = list_corpus(build)
     while cursors := corpus.unfinished():
-        raw_files = fetch(build, cursors)
-        extract(build, cursors, raw_files)
+        fetch(build, cursors)
+        extract(build, cursors)
     check_extracted(build, corpus)
     return corpus
-
-
-def run_with_restarts(build: Build, stages: Callable[[Build, Lease, Repair], R]) -> R:
-    """Runs the stages under a lease, and again whenever the store changes beneath them."""
-    repair, restarts = Repair(build), Restarts(build)
-    while True:
-        try:
-            with lease(build.store.url, build.recipe.name) as held:
-                repair.check_current_version()
-                result = stages(build, held, repair)
-                repair.report_what_is_left()
-                return result
-        except RestartBuild as reason:
-            restarts.prepare(reason)
 
 
 def _tell_local_caller(result: BuildResult) -> None:

@@ -2,14 +2,13 @@
 
 from prefect import flow
 
-from tokenmill.checks.verify import Verification
-from tokenmill.history import gc
+from tokenmill.dataset.versions import locate, read_manifest
+from tokenmill.manage import gc
+from tokenmill.manage.verify import Verification
 from tokenmill.storage import access, urls
-from tokenmill.store.datasets import locate, read_manifest
 from tokenmill.tasks.artifacts import summarizing_failure
-from tokenmill.tasks.naming import name_run
-from tokenmill.tasks.parameters import require_absolute
-from tokenmill.tasks.states import failing_clearly
+from tokenmill.tasks.outcome import tag_run
+from tokenmill.tasks.parameters import failing_clearly, require_absolute
 from tokenmill.tasks.upkeep import collect, verify_version
 
 
@@ -26,7 +25,7 @@ def verify_dataset(dataset: str, quick: bool = False) -> Verification:
         access.require("STORES", urls.absolute(require_absolute("a dataset", dataset)))
         folder, url = locate(dataset)
         manifest = read_manifest(url)
-        name_run(f"verify {manifest.name}")
+        tag_run(manifest.name)
         return verify_version(folder, manifest, quick, return_state=True).result()
 
 
@@ -46,5 +45,5 @@ def collect_garbage(
     with summarizing_failure(""):
         place = urls.absolute(require_absolute("a store or a dataset", where))
         access.require("STORES", place)
-        name_run(f"gc {urls.split(place)[1]}")
+        tag_run(urls.split(place)[1])
         return collect(place, keep, grace_days, delete, return_state=True).result()

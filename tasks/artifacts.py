@@ -4,24 +4,21 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from urllib.parse import quote
 
 from prefect import get_client, get_run_logger, runtime
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.actions import ArtifactCreate
 
-from tokenmill.checks.shards import CHECKS
-from tokenmill.checks.verify import Verification
+from tokenmill.dataset import summary
+from tokenmill.dataset.versions import version_url
 from tokenmill.display import counted, listed, markdown_text, printable, redact
 from tokenmill.errors import TokenmillError
-from tokenmill.format import summary
-from tokenmill.history.diff import diff
-from tokenmill.pipeline.commit import Outcome
-from tokenmill.pipeline.result import BuildResult, TokenizerResult
+from tokenmill.manage.verify import CHECKS, Verification
+from tokenmill.manage.versions import diff
+from tokenmill.pipeline.build import BuildResult, TokenizerResult
+from tokenmill.pipeline.publish import Outcome
 from tokenmill.storage import urls
-from tokenmill.store.datasets import version_url
-from tokenmill.tasks.artifact_order import create_in_order
 
 
 def _key(name: str, what: str) -> str:
@@ -29,9 +26,7 @@ def _key(name: str, what: str) -> str:
 
 
 def _create_markdown(name: str, what: str, parts: Iterable[str]) -> None:
-    text, key = "\n\n".join(parts), _key(name, what)
-    create = partial(create_markdown_artifact, text, key, what.capitalize())
-    create_in_order(create, first=what == "summary")
+    create_markdown_artifact("\n\n".join(parts), _key(name, what), what.capitalize())
 
 
 def _link(what: str, url: str) -> str:
@@ -58,7 +53,7 @@ def _create_link(name: str, what: str, url: str) -> None:
         flow_run_id=runtime.flow_run.id,
     )
     with get_client(sync_client=True) as client:
-        create_in_order(lambda: client.create_artifact(artifact).id)
+        client.create_artifact(artifact)
 
 
 def _changes(outcome: Outcome) -> list[str]:

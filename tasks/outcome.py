@@ -7,16 +7,25 @@ import functools
 import re
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar, cast
+from uuid import NAMESPACE_URL, uuid5
 
 import httpx
 from prefect import get_client, get_run_logger, runtime
+from prefect.context import FlowRunContext
+from prefect.events import Event, Resource
+from prefect.events.related import related_resources_from_run_context
 from prefect.states import Completed
+from prefect.utilities.asyncutils import run_coro_as_sync
+from prefect.variables import Variable
 
+from tokenmill.dataset import log
+from tokenmill.dataset.hashing import sha256
+from tokenmill.dataset.manifest import Manifest
+from tokenmill.dataset.versions import version_url
 from tokenmill.display import counted, printable, redact
-from tokenmill.pipeline.commit import Outcome
-from tokenmill.pipeline.result import BuildResult
+from tokenmill.pipeline.build import BuildResult
+from tokenmill.pipeline.publish import Outcome
 from tokenmill.tasks.artifacts import announce_build
-from tokenmill.tasks.events import send_event
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -70,8 +79,63 @@ def _headline(result: BuildResult) -> str:
     return f"{result.status} {result.version[:12]}{warnings}"
 
 
+def tag_run(subject: str) -> None:
+    """Says in the list of runs what this one works on."""
+    _change_tags(lambda tags: list(dict.fromkeys([*tags, subject])))
+
+
 def _set_outcome_tag(outcome: str | None) -> None:
+    new = [outcome] if outcome else []
+    _change_tags(lambda tags: [*new, *(tag for tag in tags if not _OUTCOME.fullmatch(tag))])
+
+
+def _change_tags(change: Callable[[list[str]], list[str]]) -> None:
     with get_client(sync_client=True) as client:
         run = client.read_flow_run(runtime.flow_run.id)
-        others = [tag for tag in run.tags if not _OUTCOME.fullmatch(tag)]
-        client.update_flow_run(run.id, tags=[outcome, *others] if outcome else others)
+        client.update_flow_run(run.id, tags=change(run.tags))
+
+
+# Sends the event of a new version, even if the run that published it could not. A commit and an
+# event cannot be one step. So a Prefect variable names the version from before the commit until the
+# server has taken the event, and the dataset's next build sends what is still due. The event's id
+# follows from the log, so that the server can tell one that is sent twice.
+
+PUBLISHED = "tokenmill.dataset.published"
+
+
+def _variable(folder: str) -> str:
+    return f"tokenmill-event-due-{sha256(folder.encode(errors='surrogateescape'))[:16]}"
+
+
+def mark_event_due(folder: str, new: Manifest, current: Manifest | None) -> None:
+    """Call this before the commit. The mark means nothing unless `new` becomes current."""
+    if FlowRunContext.get() and (current is None or current.version != new.version):
+        Variable.set(_variable(folder), new.version, overwrite=True)
+
+
+def send_missed_event(folder: str, current: Manifest | None) -> None:
+    if FlowRunContext.get() and current and Variable.get(_variable(folder)) == current.version:
+        send_event(folder, current)
+
+
+def send_event(folder: str, manifest: Manifest) -> None:
+    name, version, head = manifest.name, manifest.version, log.head(folder)
+    pinned = version_url(folder, version)
+    event = Event(
+        id=uuid5(NAMESPACE_URL, ascii([pinned, head and head.time])),
+        event=PUBLISHED,
+        resource=Resource(
+            {"prefect.resource.id": f"tokenmill.dataset.{name}", "prefect.resource.name": name}
+        ),
+        payload={"dataset": name, "version": version, "manifest": pinned},
+    )
+    run_coro_as_sync(_post(event))
+    if Variable.get(_variable(folder)) == version:
+        Variable.unset(_variable(folder))
+
+
+async def _post(event: Event) -> None:
+    """Waits for the server's answer. `emit_event` only queues, and drops what it cannot send."""
+    async with get_client() as client:
+        event.related += await related_resources_from_run_context(client)
+        await client.request("POST", "/events", json=[event.model_dump(mode="json")])

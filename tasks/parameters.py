@@ -9,19 +9,18 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from prefect import get_client, runtime
+from prefect import get_client, get_run_logger, runtime
 from prefect.context import FlowRunContext
+from prefect.states import Failed
 
-from tokenmill.errors import UsageError
-from tokenmill.pipeline.build import Build, BuildOptions
-from tokenmill.pipeline.result import BuildResult
+from tokenmill.corpus.store import open_store
+from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.pipeline.build import Build, BuildOptions, BuildResult
 from tokenmill.progress import ProgressDisplay
-from tokenmill.recipe import Recipe, load_recipe
-from tokenmill.recipe.loading import parse, validated
+from tokenmill.recipe import Recipe, load_recipe, parse, validated
 from tokenmill.storage import access, urls
-from tokenmill.store.store import open_store
 from tokenmill.tasks.artifacts import summarizing_failure
-from tokenmill.tasks.naming import name_run
+from tokenmill.tasks.outcome import tag_run
 from tokenmill.tasks.pools import choose_executor
 from tokenmill.tasks.progress import ProgressMeter
 from tokenmill.tasks.runner import PrefectRunner
@@ -40,6 +39,20 @@ class LocalCaller(NamedTuple):
 
 
 local_caller: ContextVar[LocalCaller | None] = ContextVar("local_caller", default=None)
+
+
+def failing_clearly(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes a flow or a task fail with the error's own message, and without a traceback."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TokenmillError as error:
+            get_run_logger().error("%s", error)
+            return Failed(message=str(error), data=error)
+
+    return wrapper
 
 
 def filling_nulls(function: Callable[P, R]) -> Callable[P, R]:
@@ -126,7 +139,7 @@ def open_build(
             (caller.recipe, caller.recipe.store) if caller else _recipe_from_parameter(recipe)
         )
     with summarizing_failure(checked.name):
-        name_run(checked.name)
+        tag_run(checked.name)
         for name, value in vars(options).items():
             if not isinstance(value, bool):
                 raise UsageError(f"{name} must be true or false. It is {value!r}.")

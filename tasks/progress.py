@@ -1,10 +1,8 @@
-"""Shows each stage's progress: in the Prefect UI, and to whoever started the run."""
+"""Shows each stage's progress: in the Prefect UI and its log, and to whoever started the run."""
 
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -12,15 +10,14 @@ from typing import Any
 from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
-from tokenmill.display import byte_size, counted
-from tokenmill.progress import ProgressDisplay
-from tokenmill.tasks.artifact_order import create_in_order
+from tokenmill.progress import ProgressDisplay, StageProgress
 
 _SECONDS_BETWEEN_ARTIFACTS = 3.0
+_SECONDS_BEFORE_AN_ESTIMATE = 1.0
 
 
 class ProgressMeter:
-    """Counts the bytes that the jobs of one stage have done. Any thread may advance it.
+    """Follows the round of jobs that is running. Any thread may advance it.
 
     Artifacts are written in the background, so that a busy server holds up no job.
     """
@@ -31,23 +28,32 @@ class ProgressMeter:
         self._lock = threading.Lock()
         self._writer = ThreadPoolExecutor(1)
         self._writes: list[Future[None]] = []
-        self._artifacts: dict[str, Any] = {}  # This has each stage's artifact id.
-        self._stage, self._artifact_time = "", 0.0
+        self._artifacts: dict[str, Any] = {}  # Each stage's artifact id.
+        self._has_worked: set[str] = set()
+        self._stage = self._activity = ""
+        self._started = self._artifact_time = 0.0
         self._done = self._total = 0
 
-    @contextmanager
-    def stage(self, stage: str, total_bytes: int, jobs: int) -> Iterator[None]:
-        self._stage, self._artifact_time = stage, time.monotonic()
-        self._done, self._total = 0, total_bytes
-        get_run_logger().info("%s: %s, %s", stage, counted(jobs, "job"), byte_size(self._total))
-        self._show(ended=False)
-        yield
-        self._show(ended=True)
+    def start_round(self, stage: str, activity: str, total: int) -> None:
+        if stage not in self._has_worked:
+            self._artifact_time = time.monotonic()
+        self._has_worked.add(stage)
+        self._stage, self._activity, self._started = stage, activity, time.monotonic()
+        self._done, self._total = 0, total
+        self.advance(0)
 
     def advance(self, size: int) -> None:
         with self._lock:
             self._done = min(self._total, self._done + size)
-            self._show(ended=False)
+            share, seconds = self._done / self._total, time.monotonic() - self._started
+            is_known = share > 0 and seconds > _SECONDS_BEFORE_AN_ESTIMATE
+            left = seconds * (1 - share) / share if is_known else None
+            self._show(StageProgress(self._stage, self._activity, share, left))
+
+    def end_stage(self, stage: str, outcome: str, seconds: float) -> None:
+        ended = StageProgress(stage, outcome, 1.0, seconds, is_done=True)
+        get_run_logger().info("%s", ended.line())
+        self._show(ended)
 
     def close(self) -> None:
         """Waits for the artifacts, and warns if one could not be written."""
@@ -55,23 +61,23 @@ class ProgressMeter:
         if error := next(filter(None, (write.exception() for write in self._writes)), None):
             get_run_logger().warning("The progress could not be shown: %s", error)
 
-    def _show(self, ended: bool) -> None:
+    def _show(self, progress: StageProgress) -> None:
         if self._display:
-            self._display(self._stage, self._done, self._total, ended)
-        if ended or time.monotonic() - self._artifact_time > _SECONDS_BETWEEN_ARTIFACTS:
+            self._display(progress)
+        is_due = time.monotonic() - self._artifact_time > _SECONDS_BETWEEN_ARTIFACTS
+        is_free = not self._writes or self._writes[-1].done()
+        if progress.stage in self._has_worked and (progress.is_done or (is_due and is_free)):
             self._artifact_time = time.monotonic()
-            percent = 100.0 if ended else round(100 * self._done / max(1, self._total), 1)
-            if ended or not self._writes or self._writes[-1].done():
-                write = partial(self._write_artifact, self._stage, percent)
-                self._writes.append(self._writer.submit(self._flow_context.run, write))
+            write = partial(self._write_artifact, progress)
+            self._writes.append(self._writer.submit(self._flow_context.run, write))
 
-    def _write_artifact(self, stage: str, percent: float) -> None:
+    def _write_artifact(self, progress: StageProgress) -> None:
+        stage, percent = progress.stage, round(100 * progress.share, 1)
+        description = stage if progress.is_done else progress.line()
         if stage in self._artifacts:
-            update_progress_artifact(self._artifacts[stage], percent, stage)
+            update_progress_artifact(self._artifacts[stage], percent, description)
         else:
-            self._artifacts[stage] = create_in_order(
-                lambda: create_progress_artifact(percent, description=stage)
-            )
+            self._artifacts[stage] = create_progress_artifact(percent, description=description)
 
 
 class TaskProgress:
@@ -84,3 +90,6 @@ class TaskProgress:
         if size := min(size, self._left):
             self._left -= size
             self._meter.advance(size)
+
+    def finish(self) -> None:
+        self.advance(self._left)

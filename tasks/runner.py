@@ -3,32 +3,31 @@
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, closing, suppress
 from typing import Any, TypeVar
 from uuid import UUID
 
-from prefect import Task, get_client, get_run_logger
+from prefect import get_client, get_run_logger
 from prefect.client.schemas.objects import TaskRunResult
 from prefect.exceptions import PrefectException
 from prefect.futures import PrefectFuture, as_completed
 from prefect.states import Crashed
 
 from tokenmill import progress
+from tokenmill.corpus.job import Job, share_out
+from tokenmill.corpus.runner import Runner, name_of
+from tokenmill.corpus.store import Store, blobs_in
 from tokenmill.errors import TokenmillError
-from tokenmill.jobs.job import Job, share_out
-from tokenmill.jobs.runner import Jobs, JobTask, Runner, name_of
-from tokenmill.store.store import Store, blobs_in
 from tokenmill.tasks.pools import Executor, WorkerPool, open_pool
 from tokenmill.tasks.progress import ProgressMeter, TaskProgress
-from tokenmill.tasks.states import RunStopped
+from tokenmill.tasks.stages import RunStopped, task_for
 
 R = TypeVar("R")
 
 _MOST_DEATHS_IN_A_ROW = 3
 _MOST_EDGES_INTO_A_TASK = 50
-_FOLLOWERS_KEPT_BACK = 2  # This many for each worker.
 
 
 class PrefectRunner(Runner):
@@ -40,10 +39,7 @@ class PrefectRunner(Runner):
         self._pool: WorkerPool | None = None
         self._pool_stack, self._stopped = ExitStack(), threading.Event()
         self._writers: dict[str, UUID] = {}  # This has the task run that wrote each blob.
-        self._followers: dict[str, tuple[Callable[[Any, Any], Jobs], JobTask]] = {}
-        # Jobs that start early may outlast the call in which they did, so these are kept here.
-        self._running: dict[PrefectFuture[list[Any]], Jobs] = {}
-        self._results: dict[str, Any] = {}
+        self._running: dict[PrefectFuture[list[Any]], Sequence[Job[Any]]] = {}
 
     def close(self, error: BaseException | None = None) -> None:
         """Closes the pool. Given an error, it does not wait for the tasks that are running."""
@@ -54,79 +50,51 @@ class PrefectRunner(Runner):
         if running and self._executor.kind != "threads":
             _mark_crashed(future.task_run_id for future in running)
 
-    def restart(self) -> None:
-        super().restart()
-        self._results.clear()
+    def end_stage(self, name: str, outcome: str) -> None:
+        found = self.statistics[name]
+        is_reused = found.reused and not found.ran
+        self._meter.end_stage(name, f"{outcome} (reused)" if is_reused else outcome, found.seconds)
 
-    def follow_with(self, stage: str, plan: Callable[[Any, Any], Jobs], task: JobTask) -> None:
-        self._followers[stage] = plan, task
-
-    def execute(self, jobs: Sequence[Job[R]], task: JobTask | None) -> list[R]:
-        assert task
-        unfinished = {name_of(job): job for job in jobs}
+    def execute(self, jobs: Sequence[Job[R]]) -> list[R]:
+        results: dict[str, R] = {}
         deaths, stage = 0, jobs[0].stage
-        with self._meter.stage(stage, sum(job.input_bytes() for job in jobs), len(jobs)):
-            for name in unfinished.keys() & self._results.keys():
-                self._meter.advance(unfinished.pop(name).input_bytes())
-            while unfinished:
-                unfinished_before = len(unfinished)
-                try:
-                    self._run(task, unfinished)
-                except BaseException as error:
-                    self.close(error)
-                    if not _is_worker_death(error):
-                        raise
-                    deaths = 1 if len(unfinished) < unfinished_before else deaths + 1
-                    if deaths == _MOST_DEATHS_IN_A_ROW:
-                        raise TokenmillError(
-                            f"Workers keep dying in the {stage} stage, most likely for lack of "
-                            "memory. Use fewer workers; finished work is reused."
-                        ) from None
-                    get_run_logger().warning("A worker died. Its unfinished tasks are run again.")
-        return [self._results.pop(name_of(job)) for job in jobs]
+        self._meter.start_round(stage, jobs[0].activity, sum(map(_weight, jobs)))
+        while unfinished := [job for job in jobs if name_of(job) not in results]:
+            try:
+                self._run(unfinished, results)
+            except BaseException as error:
+                self.close(error)
+                if not _is_worker_death(error):
+                    raise
+                deaths = 1 if len(results) > len(jobs) - len(unfinished) else deaths + 1
+                if deaths == _MOST_DEATHS_IN_A_ROW:
+                    raise TokenmillError(
+                        f"Workers keep dying in the {stage} stage, most likely for lack of "
+                        "memory. Use fewer workers; finished work is reused."
+                    ) from None
+                get_run_logger().warning("A worker died. Its unfinished tasks are run again.")
+        return [results[name_of(job)] for job in jobs]
 
-    def _run(self, task: JobTask, unfinished: dict[str, Job[Any]]) -> None:
-        """Runs jobs until `unfinished` is empty, and their followers as workers are free."""
+    def _run(self, jobs: Sequence[Job[R]], results: dict[str, R]) -> None:
+        """Runs jobs, and puts each result into `results` as soon as it comes."""
         pool = self._pool = self._pool or self._pool_stack.enter_context(open_pool(self._executor))
-        started = {name_of(job) for jobs in self._running.values() for job in jobs}
-        to_start = [job for name, job in unfinished.items() if name not in started]
-        waiting = deque(share_out(to_start, pool.most_submitted))
-        followers: deque[tuple[JobTask, Jobs]] = deque()
+        waiting = deque(share_out(jobs, pool.most_submitted))
         reporters: dict[PrefectFuture[list[Any]], TaskProgress] = {}
-        while unfinished:
-            while (waiting or followers) and len(self._running) < pool.most_submitted:
-                # Some followers are kept back, to fill the workers that the last jobs leave idle.
-                if waiting and len(followers) <= _FOLLOWERS_KEPT_BACK * pool.most_submitted:
-                    jobs = waiting.popleft()
-                    reporter = TaskProgress(self._meter, sum(job.input_bytes() for job in jobs))
-                    reporters[self._submit(pool, task, jobs, reporter)] = reporter
-                else:
-                    self._submit(pool, *followers.popleft(), TaskProgress(self._meter, 0))
+        while waiting or self._running:
+            while waiting and len(self._running) < pool.most_submitted:
+                reporter = TaskProgress(self._meter, sum(map(_weight, waiting[0])))
+                reporters[self._submit(pool, waiting.popleft(), reporter)] = reporter
             with closing(as_completed(list(self._running))) as finished:
                 for future in itertools.islice(finished, pool.refill_after if waiting else 1):
-                    done = self._running[future]
-                    followers.extend(self._collect(future))
-                    size = sum(
-                        job.input_bytes() for job in done if unfinished.pop(name_of(job), None)
-                    )
-                    reporters.pop(future, TaskProgress(self._meter, size)).advance(size)
-
-    def _collect(self, future: PrefectFuture[list[Any]]) -> list[tuple[JobTask, Jobs]]:
-        """Keeps a finished task's results, and returns the task that may now follow it."""
-        results = future.result()
-        jobs = self._running.pop(future)
-        self._results.update(zip(map(name_of, jobs), results, strict=True))
-        self._writers |= {blob.path: future.task_run_id for blob in blobs_in(results)}
-        if jobs[0].stage not in self._followers:
-            return []
-        plan, task = self._followers[jobs[0].stage]
-        following = [job for pair in zip(jobs, results, strict=True) for job in plan(*pair)]
-        return [(task, following)] if following else []
+                    found = future.result()
+                    results.update(zip(map(name_of, self._running.pop(future)), found, strict=True))
+                    self._writers |= {blob.path: future.task_run_id for blob in blobs_in(found)}
+                    reporters.pop(future).finish()
 
     def _submit(
-        self, pool: WorkerPool, task: JobTask, jobs: Jobs, reporter: TaskProgress
+        self, pool: WorkerPool, jobs: Sequence[Job[Any]], reporter: TaskProgress
     ) -> PrefectFuture[list[Any]]:
-        assert isinstance(task, Task)
+        task = task_for(jobs[0])
         stopped = self._stopped
 
         def on_progress(size: int) -> None:
@@ -145,6 +113,10 @@ class PrefectRunner(Runner):
             future: PrefectFuture[list[Any]] = pool.runner.submit(task, parameters, None, edges)
         self._running[future] = jobs
         return future
+
+
+def _weight(job: Job[Any]) -> int:
+    return max(1, job.input_bytes())
 
 
 def _is_worker_death(error: BaseException) -> bool:

@@ -3,12 +3,12 @@
 from prefect import get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
-from tokenmill.checks.verify import Verification
+from tokenmill.dataset.manifest import Manifest
 from tokenmill.display import byte_size, counted
-from tokenmill.format.manifest import Manifest
-from tokenmill.history import gc, versions
+from tokenmill.manage import gc, versions
+from tokenmill.manage.verify import Verification
 from tokenmill.tasks.artifacts import announce_verification
-from tokenmill.tasks.states import failing_clearly
+from tokenmill.tasks.parameters import failing_clearly
 
 
 @task(name="verify", cache_policy=NO_CACHE, persist_result=False)

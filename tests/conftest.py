@@ -227,7 +227,7 @@ def mixed(tmp_path_factory):
 @pytest.fixture(scope="session")
 def prefect_url():
     """A real Prefect server: the embedded one, which builds in this process use too."""
-    from tokenmill.service import embedded
+    from tokenmill.deployments import embedded
 
     server = embedded.start_if_needed()
     os.environ["PREFECT_API_AUTH_STRING"] = server.password  # for the commands that tests start

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tokenmill.recipe import Recipe, load_recipe
-from tokenmill.recipe.loading import parse
+from tokenmill.recipe import Recipe, load_recipe, parse
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -28,7 +27,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_named_tests_exist():
-    for file, name in re.findall(r"`((?:\w+/)?test_\w+\.py)(?:::(\w+))?`", TEXT):
+    for file, name in re.findall(r"`((?:\w+/)*test_\w+\.py)(?:::(\w+))?`", TEXT):
         assert f"def {name}" in (ROOT / "tests" / file).read_text()
 
 

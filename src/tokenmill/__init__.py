@@ -7,9 +7,18 @@ from tokenmill.errors import DatasetError, InputError, StorageError, TokenmillEr
 
 if TYPE_CHECKING:
     from tokenmill.api import build, load_tokenizer, train_tokenizer
-    from tokenmill.format.roles import SpecialTokens
-    from tokenmill.loader import Batch, Dataset, Loader, Mixture, Origin, Split, mix, open_dataset
-    from tokenmill.pipeline.result import BuildResult
+    from tokenmill.dataset.loader import (
+        Batch,
+        Dataset,
+        Loader,
+        Mixture,
+        Origin,
+        Split,
+        mix,
+        open_dataset,
+    )
+    from tokenmill.dataset.roles import SpecialTokens
+    from tokenmill.pipeline.build import BuildResult
     from tokenmill.recipe import Recipe
     from tokenmill.tokenizer.model import Tokenizer
 
@@ -41,9 +50,9 @@ _MODULES = {
     "build": "api",
     "load_tokenizer": "api",
     "train_tokenizer": "api",
-    "BuildResult": "pipeline.result",
+    "BuildResult": "pipeline.build",
     "Recipe": "recipe",
-    "SpecialTokens": "format.roles",
+    "SpecialTokens": "dataset.roles",
     "Tokenizer": "tokenizer.model",
 }
 
@@ -51,7 +60,9 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tokenmill' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tokenmill.{_MODULES.get(name, 'loader')}"), name)
+    return getattr(
+        importlib.import_module(f"tokenmill.{_MODULES.get(name, 'dataset.loader')}"), name
+    )
 
 
 def __dir__() -> list[str]:

@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tokenmill.deployments import embedded
 from tokenmill.display import printable, redact
 from tokenmill.errors import UsageError
 from tokenmill.progress import ProgressDisplay
-from tokenmill.recipe import Recipe, TokenizerSettings, load_recipe, validated
-from tokenmill.service import embedded
+from tokenmill.recipe import Recipe, load_recipe, validated
 from tokenmill.storage import urls
+from tokenmill.tokenizer.settings import TokenizerSettings
 
 if TYPE_CHECKING:
-    from tokenmill.documents.texts import Texts
-    from tokenmill.pipeline.result import BuildResult
+    from tokenmill.corpus.texts import Texts
+    from tokenmill.pipeline.build import BuildResult
     from tokenmill.tokenizer.model import Tokenizer
 
 RecipeLike = Recipe | Mapping[str, Any] | urls.Location
@@ -59,10 +60,10 @@ def build(
     )
     if not _is_in_notebook():
         return run(None)
-    from tokenmill.notebook import NotebookDisplay, without_prefect_log
+    from tokenmill.web.notebook import NotebookDisplay
 
     display = NotebookDisplay()
-    with without_prefect_log():
+    with embedded.without_prefect_log():
         result = run(display)
     display.show_result(result)
     return result
@@ -121,9 +122,9 @@ def train_tokenizer(texts: Iterable[str | Iterable[str]], **settings: Any) -> "T
     The settings are those of a recipe's `tokenizer` and `tokenizer.train`. An iterable cannot be
     sampled evenly, so all of it is read unless `sample_bytes` says where to stop.
     """
-    from tokenmill.report.warnings import too_few_tokens
+    from tokenmill.tokenizer.model import check_tokenizer
     from tokenmill.tokenizer.training import train
-    from tokenmill.tokenizer.validation import check_tokenizer
+    from tokenmill.web.warnings import too_few_tokens
 
     if isinstance(texts, str | bytes):
         raise UsageError("train_tokenizer takes an iterable of strings. Put this one in a list.")
@@ -144,7 +145,7 @@ _BESIDE_TRAIN = TokenizerSettings.model_fields.keys() - {"train", "load"}
 
 
 def _text_batches(texts: Iterable[Any], most_bytes: int | None) -> Iterator["Texts"]:
-    from tokenmill.documents.texts import texts_of
+    from tokenmill.corpus.texts import texts_of
 
     def strings() -> Iterator[Any]:
         for item in texts:
@@ -180,9 +181,9 @@ def load_tokenizer(where: urls.Location, **settings: Any) -> "Tokenizer":
 
     The settings are those of a recipe's `tokenizer`, such as `special_tokens` and `expect`.
     """
-    from tokenmill.tokenizer.files import tokenizer_files
-    from tokenmill.tokenizer.loading import load
-    from tokenmill.tokenizer.validation import check_tokenizer
+    from tokenmill.tokenizer.load import load
+    from tokenmill.tokenizer.load.files import tokenizer_files
+    from tokenmill.tokenizer.model import check_tokenizer
 
     checked = validated(TokenizerSettings, settings | {"load": where}, "load_tokenizer")
     tokenizer, doubts = load(tokenizer_files(checked), checked)

@@ -68,3 +68,11 @@ def record_location(
     if record:
         parts.append(f"{unit or 'record'} {record}")
     return ", ".join(parts)
+
+
+def duration(seconds: float) -> str:
+    """Returns a rounded time, as in `0.4 s`, `12 min` or `3 h 5 min`."""
+    if seconds < 100:
+        return f"{round(seconds, 1) if seconds < 10 else round(seconds):g} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"

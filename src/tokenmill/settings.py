@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -37,9 +37,6 @@ def _number_fields(schema: dict[str, Any]) -> None:
 class Section(BaseModel):
     """A frozen mapping of recipe keys, which refuses any key that it does not know."""
 
-    # The keys that tokenmill-v1 hashed even at their defaults. Never add to this.
-    released_keys: ClassVar[tuple[str, ...]] = ()
-
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
@@ -64,27 +61,17 @@ class Section(BaseModel):
         """Returns this section's keys with the values that they have in a larger section."""
         return cls.model_construct(**{name: getattr(owner, name) for name in cls.model_fields})
 
-    def hashed_settings(self) -> dict[str, Any]:
-        """Returns the settings as versions and keys hash them.
-
-        A key that is newer than tokenmill-v1 appears only when it is set, so that adding a key
-        changes no version and retrains no tokenizer.
-        """
-        every = self.model_dump(mode="json")
-        changed = self.model_dump(exclude_defaults=True)
-        return {name: every[name] for name in (*self.released_keys, *changed)}
-
 
 S = TypeVar("S", bound=Section)
 
 
 def with_keys_of(parts: Sequence[type[Section]]) -> Callable[[type[S]], type[S]]:
-    """Gives a section the keys of these steps or selectors, each of which declares its own."""
+    """Gives a section the keys of these steps, each of which declares its own."""
 
     def extend(section: type[S]) -> type[S]:
         fields: dict[str, Any] = {
             name: (field.annotation, field)
-            for part in reversed(parts)  # Published manifests list the keys in this order.
+            for part in reversed(parts)
             for name, field in part.model_fields.items()
         }
         origin: dict[str, Any] = {"__doc__": section.__doc__, "__module__": section.__module__}

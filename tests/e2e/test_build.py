@@ -242,7 +242,7 @@ def test_bad_records_are_skipped_listed_and_counted_anew_on_every_run(store, dat
     built = build(store, data, max_bad_records="2%")
     rejects = [json.loads(line) for line in built.read(built.manifest["rejects_path"]).splitlines()]
     assert [(row["file"], row["line"]) for row in rejects] == [("a.jsonl", 99), ("a.jsonl", 100)]
-    assert "not valid JSON" in rejects[0]["cause"]
+    assert rejects[0]["cause"] == "invalid_json"
     assert (built.source["records_read"], built.source["dropped"]) == (100, {"bad": 2})
     for allowed in (1, "1.9%", 0):
         with pytest.raises(InputError, match=r"a.jsonl, line 99"):

@@ -11,10 +11,10 @@ import pytest
 from support.building import build_recipe, contents, recipe_of
 from support.corpora import jsonl, texts, write
 from tokenmill import storage
-from tokenmill.checks.verify import verify
+from tokenmill.dataset.versions import read_manifest
+from tokenmill.manage.verify import verify
 from tokenmill.storage.local import DRAFT_NAME, LocalBackend
 from tokenmill.storage.s3 import S3Backend
-from tokenmill.store.datasets import read_manifest
 
 
 class Crash(BaseException):

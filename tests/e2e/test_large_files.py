@@ -20,9 +20,9 @@ def small_parts(monkeypatch):
     """Makes a file of some kilobytes count as large, once it is called."""
 
     def shrink():
-        monkeypatch.setattr("tokenmill.stages.fetch.HELD_IN_MEMORY", 100)
-        monkeypatch.setattr("tokenmill.store.chunks.CHUNK_BYTES", 4000)
-        monkeypatch.setattr("tokenmill.stages.extract.PART_BYTES", 10_000)
+        monkeypatch.setattr("tokenmill.pipeline.fetch.HELD_IN_MEMORY", 100)
+        monkeypatch.setattr("tokenmill.sources.raw.CHUNK_BYTES", 4000)
+        monkeypatch.setattr("tokenmill.pipeline.extract.PART_BYTES", 10_000)
 
     return shrink
 
@@ -106,10 +106,10 @@ def test_groups_of_blocks_give_the_version_of_one_group(store, data, monkeypatch
     sources = [{"path": f"{data}/a.jsonl", "min_length": 99}, f"{data}/b.jsonl"]
     settings = {"dedup": dedup, "holdout": {"validation": 0.2}, "shard_size": "9kB"}
     settings["decontaminate"] = {"sources": [f"{data}/exam.jsonl"]}
-    monkeypatch.setattr("tokenmill.store.blocks.BLOCK_DOCUMENTS", 30)
-    monkeypatch.setattr("tokenmill.store.frames.FRAME_BYTES", 1500)
+    monkeypatch.setattr("tokenmill.corpus.blocks.BLOCK_ROWS", 30)
+    monkeypatch.setattr("tokenmill.corpus.blocks.FRAME_BYTES", 1500)
     whole = build(f"{store}-whole", sources, **settings)
-    monkeypatch.setattr("tokenmill.selectors.groups.GROUP_DOCUMENTS", 80)
+    monkeypatch.setattr("tokenmill.corpus.selection.GROUP_DOCUMENTS", 80)
     grouped = build(store, sources, **settings)
     assert grouped.version == whole.version
     assert all(grouped.ran[stage] > 4 * whole.ran[stage] for stage in ("select", "shard"))

@@ -9,8 +9,9 @@ import tokenmill
 from support.building import build, one_by_one
 from support.corpora import jsonl, texts, write
 from tokenmill import StorageError, storage
-from tokenmill.checks.verify import verify
-from tokenmill.history import log, versions
+from tokenmill.dataset import log
+from tokenmill.manage import versions
+from tokenmill.manage.verify import verify
 
 
 @pytest.mark.parametrize("rounds", [1, pytest.param(8, marks=pytest.mark.soak)])

@@ -1,7 +1,7 @@
 import pytest
 from prefect import get_client
 
-from tokenmill.service import embedded
+from tokenmill.deployments import embedded
 
 
 @pytest.fixture

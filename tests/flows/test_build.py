@@ -20,8 +20,8 @@ import tokenmill
 from support.building import build, recipe_of
 from support.corpora import jsonl, texts, write
 from support.processes import is_alive, wait_for
-from tokenmill.stages.encode import ShardEncoder
-from tokenmill.store.layout import STAGES
+from tokenmill.dataset.layout import STAGES
+from tokenmill.pipeline.encode import ShardEncoder
 
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
 

@@ -17,7 +17,6 @@ import tokenmill
 from support.building import recipe_of
 from support.corpora import jsonl, texts, write
 from tokenmill.flows.build import build_dataset
-from tokenmill.tasks.naming import is_generated_name
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.schedules import CronSchedule
 
 from tokenmill import UsageError
-from tokenmill.service.deploy import DeployTarget, deploy
+from tokenmill.deployments.deploy import DeployTarget, deploy
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ from prefect import settings
 from support.corpora import jsonl, texts, write
 from support.processes import free_port
 from tokenmill import StorageError
-from tokenmill.service.database import check_database, check_server_log
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tokenmill import StorageError
-from tokenmill.service.login import stored_password
+from tokenmill.deployments.login import stored_password
 
 
 @pytest.fixture

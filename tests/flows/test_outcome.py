@@ -13,7 +13,7 @@ import tokenmill
 from support.building import recipe_of
 from support.corpora import jsonl, texts, write
 from support.processes import wait_for
-from tokenmill.history import log
+from tokenmill.dataset import log
 
 SERVER_DIES_AT_THE_COMMIT = """
 from tokenmill.cli import main

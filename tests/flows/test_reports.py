@@ -9,7 +9,7 @@ from prefect import settings
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.settings import get_current_settings
 
-from tokenmill.service import reports
+from tokenmill.deployments import reports
 
 
 @pytest.fixture

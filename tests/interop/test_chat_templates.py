@@ -11,10 +11,10 @@ import pytest
 import tokenmill
 from support.chats import WITH_CALL, build_chats, chat, chats, trained_runs, trained_texts
 from support.corpora import texts
-from tokenmill.chat.records import read_conversation
-from tokenmill.documents.texts import texts_of
-from tokenmill.stages.rendering import Rendering, renderer_for
-from tokenmill.stages.shard_encoder import ShardEncoder
+from tokenmill.corpus.texts import texts_of
+from tokenmill.pipeline.encode import ShardEncoder
+from tokenmill.tokenizer.chat.records import read_conversation
+from tokenmill.tokenizer.rendering import Rendering, renderer_for
 
 pytestmark = pytest.mark.interop
 

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from support.corpora import write
-from tokenmill.sources.hub import choose_files
-from tokenmill.sources.model import Hub
+from tokenmill.sources.listing.hub import choose_files
+from tokenmill.sources.settings import Hub
 from tokenmill.storage.hub import Repository
 
 pytestmark = pytest.mark.interop

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from support.cleaning import article, sentence, verdicts
+from support.cleaning import article, results, sentence
 
 pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -63,7 +63,7 @@ def compare(name, ours, theirs, documents):
     documents = list(filter(str.strip, documents))
     if name in ("gopher_repetition", "fineweb_quality"):  # datatrove counts blanks at a line's end.
         documents = ["\n".join(map(str.rstrip, text.split("\n"))) for text in documents]
-    found = [reason or text for text, reason in verdicts({name: ours}, documents)]
+    found = [reason or text for text, reason in results({name: ours}, documents)]
     for text, verdict, wanted in zip(
         documents, found, their_verdicts(name, documents, **theirs), strict=True
     ):

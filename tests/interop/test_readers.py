@@ -11,7 +11,7 @@ import pytest
 import tokenmill
 from support.building import build
 from support.corpora import jsonl, texts, write
-from tokenmill.export import export
+from tokenmill.manage.export import export
 
 pytestmark = pytest.mark.interop
 

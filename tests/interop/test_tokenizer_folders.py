@@ -11,8 +11,8 @@ import tokenmill
 from support.corpora import texts
 from support.tokenizer_folders import ACCEPTED, END, file, files, saved, token
 from tokenmill import InputError
-from tokenmill.format.roles import ROLES
-from tokenmill.tokenizer import model_types
+from tokenmill.dataset.roles import ROLES
+from tokenmill.tokenizer.load import classes as model_types
 
 pytestmark = pytest.mark.interop
 

@@ -80,7 +80,7 @@ def test_a_fault_that_returns_stops_the_build_at_once(store, data):
         stages.append(stage)
         results = one_by_one(stage, place, jobs)
         if stage == "extract":
-            flip(place.url_of(results[0].blocks[0].rows.path))
+            flip(place.url_of(results[0].blocks[0].block.layers[0].blob.path))
         return results
 
     with pytest.raises(

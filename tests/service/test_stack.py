@@ -21,7 +21,7 @@ from support.corpora import jsonl, texts, write
 from support.processes import is_alive, wait_for
 from support.stack import ROOT, SECRETS, Stack, compose_config
 from tokenmill import storage
-from tokenmill.history import log
+from tokenmill.dataset import log
 
 pytestmark = pytest.mark.service
 DATASETS = "s3://tokenmill/store/datasets"

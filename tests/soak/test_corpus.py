@@ -12,14 +12,14 @@ import pytest
 from support import shapes
 from support.building import build, new_build, recipe_of
 from support.corpora import jsonl, write
-from tokenmill.checks.verify import verify
-from tokenmill.documents import texts
+from tokenmill.corpus import texts
+from tokenmill.dataset.versions import read_manifest
 from tokenmill.flows.build import read_corpus
-from tokenmill.recipe import TokenizerSettings
-from tokenmill.store.datasets import read_manifest
-from tokenmill.tasks.select import select
-from tokenmill.tasks.shard import shard
+from tokenmill.manage.verify import verify
+from tokenmill.pipeline.select import select
+from tokenmill.pipeline.shard import shard
 from tokenmill.tokenizer import engines, training
+from tokenmill.tokenizer.settings import TokenizerSettings
 from tokenmill.tokenizer.spec import spec_of
 
 pytestmark = pytest.mark.soak

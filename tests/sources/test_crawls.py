@@ -6,7 +6,7 @@ from support.building import build
 from support.cleaning import article, page, response, wet
 from support.corpora import jsonl, tar, write
 from tokenmill import InputError
-from tokenmill.readers import html
+from tokenmill.sources.formats import html
 
 TEXT = article(0, 1)
 GOOD = response(page(TEXT).encode())

@@ -74,7 +74,7 @@ def test_times_are_compared_as_times(store, data, kind, op, value, kept):
 @pytest.mark.parametrize(
     ("condition", "message"),
     [
-        ({"field": "lang", "value": "en"}, 'no field "lang" .*Correct where'),
+        ({"field": "lang", "value": "en"}, 'no field "lang" .*Correct its name'),
         ({"field": "score", "value": "3"}, "has another type"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 from support.corpora import write
 from tokenmill import InputError, storage
 from tokenmill.sources.listing import list_source
-from tokenmill.sources.model import Source
+from tokenmill.sources.settings import Source
 
 
 def found(path):

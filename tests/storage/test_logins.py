@@ -10,9 +10,9 @@ import tokenmill
 from support.building import build, contents
 from support.corpora import write
 from tokenmill import StorageError, UsageError
+from tokenmill.pipeline.fetch import FetchJob
 from tokenmill.sources.listing import list_source
-from tokenmill.sources.model import Source
-from tokenmill.stages.fetch import FetchJob
+from tokenmill.sources.settings import Source
 from tokenmill.storage import S3Login
 
 
@@ -72,4 +72,4 @@ def test_switches_that_are_off_leave_keys_as_they_were_released(store, data):
     (file,) = list_source(source, store).files
     assert file.identity == hashed(file.info.url, file.info.stamp, login)
     assert FetchJob([], S3Login(), "", False).key() == hashed("fetch", 1, [[], login, "", False])
-    assert list(source.whereabouts()) == ["path", "url_list", "profile", "endpoint"]
+    assert list(source.location()) == ["path", "url_list", "profile", "endpoint"]

@@ -14,8 +14,8 @@ from support.building import build, contents, one_by_one
 from support.corpora import jsonl, texts, write
 from support.processes import S3Server
 from tokenmill import StorageError, storage
-from tokenmill.history import log
-from tokenmill.storage import retry
+from tokenmill.dataset import log
+from tokenmill.storage import faults as retry
 from tokenmill.storage.local import LocalBackend
 
 needs_seaweedfs = pytest.mark.skipif(

@@ -9,13 +9,12 @@ import tokenizers
 
 import tokenmill
 from tokenmill import storage
-from tokenmill.flows.build import all_stages, read_corpus, run_with_restarts
-from tokenmill.jobs.receipts import run_and_cache
-from tokenmill.jobs.runner import Runner
-from tokenmill.pipeline.build import Build, BuildOptions
-from tokenmill.pipeline.result import build_result
+from tokenmill.corpus.job import run_and_cache
+from tokenmill.corpus.runner import Runner
+from tokenmill.corpus.store import Store
+from tokenmill.flows.build import all_stages, read_corpus
+from tokenmill.pipeline.build import Build, BuildOptions, build_result, run_with_restarts
 from tokenmill.recipe import load_recipe
-from tokenmill.store.store import Store
 
 SMALL = {"name": "test", "tokenizer": {"train": {"vocab_size": 400}}, "holdout": {}}
 SWITCHES = ("retrain", "refresh", "allow_shrink", "allow_restore", "repair", "execute")
@@ -32,7 +31,7 @@ class HookedRunner(Runner):
         super().__init__(store)
         self.hook = hook
 
-    def execute(self, jobs, task):
+    def execute(self, jobs):
         return self.hook(jobs[0].stage, self.store, jobs)
 
 

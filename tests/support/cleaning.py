@@ -3,14 +3,17 @@
 import gzip
 import random
 import re
+import tempfile
 
 import numpy as np
+import pyarrow as pa
 
-from tokenmill.cleaning.entry import step_in
-from tokenmill.cleaning.running import make_ready
-from tokenmill.documents.batch import DocumentBatch, FileOrigin
-from tokenmill.documents.texts import texts_of
-from tokenmill.sources.model import Source
+from tokenmill.corpus.batch import ORIGIN, batch_of
+from tokenmill.corpus.blocks import put_block
+from tokenmill.corpus.store import Store
+from tokenmill.corpus.texts import texts_of
+from tokenmill.sources.settings import Source
+from tokenmill.steps.running import StepRun
 
 _NOUNS = "river garden letter engine market winter teacher harbour window mountain kitchen island"
 _VERBS = "follows crosses changes reaches covers surprises protects resembles outlasts borders"
@@ -42,17 +45,22 @@ def article(seed, sentences=12):
     return "\n".join(sentence(rng) for _ in range(sentences))
 
 
-def verdicts(entry, documents):
+def results(entry, documents):
     """For each document, its new text and the reason for which it is dropped, if any."""
-    (step,) = make_ready("a", [step_in(Source(path="a", steps=[entry]).steps[0])], None)
-    rows = np.arange(len(documents))
-    texts = texts_of([text.encode() for text in documents])
-    judgement = step.judge(DocumentBatch([FileOrigin(0, None, "")], texts, rows, rows))
-    after = texts if judgement.texts is None else judgement.texts
-    return [
-        (text.decode(), step.reason_for(judgement.drops[row]) if row in judgement.drops else None)
-        for row, text in enumerate(after.to_pylist())
-    ]
+    steps = Source(path="a", steps=[entry]).ready_steps(None)
+    count = len(documents)
+    origins = {
+        "file": [0] * count,
+        "member": [None] * count,
+        "record": range(count),
+        "unit": [3] * count,
+    }
+    columns = {name: pa.array(values, ORIGIN.field(name).type) for name, values in origins.items()}
+    batch = batch_of(columns | {"text": texts_of([text.encode() for text in documents])})
+    with tempfile.TemporaryDirectory() as folder:
+        run = StepRun(Store(folder), put_block(Store(folder), [batch]).block, steps, ["a"])
+        texts = [text.decode() for text in run.texts(run.block, np.arange(count)).to_pylist()]
+    return list(zip(texts, run.table["dropped"].to_pylist(), strict=True))
 
 
 def similarity(first, second):

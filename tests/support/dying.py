@@ -10,7 +10,7 @@ from concurrent.futures import BrokenExecutor
 
 from prefect import flow, task
 
-from tokenmill.tasks.processes import process_pool
+from tokenmill.tasks.pools import process_pool
 
 
 @task

@@ -6,9 +6,9 @@ import json
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, trainers
 
-from tokenmill.recipe import TokenizerSettings
-from tokenmill.tokenizer import patterns
-from tokenmill.tokenizer.bytelevel import LETTERS, token_bytes
+from tokenmill.tokenizer import spec as patterns
+from tokenmill.tokenizer.settings import TokenizerSettings
+from tokenmill.tokenizer.spec import LETTERS, token_bytes
 from tokenmill.tokenizer.training import train
 
 

@@ -21,10 +21,8 @@ from support.tokenizer_folders import (
     token,
 )
 from tokenmill import InputError
-from tokenmill.checks.verify import verify
-from tokenmill.stages.review import Review
-from tokenmill.store.datasets import read_manifest
-from tokenmill.tokenizer import side_files
+from tokenmill.dataset.versions import read_manifest
+from tokenmill.manage.verify import verify
 
 # With ignore_class, each of these follows its tokenizer.json.
 IN_DOUBT = [
@@ -129,41 +127,31 @@ def test_files_and_settings_that_change_no_id_change_no_version(tmp_path, data):
 
 
 @pytest.fixture
-def misread(store, data, tmp_path, monkeypatch):
-    """Builds with a tokenizer as release 0.1.0 did, without a look at its added_tokens.json."""
-    saved(tmp_path / "t", ACCEPTED["tokens only in added_tokens.json"].files | files())
+def with_added_tokens(data, tmp_path):
     write(data, {"a.txt": "<think>"})
-
-    def build_as_released(where):
-        with monkeypatch.context() as patch:
-            patch.setattr(side_files, "ADDED_TOKENS", "unread.json")
-            patch.setattr("tokenmill.tasks.train.review_loaded", lambda *arguments: Review())
-            assert len(build(store, data, tokenizer={"load": where}).documents()[0]) == 8
-        return {"load": where}
-
-    return build_as_released
+    saved(tmp_path / "t", ACCEPTED["tokens only in added_tokens.json"].files | files())
+    return tmp_path / "t"
 
 
-def test_a_dataset_that_kept_a_misread_folder_stops_until_it_is_retrained(
-    store, data, tmp_path, misread
+def test_a_side_file_that_changes_ids_stops_a_build_until_it_is_retrained(
+    store, data, with_added_tokens
 ):
-    load = misread(str(tmp_path / "t"))
-    with pytest.raises(InputError, match=r"an earlier release misread it. Pass --retrain"):
+    load, side_file = {"load": str(with_added_tokens)}, with_added_tokens / "added_tokens.json"
+    side_file.rename(data.parent / "aside")
+    assert len(build(store, data, tokenizer=load).documents()[0]) == 8
+    (data.parent / "aside").rename(side_file)
+    with pytest.raises(InputError, match=r"which has other tokens or settings. Pass --retrain"):
         build(store, data, tokenizer=load)
     assert build(store, data, tokenizer=load, retrain=True).documents() == [[259, 258]]
 
 
-def test_a_dataset_that_kept_a_misread_url_warns_until_it_is_retrained(
-    store, data, tmp_path, misread, site
-):
-    site.files.update({f"/t/{path.name}": path.read_bytes() for path in tmp_path.glob("t/*")})
-    load = misread(f"{site.url}/t")
-    for _ in range(2):
-        (warning,) = build(store, data, tokenizer=load).result.warnings
-        assert "an earlier release misread it" in warning
-    assert build(store, data, tokenizer=load, retrain=True).documents() == [[259, 258]]
+def test_a_dataset_outlasts_the_server_of_its_tokenizer(store, data, with_added_tokens, site):
+    site.files.update(
+        {f"/t/{path.name}": path.read_bytes() for path in with_added_tokens.iterdir()}
+    )
+    load = {"load": f"{site.url}/t"}
+    assert build(store, data, tokenizer=load).documents() == [[259, 258]]
     site.files.clear()
-    assert build(store, data, tokenizer=load).result.warnings == []
     shutil.rmtree(f"{store}/work")
-    (warning,) = build(store, data, tokenizer=load).result.warnings
-    assert "could not be compared with its origin" in warning
+    again = build(store, data, tokenizer=load)
+    assert (again.result.status, again.result.warnings) == ("unchanged", [])

@@ -14,8 +14,9 @@ import tokenmill
 from support.building import build
 from support.corpora import jsonl, texts, write
 from tokenmill import InputError, StorageError, UsageError
-from tokenmill.documents.texts import texts_of
-from tokenmill.tokenizer import engines, patterns
+from tokenmill.corpus.texts import texts_of
+from tokenmill.tokenizer import engines
+from tokenmill.tokenizer import spec as patterns
 
 AWKWARD = [
     "  two  spaces\n\n\tand a tab ",

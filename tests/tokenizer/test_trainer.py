@@ -1,7 +1,5 @@
 """Our trainer writes the file that the trainer of `tokenizers` writes."""
 
-import functools
-
 import numpy as np
 import pytest
 import tokenizers
@@ -11,13 +9,18 @@ from hypothesis import strategies as st
 import tokenmill
 from support.building import build
 from support.corpora import jsonl, texts, write
-from tokenmill.documents.texts import buffers, texts_of
+from tokenmill.corpus.texts import buffers, texts_of
 from tokenmill.kernels import read_only
-from tokenmill.recipe import TokenizerSettings
-from tokenmill.tokenizer import engines, patterns, training
-from tokenmill.tokenizer.bpe.count import WordCounts, sum_counts
-from tokenmill.tokenizer.bpe.merge import learn_merges
-from tokenmill.tokenizer.bpe.split import character_classes, word_bounds
+from tokenmill.tokenizer import engines, training
+from tokenmill.tokenizer import spec as patterns
+from tokenmill.tokenizer.settings import TokenizerSettings
+from tokenmill.tokenizer.training.count import (
+    WordCounts,
+    character_classes,
+    sum_counts,
+    word_bounds,
+)
+from tokenmill.tokenizer.training.merge import learn_merges
 
 TRICKY = [*"ab sStTdlLrRevm'1٣½\n\r\t.!\xa0\u3000\x85\x1céſK東🙂\u0301", "'ll", "'RE", "  "]
 
@@ -69,6 +72,21 @@ def test_every_code_point_splits_alike_in_every_place(pattern):
         assert our_words(text, pattern) == their_words(text, pattern)
 
 
+def trained_by_tokenizers(documents, settings):
+    wanted = settings.training
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=wanted.vocab_size,
+        min_frequency=wanted.min_frequency,
+        special_tokens=[*settings.spellings.values(), *settings.extra_special_tokens],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        max_token_length=wanted.max_token_length and wanted.max_token_length + 1,  # Exclusive.
+        show_progress=False,
+    )
+    tokenizer = training._assemble(wanted, tokenizers.models.BPE())
+    tokenizer.train_from_iterator(documents, trainer)
+    return tokenizer.to_str(pretty=True)
+
+
 def both(documents, special=("<eos>",), **settings):
     checked = TokenizerSettings(
         train=settings, special_tokens=[], extra_special_tokens=list(special)
@@ -77,7 +95,7 @@ def both(documents, special=("<eos>",), **settings):
     ours = training.train_on_counts(
         [training.count_words([part], checked.training) for part in parts], checked
     )
-    return ours.file.decode(), training.train_with_reference(parts, checked).file.decode()
+    return ours.file.decode(), trained_by_tokenizers(documents, checked)
 
 
 @settings(max_examples=300)
@@ -151,54 +169,28 @@ def test_counts_past_32_bits():
     assert learn_merges(words, [], 257, 2, None) == [(ord("c") - 33, ord("d") - 33, 256)]
 
 
-def test_a_build_gives_one_version_with_either_trainer(tmp_path, data, monkeypatch):
+def test_a_build_gives_one_version_however_many_jobs_count_its_words(tmp_path, data, monkeypatch):
     write(data, {f"{n}.jsonl": jsonl(texts(200, n)) for n in range(3)})
-    monkeypatch.setattr("tokenmill.store.blocks.BLOCK_BYTES", 20_000)
-    theirs = build(tmp_path / "a", data)
-    monkeypatch.setattr(training, "WORTH_COMPILING", 0)
-    monkeypatch.setattr("tokenmill.stages.train._LEAST_COUNT_BYTES", 50_000)
-    ours = build(tmp_path / "b", data)
-    assert (ours.version, theirs.ran["train"]) == (theirs.version, 1)
-    assert ours.ran["train"] > 3
-
-
-@pytest.fixture
-def trainers_used(monkeypatch):
-    used = []
-
-    def spy(trainer, *arguments):
-        used.append(trainer.__name__)
-        return trainer(*arguments)
-
-    for trainer in (training.train_on_counts, training.train_with_reference):
-        monkeypatch.setattr(training, trainer.__name__, functools.partial(spy, trainer))
-    return used
+    monkeypatch.setattr("tokenmill.corpus.blocks.BLOCK_BYTES", 20_000)
+    one = build(tmp_path / "a", data)
+    monkeypatch.setattr("tokenmill.pipeline.train._LEAST_COUNT_BYTES", 50_000)
+    several = build(tmp_path / "b", data)
+    assert (several.version, one.ran["train"]) == (one.version, 2)
+    assert several.ran["train"] > 3
 
 
 @pytest.mark.parametrize("pattern", ["gpt2", "gpt4", r"\w+|\W+"])
 @pytest.mark.parametrize("unit", ["ab", "東", " \xa0", "\n", "!?"], ids=ascii)
-def test_a_long_word_goes_to_our_trainer_and_gives_the_same_file(
-    monkeypatch, trainers_used, pattern, unit
-):
-    monkeypatch.setattr(training, "_SQUARES_WORTH_COMPILING", 10**7)
+def test_a_long_word_gives_the_same_file(monkeypatch, pattern, unit):
     monkeypatch.setattr(training, "_BATCH_BYTES", 1000)
     documents, train = [*texts(5), unit * 9000], {"vocab_size": 300, "split_pattern": pattern}
     ours = tokenmill.train_tokenizer(iter(documents), **train)
-    assert trainers_used == ["train_on_counts"]
-    sample = [texts_of([text.encode() for text in documents])]
-    assert ours == training.train_with_reference(sample, TokenizerSettings(train=train))
-
-
-@pytest.mark.parametrize("pattern", ["gpt2", "gpt4", r"\w+|\W+"])
-def test_a_long_document_of_short_words_needs_no_compiling(trainers_used, pattern):
-    tokenmill.train_tokenizer(["ab,cd." * 20_000], vocab_size=262, split_pattern=pattern)
-    assert trainers_used == ["train_with_reference"]
+    assert ours.file.decode() == trained_by_tokenizers(documents, TokenizerSettings(train=train))
 
 
 @pytest.mark.parametrize("pattern", ["gpt2", r"[^\n]+"])
-def test_a_build_trains_on_one_word_of_a_megabyte(store, data, trainers_used, pattern):
+def test_a_build_trains_on_one_word_of_a_megabyte(store, data, pattern):
     train = {"vocab_size": 264, "split_pattern": pattern}
     built = build(store, write(data, {"a.txt": "a" * 10**6}), tokenizer={"train": train})
-    assert trainers_used == ["train_on_counts"]
     assert built.reference().decode([263]) == "a" * 8
     assert built.documents() == [[263] * 125_000 + [3]]

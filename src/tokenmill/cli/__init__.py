@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli import build, compare, history, inspect, preview, serve, sharing
+from tokenmill.cli import build, history, inspect, preview, serve, sharing
+from tokenmill.cli.build import compare_tokenizers
 from tokenmill.errors import TokenmillError
 
 app = typer.Typer(
@@ -25,7 +26,7 @@ for command in (
     build.plan,
     build.build,
     build.train_tokenizer,
-    compare.compare_tokenizers,
+    compare_tokenizers,
     inspect.verify,
     inspect.inspect,
     inspect.report,

@@ -1,19 +1,21 @@
-"""The commands that take a recipe: init, plan, build and train-tokenizer."""
+"""The commands that take a recipe: init, plan, build, train-tokenizer and compare-tokenizers."""
 
 import os
 import sys
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from tokenmill.cli.options import Json, Store
 from tokenmill.cli.output import progress_bars, say, say_json, say_summary, say_table, warn
+from tokenmill.deployments import NO_TELEMETRY
 from tokenmill.display import byte_size, counted, listed, quoted, redact
 from tokenmill.errors import UsageError
-from tokenmill.service import NO_TELEMETRY
 
 if TYPE_CHECKING:
-    from tokenmill.plan import BuildPlan
+    from tokenmill.pipeline.compare import Comparison
+    from tokenmill.pipeline.plan import BuildPlan
     from tokenmill.recipe import Recipe
 
 Inputs = Annotated[
@@ -50,8 +52,8 @@ def init(
 ) -> None:
     """Look at some data, and write a commented recipe for it."""
     from tokenmill import storage
-    from tokenmill.recipe.loading import parse
-    from tokenmill.scaffold import draft_recipe
+    from tokenmill.pipeline.init import draft_recipe
+    from tokenmill.recipe import parse
     from tokenmill.storage import urls
 
     given = {}
@@ -90,9 +92,9 @@ def plan(
     max_token_length: MaxTokenLength = None,
     json: Json = False,
 ) -> None:
-    """Say what a build would fetch, train and encode, and why."""
-    from tokenmill.plan import plan
-    from tokenmill.store.store import open_store
+    """Say what a build would fetch, read, measure, train and encode, and why."""
+    from tokenmill.corpus.store import open_store
+    from tokenmill.pipeline.plan import plan
 
     recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
     found = plan(recipe, open_store(store, recipe.store), retrain, refresh)
@@ -114,6 +116,19 @@ def _say_plan(plan: "BuildPlan") -> None:
         say(f"fetch      {amount} of {source} ({reason}): {listed((f.file for f in files), 3)}")
     if not plan.fetch:
         say("fetch      nothing")
+    for read in plan.extract:
+        amount = f"{counted(read.files, 'file')}, {byte_size(read.size)}"
+        what = f"only {listed(read.fields)} of " if read.fields else ""
+        say(f"extract    {what}{amount} of {read.source}")
+    if not plan.extract:
+        say("extract    nothing")
+    actions = {
+        "measure": "run {}",
+        "decide": "apply the limits of {} to stored measures",
+        "reuse": "reuse {}",
+    }
+    for (source, action), steps in groupby(plan.steps, lambda step: (step.source, step.action)):
+        say(f"steps      {source}: {actions[action].format(', '.join(s.step for s in steps))}")
     say(f"tokenizer  {plan.tokenizer.action}: {plan.tokenizer.reason}")
     amount = "all shards"
     if plan.encode.shards is not None:
@@ -124,7 +139,7 @@ def _say_plan(plan: "BuildPlan") -> None:
     if plan.held:
         say("publish    nothing: the dataset is held")
     if plan.mixture:
-        from tokenmill.format.summary import share_table
+        from tokenmill.dataset.summary import share_table
 
         say()
         say_table(*share_table(plan.mixture))
@@ -156,7 +171,7 @@ def build(
 ) -> None:
     """Build a dataset and publish it."""
     configure_prefect(verbose)
-    from tokenmill.store.datasets import locate, read_manifest, version_url
+    from tokenmill.dataset.versions import locate, read_manifest, version_url
 
     recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
     switches = {
@@ -211,7 +226,7 @@ def train_tokenizer(
 
 def configure_prefect(verbose: bool) -> None:
     """Sets Prefect up through the environment, so that worker processes follow."""
-    from tokenmill.service import embedded
+    from tokenmill.deployments import embedded
 
     quiet = {} if verbose else {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
     for variable, value in (NO_TELEMETRY | quiet).items():
@@ -237,8 +252,7 @@ def _recipe(
     max_token_length: int | None,
 ) -> "Recipe":
     """Makes the recipe from a file or from paths. The flags override a file's settings."""
-    from tokenmill.recipe import Recipe, load_recipe, validated
-    from tokenmill.recipe.loading import is_recipe_file, name_for
+    from tokenmill.recipe import Recipe, is_recipe_file, load_recipe, name_for, validated
 
     if len(inputs) == 1 and is_recipe_file(inputs[0]):
         fields = load_recipe(inputs[0]).model_dump(exclude_defaults=True)
@@ -259,3 +273,60 @@ def _recipe(
         trained = settings.pop("train", {}) | training
         settings |= {"load": load} if load else {"train": trained, "load": None}
     return validated(Recipe, fields | ({} if name is None else {"name": name}), "The arguments")
+
+
+def compare_tokenizers(
+    recipe: Annotated[str, Argument(metavar="RECIPE", help="A recipe file.")],
+    tokenizers: Annotated[
+        list[str],
+        Argument(
+            metavar="TOKENIZER",
+            help="A file, folder, URL, Hub model or dataset, or a vocabulary size to train.",
+        ),
+    ],
+    sample_bytes: Annotated[
+        int, Option(min=1, max=10**9, help="About how much text to take from each source.")
+    ] = 2 * 10**6,
+    store: Store = None,
+    workers: Workers = None,
+    executor: Executor = "auto",
+    json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Measure tokenizers on a sample of a recipe's held-out text. Nothing is published."""
+    configure_prefect(verbose)
+    from tokenmill.recipe import load_recipe
+
+    options = {"store": store, "workers": workers, "executor": executor}
+    found = run(
+        "compare_tokenizers",
+        load_recipe(recipe),
+        locations=tokenizers,
+        sample_bytes=sample_bytes,
+        **options,
+    )
+    if json:
+        say_json(found)
+    else:
+        _say_comparison(found)
+
+
+def _say_comparison(found: "Comparison") -> None:
+    sizes = (f"{byte_size(sample.bytes)} of {name}" for name, sample in found.sources.items())
+    say(f"Bytes per token, of which more is better, on {', '.join(sizes)}:")
+    say()
+    rows = [
+        [
+            figures.tokenizer,
+            f"{figures.vocab_size:,}",
+            *(f"{ratio:.2f}" if ratio else "-" for ratio in figures.bytes_per_token.values()),
+            f"{figures.vocabulary_used:.0%}",
+            f"{figures.unknown_tokens:,}",
+            f"{figures.lost_bytes:,}",
+            f"{figures.megabytes_per_second:.1f}{'' if figures.fast_path else ', slow path'}",
+        ]
+        for figures in found.tokenizers
+    ]
+    say_table(
+        ["tokenizer", "ids", *found.sources, "ids used", "unknown", "lost bytes", "MB/s"], rows
+    )

@@ -11,22 +11,22 @@ from tokenmill.display import byte_size, counted
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from tokenmill.history.diff import Change, VersionDiff
-    from tokenmill.history.gc import GcResult
-    from tokenmill.history.log import LogEntry
+    from tokenmill.dataset.log import LogEntry
+    from tokenmill.manage.gc import GcResult
+    from tokenmill.manage.versions import Change, VersionDiff
 
 _MOST_LINES = 20
 
 
 def _folder(dataset: str) -> str:
-    from tokenmill.store.datasets import locate
+    from tokenmill.dataset.versions import locate
 
     return locate(dataset)[0]
 
 
 def versions(dataset: Dataset, version: Version = None, json: Json = False) -> None:
     """List a dataset's history, oldest first."""
-    from tokenmill.history.versions import find_version, history, stored_versions
+    from tokenmill.manage.versions import find_version, history, stored_versions
 
     folder = _folder(dataset)
     entries, stored = history(folder), stored_versions(folder)
@@ -75,8 +75,7 @@ def diff(
     json: Json = False,
 ) -> None:
     """Say what changed between two versions."""
-    from tokenmill.history.diff import diff
-    from tokenmill.history.versions import find_version, history, manifest_of
+    from tokenmill.manage.versions import diff, find_version, history, manifest_of
 
     folder = _folder(dataset)
     entries = history(folder)
@@ -153,9 +152,9 @@ def rollback(
     json: Json = False,
 ) -> None:
     """Check an earlier version, and make it the current one."""
-    from tokenmill.history import versions
-    from tokenmill.store import layout
-    from tokenmill.store.datasets import locate, read_manifest
+    from tokenmill.dataset import layout
+    from tokenmill.dataset.versions import locate, read_manifest
+    from tokenmill.manage import versions
 
     version = one_version(version, version_option)
     if release and (hold or version):
@@ -177,7 +176,7 @@ def pin(
     json: Json = False,
 ) -> None:
     """Keep a version from gc."""
-    from tokenmill.history import versions
+    from tokenmill.manage import versions
 
     if (version := one_version(version, version_option)) is None:
         raise UsageError("Name the version to pin. `tokenmill versions` lists them.")
@@ -196,7 +195,7 @@ def gc(
     json: Json = False,
 ) -> None:
     """Remove what no kept version needs."""
-    from tokenmill.history.gc import collect
+    from tokenmill.manage.gc import collect
 
     result = collect(where, keep, grace_days, delete)
     warn(f"{name} is being written, so it, raw/ and work/ were left alone." for name in result.busy)

@@ -12,8 +12,8 @@ from tokenmill.display import counted, printable, record_location, redact
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from tokenmill.format.manifest import Manifest
-    from tokenmill.loader import Loader, Origin, Split
+    from tokenmill.dataset.loader import Loader, Origin, Split
+    from tokenmill.dataset.manifest import Manifest
     from tokenmill.tokenizer.model import Tokenizer
 
 _TOKEN_STYLES = ("black on #b9d6ff", "black on #ffe0a6")
@@ -33,7 +33,7 @@ def verify(
     dataset: Dataset, version: Version = None, quick: Quick = False, json: Json = False
 ) -> None:
     """Check a published version, and name every damaged object."""
-    from tokenmill.history.versions import audit
+    from tokenmill.manage.versions import audit
 
     folder, manifest = open_version(dataset, version)
     found = audit(folder, manifest, quick)
@@ -70,8 +70,8 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show a dataset's summary, or some tokens and where they came from."""
-    from tokenmill.loader import open_dataset
-    from tokenmill.store.datasets import version_url
+    from tokenmill.dataset.loader import open_dataset
+    from tokenmill.dataset.versions import version_url
 
     asked = [number for number in (document, token, sample, step) if number is not None]
     if len(asked) > 1:
@@ -108,7 +108,7 @@ def inspect(
 
 
 def _say_overview(manifest: "Manifest", json: bool) -> None:
-    from tokenmill.report.warnings import warnings_of
+    from tokenmill.web.warnings import warnings_of
 
     if json:
         say_json(manifest)
@@ -180,7 +180,7 @@ def _say_tokens(view: _TokenView, tokenizer: "Tokenizer") -> None:
     from rich.console import Console
     from rich.text import Text
 
-    from tokenmill.report.tokens import decode_masked
+    from tokenmill.web.figures import decode_masked
 
     text = Text()
     for trained, run in groupby(decode_masked(tokenizer, view.ids, view.mask), lambda t: t.trained):
@@ -206,9 +206,9 @@ def report(
 ) -> None:
     """Draw a version's report, as one self-contained HTML page."""
     from tokenmill import storage
-    from tokenmill.history.examples import read_examples
-    from tokenmill.report.page import report_renderer
+    from tokenmill.manage.work_files import read_examples
     from tokenmill.storage import urls
+    from tokenmill.web.report import report_renderer
 
     folder, manifest = open_version(dataset, version)
     page = report_renderer(folder, manifest)(read_examples(folder, manifest))

@@ -7,7 +7,7 @@ from typer import Argument, Option
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from tokenmill.format.manifest import Manifest
+    from tokenmill.dataset.manifest import Manifest
 
 Dataset = Annotated[
     str,
@@ -44,12 +44,12 @@ def one_version(named: str | None, option: str | None) -> str | None:
 
 def open_version(dataset: str, version: str | None) -> tuple[str, "Manifest"]:
     """Returns a dataset's folder, and the manifest that the argument and `--version` name."""
-    from tokenmill.store.datasets import locate, read_manifest, version_named_by
+    from tokenmill.dataset.versions import locate, read_manifest, version_named_by
 
     folder, url = locate(dataset)
     if version is None:
         return folder, read_manifest(url)
-    from tokenmill.history.versions import find_manifest
+    from tokenmill.manage.versions import find_manifest
 
     one_version(version_named_by(url), version)
     return folder, find_manifest(folder, version)

@@ -3,15 +3,19 @@
 import json
 import re
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tokenmill.display import byte_size, printable, redact
-from tokenmill.progress import ProgressDisplay
+from tokenmill.display import printable, redact
+from tokenmill.progress import ProgressDisplay, StageProgress
 
 if TYPE_CHECKING:
-    from tokenmill.format.manifest import Manifest
+    from tokenmill.dataset.manifest import Manifest
+
+
+_SECONDS_BETWEEN_LINES = 60
 
 
 def say(line: str = "") -> None:
@@ -46,7 +50,7 @@ def say_table(header: list[str], rows: list[list[str]]) -> None:
 
 def say_summary(manifest: "Manifest") -> None:
     """Prints a version's splits, sources, overlaps and tokenizer."""
-    from tokenmill.format import summary
+    from tokenmill.dataset import summary
 
     for table in summary.tables(manifest):
         say()
@@ -60,42 +64,45 @@ def say_summary(manifest: "Manifest") -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[ProgressDisplay]:
-    """Gives a progress callback, which draws a bar for each stage if standard error is a terminal.
-
-    Elsewhere it prints one line when a stage ends.
-    """
+    """Gives each stage one line on standard error, which has a bar if that is a terminal."""
     if not sys.stderr.isatty():
-        yield _log_line
+        yield _ProgressLog()
         return
     from rich import progress as rich
     from rich.console import Console
+    from rich.table import Column
 
     columns = (
         rich.TextColumn("{task.description:<8}"),
-        rich.BarColumn(),
-        rich.DownloadColumn(),
-        rich.TextColumn("{task.fields[speed]:>10}"),
-        rich.TimeRemainingColumn(elapsed_when_finished=True),
+        rich.BarColumn(16),
+        rich.TaskProgressColumn(),
+        rich.TextColumn("{task.fields[time]:>12}"),
+        rich.TextColumn(
+            "{task.fields[text]}", markup=False, table_column=Column(ratio=1, no_wrap=True)
+        ),
     )
-    with rich.Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bars:
-        waiting = bars.add_task("starting", total=None, speed="")
-        tasks: dict[str, Any] = {}
-        earlier: dict[str, int] = {}  # A stage may run in several rounds, whose bytes add up.
+    console = Console(stderr=True)
+    with rich.Progress(*columns, console=console, redirect_stdout=False, expand=True) as bars:
+        waiting = bars.add_task("starting", total=None, time="", text="")
+        lines: dict[str, rich.TaskID] = {}
 
-        def display(stage: str, done: int, total: int, ended: bool) -> None:
+        def display(now: StageProgress) -> None:
             bars.update(waiting, visible=False)
-            if stage not in tasks:
-                tasks[stage], earlier[stage] = bars.add_task(stage, speed=""), 0
-            task, done, size = tasks[stage], earlier[stage] + done, earlier[stage] + total
-            speed = f"{byte_size(done / (bars.tasks[task].elapsed or 1))}/s" if done else ""
-            bars.update(task, completed=done, total=size if total or ended else None, speed=speed)
-            if ended:
-                earlier[stage] = size
+            if now.stage not in lines:
+                lines[now.stage] = bars.add_task(now.stage, total=1, time="", text="")
+            bars.update(lines[now.stage], completed=now.share, time=now.time(), text=now.text)
 
         yield display
         bars.update(waiting, visible=False)
 
 
-def _log_line(stage: str, done: int, total: int, ended: bool) -> None:
-    if ended and total:
-        print(f"{stage}: {byte_size(total)}", file=sys.stderr)
+class _ProgressLog:
+    """Prints a stage's line when it ends and, if it takes long, now and then before."""
+
+    def __init__(self) -> None:
+        self._printed_at = time.monotonic()
+
+    def __call__(self, now: StageProgress) -> None:
+        if now.is_done or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
+            print(printable(now.line()), file=sys.stderr, flush=True)

@@ -10,7 +10,7 @@ from tokenmill.cli.output import say, say_json, say_table, warn
 from tokenmill.display import byte_size, counted, quoted, redact
 
 if TYPE_CHECKING:
-    from tokenmill.preview import PreviewStep, SampledDocument, SourcePreview
+    from tokenmill.pipeline.preview import PreviewStep, SampledDocument, SourcePreview
 
 _SHOWN_CHARACTERS = 100
 
@@ -26,7 +26,7 @@ def preview(
     json: Json = False,
 ) -> None:
     """Show what the steps keep, drop and change in a sample. Nothing is published."""
-    from tokenmill.preview import ASSUMED_BYTES_PER_TOKEN, preview
+    from tokenmill.pipeline.preview import ASSUMED_BYTES_PER_TOKEN, preview
     from tokenmill.recipe import load_recipe
 
     found, sampled = preview(load_recipe(recipe), documents)

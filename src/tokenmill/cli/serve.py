@@ -10,8 +10,8 @@ from tokenmill.cli.output import say
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from tokenmill.service.deploy import DeployTarget
-    from tokenmill.service.serve import Service
+    from tokenmill.deployments.deploy import DeployTarget
+    from tokenmill.deployments.serve import Service
 
 Recipes = Annotated[
     list[str] | None, Argument(metavar="[RECIPE]...", help="Recipe files to build every night.")
@@ -22,10 +22,10 @@ Cron = Annotated[
 
 
 def _targets(recipes: list[str] | None, store: str | None, local: bool) -> list["DeployTarget"]:
+    from tokenmill.corpus.store import named_store, open_store
+    from tokenmill.deployments.deploy import DeployTarget
     from tokenmill.recipe import load_recipe
-    from tokenmill.service.deploy import DeployTarget
     from tokenmill.storage import urls
-    from tokenmill.store.store import named_store, open_store
 
     loaded = {urls.absolute(path): load_recipe(path) for path in recipes or ()}
     if len({recipe.name for recipe in loaded.values()}) < len(loaded):
@@ -46,13 +46,13 @@ def serve(
     cron: Cron = None,
 ) -> None:
     """Run the Prefect UI, a worker and the schedules on this machine."""
-    from tokenmill.service.serve import serve
+    from tokenmill.deployments.serve import serve
 
     serve(_targets(recipes, store, local=True), store, port, cron, _say_ready)
 
 
 def _say_ready(service: "Service") -> None:
-    from tokenmill.service.login import login_link
+    from tokenmill.deployments.login import login_link
 
     link, variables = service.address, f"PREFECT_API_URL={service.address}/api"
     if service.password:
@@ -67,7 +67,7 @@ def _say_ready(service: "Service") -> None:
 
 def deploy(recipes: Recipes = None, store: Store = None, cron: Cron = None) -> None:
     """Register the work pool and the deployments on the server at PREFECT_API_URL."""
-    from tokenmill.service.deploy import deploy
+    from tokenmill.deployments.deploy import deploy
 
     for name in deploy(_targets(recipes, store, local=False), cron):
         say(f"Deployed {name}")

@@ -13,7 +13,7 @@ from tokenmill.display import byte_size, counted, quoted, record_location, redac
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from tokenmill.find import Match
+    from tokenmill.manage.find import Match
 
 
 def export(
@@ -41,8 +41,8 @@ def export(
     json: Json = False,
 ) -> None:
     """Write a dataset in another trainer's format."""
-    from tokenmill.export import export
-    from tokenmill.store.datasets import version_url
+    from tokenmill.dataset.versions import version_url
+    from tokenmill.manage.export import export
 
     if version is not None:
         folder, manifest = open_version(dataset, version)
@@ -67,8 +67,8 @@ def copy(
     json: Json = False,
 ) -> None:
     """Copy a version to another folder or bucket, and check it there."""
-    from tokenmill.history.copying import copy_version
-    from tokenmill.store.datasets import locate, version_url
+    from tokenmill.dataset.versions import locate, version_url
+    from tokenmill.manage.copy import copy_version
 
     folder, url = locate(dataset)
     if version is not None:
@@ -83,7 +83,7 @@ def copy(
 
 def card(dataset: Dataset, version: Version = None, json: Json = False) -> None:
     """Print a dataset card in Markdown."""
-    from tokenmill.report.card import card, loading_code
+    from tokenmill.web.card import card, loading_code
 
     folder, manifest = open_version(dataset, version)
     text = card(manifest, loading_code(manifest, folder))
@@ -108,8 +108,8 @@ def find(
     """List the documents with some text or id. Each line can go into a recipe's `exclude`."""
     import msgspec
 
-    from tokenmill.find import find
-    from tokenmill.history.versions import all_manifests
+    from tokenmill.manage.find import find
+    from tokenmill.manage.versions import all_manifests
 
     if all_versions and version:
         raise UsageError("Give --version or --all-versions, not both.")

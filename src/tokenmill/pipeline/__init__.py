@@ -1,1 +1,1 @@
-"""What a build needs around its stages: options, accounts, the commit, repair and the result."""
+"""A build: a module for each of the eight stages, and plan, preview and init, which share them."""

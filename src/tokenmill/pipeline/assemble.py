@@ -6,10 +6,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from tokenmill.errors import DatasetError
-from tokenmill.format.details import Origins, origins_of
-from tokenmill.format.hashing import sha256
-from tokenmill.format.manifest import (
+from tokenmill.corpus.store import Blob, Store, in_dataset
+from tokenmill.dataset import layout
+from tokenmill.dataset.details import Origins, origins_of
+from tokenmill.dataset.hashing import sha256
+from tokenmill.dataset.manifest import (
     FORMAT_WITH_CONTROL_TOKENS,
     Manifest,
     MaskRecord,
@@ -19,21 +20,20 @@ from tokenmill.format.manifest import (
     token_type_for,
     with_version,
 )
+from tokenmill.errors import DatasetError
 from tokenmill.pipeline import accounts
+from tokenmill.pipeline.accounts import positions_of, private_examples, rejects_file
 from tokenmill.pipeline.build import Build
-from tokenmill.pipeline.examples import positions_of, private_examples, rejects_file
-from tokenmill.selectors.selector import Selection
-from tokenmill.stages.encode import EncodedShard, ShardFiles
-from tokenmill.stages.publish import NewVersion
-from tokenmill.stages.rendering import Rendering, renderer_for
-from tokenmill.stages.select import empty_split_error, require_mixed_sources
-from tokenmill.stages.tokenizer import BuildTokenizer
-from tokenmill.stages.validate import ValidateResult
-from tokenmill.store import layout
-from tokenmill.store.store import Blob, Store, in_dataset
-from tokenmill.store.takedowns import TakedownChange
-from tokenmill.tokenizer.loading import usual_roles
+from tokenmill.pipeline.encode import EncodedShard, ShardFiles
+from tokenmill.pipeline.publish import NewVersion
+from tokenmill.pipeline.select import empty_split_error, require_mixed_sources
+from tokenmill.pipeline.train import BuildTokenizer
+from tokenmill.pipeline.validate import ValidateResult
+from tokenmill.steps.corpus_step import Selection
+from tokenmill.steps.exclude.takedowns import TakedownChange
+from tokenmill.tokenizer.load import usual_roles
 from tokenmill.tokenizer.model import config_file
+from tokenmill.tokenizer.rendering import Rendering, renderer_for
 from tokenmill.tokenizer.spec import spec_of
 
 

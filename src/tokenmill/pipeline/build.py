@@ -1,14 +1,30 @@
-"""One build: its recipe, its options, and the runner of its jobs."""
+"""One build: its recipe, options and runner, its restarts, `--repair`, and its result."""
 
 import random
 import time
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeVar
 
-from tokenmill.errors import DamagedBlobError, RestartBuild, StorageError
-from tokenmill.jobs.runner import Runner
+from tokenmill.corpus.runner import Runner
+from tokenmill.corpus.store import Store, in_dataset
+from tokenmill.dataset import log
+from tokenmill.dataset.manifest import Manifest
+from tokenmill.dataset.versions import current_manifest_url
+from tokenmill.display import counted
+from tokenmill.errors import DamagedBlobError, DatasetError, RestartBuild, StorageError
+from tokenmill.manage.leases import Lease, lease
+from tokenmill.manage.verify import verify
+from tokenmill.manage.work_files import operator_report_url
 from tokenmill.recipe import Recipe
-from tokenmill.store.store import Store
+from tokenmill.tokenizer.model import Tokenizer
+from tokenmill.web.warnings import too_few_tokens, warnings_of
 
+if TYPE_CHECKING:
+    from tokenmill.pipeline.publish import NewVersion, Outcome
+
+Status = Literal["published", "unchanged", "held"]
+R = TypeVar("R")
 MOST_ATTEMPTS = 25
 
 
@@ -68,3 +84,114 @@ class Restarts:
             self._build.runner.mark_damaged([reason.path])
         self._build.runner.restart()
         time.sleep(random.uniform(0, 0.05 * len(self._reasons)))  # Racing builds fall out of step.
+
+
+# What --repair adds to a build: it trusts no object of a version until it has read it. A damaged
+# object stays in place until its replacement is renamed over it.
+
+
+class Repair:
+    """Remembers, across restarts, the versions that it has read. Without --repair it is idle."""
+
+    def __init__(self, build: Build) -> None:
+        self._build = build
+        self._verified: set[str] = set()
+        self._damaged_versions: list[Manifest] = []
+
+    def check_current_version(self) -> None:
+        if not self._build.options.repair:
+            return
+        current = log.current_manifest(self._build.folder, log.head(self._build.folder))
+        if current and (warning := self._mark_damage(current)):
+            self._build.warn(warning)
+
+    def check_new_version(self, version: "NewVersion") -> None:
+        """Restarts on damage. A build may give an earlier version, or share objects with one."""
+        if warning := self._mark_damage(version.manifest, {*version.files, version.manifest_path}):
+            raise RestartBuild(warning)
+
+    def _mark_damage(self, manifest: Manifest, not_yet_written: Container[str] = ()) -> str | None:
+        """Has the runner make a version's damaged objects again, and says if there are any."""
+        if manifest.version in self._verified:
+            return None
+        self._verified.add(manifest.version)
+        found = verify(self._build.folder, manifest).damaged
+        paths = [damage.path for damage in found if damage.path not in not_yet_written]
+        if not paths:
+            return None
+        self._damaged_versions.append(manifest)
+        self._build.runner.mark_damaged(in_dataset(self._build.recipe.name, p) for p in paths)
+        damage = counted(len(paths), "damaged object")
+        return f"The repair found {damage} to make again in version {manifest.version[:12]}."
+
+    def report_what_is_left(self) -> None:
+        """Names the damage that this build could not mend, since its recipe gives other objects."""
+        for manifest in self._damaged_versions:
+            if left := verify(self._build.folder, manifest).damaged:
+                message = (
+                    f"Version {manifest.version[:12]} still has "
+                    f"{counted(len(left), 'damaged object')}. Mending it takes the recipe and the "
+                    "sources that it was built from."
+                )
+                head = log.head(self._build.folder)
+                if head and head.version == manifest.version:
+                    raise DatasetError(f"{message} It is the current version.")
+                self._build.warn(message)
+
+
+def run_with_restarts(build: Build, stages: Callable[[Build, Lease, Repair], R]) -> R:
+    """Runs the stages under a lease, and again whenever the store changes beneath them."""
+    repair, restarts = Repair(build), Restarts(build)
+    while True:
+        try:
+            with lease(build.store.url, build.recipe.name) as held:
+                repair.check_current_version()
+                result = stages(build, held, repair)
+                repair.report_what_is_left()
+                return result
+        except RestartBuild as reason:
+            restarts.prepare(reason)
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    """The result of `tokenmill.build`, with the fields of `tokenmill build --json`."""
+
+    manifest: str  # This is the URL of manifest.json.
+    version: str  # This version is now current.
+    status: Status
+    report: str
+    stages: dict[str, dict[str, float]]  # Each has its seconds, and the jobs it ran and reused.
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class TokenizerResult:
+    """The result of the train-tokenizer flow."""
+
+    output: str
+    sha256: str
+    vocab_size: int
+    special_token_ids: dict[str, int]
+    stages: dict[str, dict[str, float]]
+    warnings: list[str]
+
+
+def build_result(build: Build, outcome: "Outcome") -> BuildResult:
+    version = outcome.manifest.version
+    return BuildResult(
+        current_manifest_url(build.folder),
+        version,
+        outcome.status,
+        operator_report_url(build.folder, version),
+        build.runner.stage_figures(),
+        [*build.warnings, *warnings_of(outcome.manifest)],
+    )
+
+
+def tokenizer_result(build: Build, tokenizer: Tokenizer, output: str) -> TokenizerResult:
+    settings, warnings = build.recipe.tokenizer, list(build.warnings)
+    if not settings.load and tokenizer.vocab_size < settings.training.vocab_size:
+        warnings.append(too_few_tokens(tokenizer.vocab_size, settings.training.vocab_size))
+    ids, figures = dict(tokenizer.special_tokens.ids), build.runner.stage_figures()
+    return TokenizerResult(output, tokenizer.sha256, tokenizer.vocab_size, ids, figures, warnings)

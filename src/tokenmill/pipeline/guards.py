@@ -1,23 +1,31 @@
 """Compares a new version with the current one, and refuses or warns of likely mistakes."""
 
-from tokenmill.display import byte_size, counted, quoted, redact
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from tokenmill.dataset import layout, log
+from tokenmill.dataset.hashing import concealed, key
+from tokenmill.dataset.manifest import Manifest, SourceRecord
+from tokenmill.display import byte_size, counted, listed, quoted, redact
 from tokenmill.errors import InputError
-from tokenmill.format.concealing import concealed
-from tokenmill.format.hashing import key
-from tokenmill.format.manifest import Manifest, SourceRecord
-from tokenmill.history import roots
+from tokenmill.manage.work_files import VersionRoots, WorkFiles, read_roots
 from tokenmill.pipeline.build import Build
 from tokenmill.sources.listing import Listing
-from tokenmill.sources.model import Source
-from tokenmill.stages.keeping import kept_settings
-from tokenmill.stages.tokenizer import BuildTokenizer
+from tokenmill.sources.settings import Source
+from tokenmill.steps.corpus_step import Documents, Past
+from tokenmill.steps.exclude.takedowns import read_takedowns, write_takedowns
+
+if TYPE_CHECKING:
+    from tokenmill.pipeline.publish import NewVersion
+    from tokenmill.pipeline.train import BuildTokenizer
 
 # A kept tokenizer is doubted once a token covers less than this share of the text that it did.
 _LEAST_COMPRESSION = 0.8
 
 
 def location_hash(source: Source) -> str:
-    return key(redact(str(source.whereabouts())))
+    return key(redact(str(source.location())))
 
 
 def require_documents(build: Build, new: Manifest) -> None:
@@ -60,7 +68,7 @@ def _accounts(source: SourceRecord) -> str:
 
 def check_shrinking(build: Build, listings: list[Listing], old: Manifest, new: Manifest) -> None:
     """Refuses a source that lost over half with no change that explains it, and warns otherwise."""
-    recorded = roots.read(build.store.url, old.name, old.version)
+    recorded = read_roots(build.store.url, old.name, old.version)
     before = {record.name: record for record in old.sources}
     for listing, now in zip(listings, new.sources, strict=False):  # Evaluation sources come last.
         if (was := before.get(now.name)) is None:
@@ -96,7 +104,7 @@ def check_shrinking(build: Build, listings: list[Listing], old: Manifest, new: M
 def _was_redefined(
     listing: Listing,
     old: Manifest,
-    recorded: roots.VersionRoots | None,
+    recorded: VersionRoots | None,
     was: SourceRecord,
     now: SourceRecord,
 ) -> bool:
@@ -121,18 +129,17 @@ def _documents(manifest: Manifest) -> int:
 
 def require_same_places(build: Build, old: Manifest) -> None:
     """Refuses a kept tokenizer for wholly new documents, unless they lie where the old did."""
-    recorded = roots.read(build.store.url, old.name, old.version)
+    recorded = read_roots(build.store.url, old.name, old.version)
     places = set(recorded.places.values() if recorded else ())
     if places.isdisjoint(map(location_hash, build.recipe.sources)):
         raise _other_corpus_error(build, old, "comes from another place")
 
 
 def check_kept_tokenizer(
-    build: Build, tokenizer: BuildTokenizer, old: Manifest, new: Manifest
+    build: Build, tokenizer: "BuildTokenizer", old: Manifest, new: Manifest
 ) -> None:
     """Says so if a trained tokenizer that is kept fits the corpus much worse than before."""
-    settings = tokenizer.settings
-    if settings.load or build.options.retrain or not kept_settings(settings, old):
+    if tokenizer.settings.load or not tokenizer.is_kept:
         return
     was, now = _bytes_per_token(old), _bytes_per_token(new)
     if now >= _LEAST_COMPRESSION * was:
@@ -160,3 +167,55 @@ def _bytes_per_token(manifest: Manifest) -> float:
     shards = manifest.shards()
     tokens = sum(shard.token_count - manifest.framing_tokens(shard) for shard in shards)
     return sum(shard.text_bytes for shard in shards) / tokens
+
+
+_FLAG = "build with --allow-restore"
+
+
+def _url(build: Build) -> str:
+    return build.store.url_of(layout.TAKEDOWNS.path(dataset=build.recipe.name))
+
+
+def past_of(build: Build) -> Past:
+    def published() -> Documents | None:
+        current = log.current_manifest(build.folder, log.head(build.folder))
+        return WorkFiles(build.folder, current).documents() if current else None
+
+    return Past(read_takedowns(_url(build)), published)
+
+
+def require_nothing_restored(build: Build, current: Manifest | None, new: "NewVersion") -> None:
+    before, after, lost = new.takedowns
+    if build.options.allow_restore:
+        return
+    if gone := [line for line in before or () if line not in after]:
+        raise InputError(
+            f"The list under `exclude` has lost {counted(len(gone), 'line')}: {listed(gone, 3)}. "
+            f"Nothing was published. Put back what is missing or, to end a takedown, {_FLAG}."
+        )
+    if lost:
+        more = f", and {counted(len(lost) - 1, 'other')} likewise" * (len(lost) > 1)
+        raise InputError(
+            f"In the list under `exclude`, {lost[0]}{more}. The source is read with other "
+            "settings, so that text may be in other documents. Nothing was published. Remove it "
+            f"from the source, or list those documents by their ids or hashes. Then {_FLAG}."
+        )
+    # Where the store has no record, as of a dataset that was copied into it, the counts tell.
+    if before is None and current and new.manifest.excluded < current.excluded:
+        raise InputError(
+            f"Version {current.version[:12]} of {quoted(current.name)} left out "
+            f"{counted(current.excluded, 'document')} by `exclude`, and this build finds "
+            f"{new.manifest.excluded:,}. Nothing was published. Build once with that version's "
+            f"list, steps and sources or, if the documents are gone or may come back, {_FLAG}."
+        )
+
+
+def record_takedowns(build: Build, head: log.LogEntry | None, new: "NewVersion") -> None:
+    """Comes before the commit, so that no version is current whose takedowns could be forgotten."""
+    entry = head.number + (head.version != new.manifest.version) if head else 1
+    takedowns = {
+        line: replace(found, since=entry) if found.documents and not found.since else found
+        for line, found in new.takedowns.after.items()
+    }
+    if takedowns != (new.takedowns.before or {}):
+        write_takedowns(_url(build), takedowns)

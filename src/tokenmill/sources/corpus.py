@@ -4,107 +4,161 @@ A source without `max_bytes` is read in one wave. One with it is read a few file
 only their text can tell how many of them are needed.
 """
 
+import bisect
+import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import structs
 
-from tokenmill.cleaning.rules import OTHER_LANGUAGE
-from tokenmill.cleaning.running import step_records
+from tokenmill.corpus.batch import ORIGIN, OUTCOME, drop_record, rows_dropped_as
+from tokenmill.corpus.blocks import AccountedBlock, Block
+from tokenmill.corpus.job import group_by_content
+from tokenmill.corpus.ledger import DropRecord, Ledger
+from tokenmill.corpus.store import Store
 from tokenmill.display import counted, quoted
-from tokenmill.documents.ledger import Ledger
 from tokenmill.errors import InputError
-from tokenmill.readers.html import NOT_A_PAGE, PAGE_TOO_LARGE, UNREADABLE_PAGE
+from tokenmill.sources import filenames
+from tokenmill.sources.formats.html import NOT_A_PAGE, PAGE_TOO_LARGE, UNREADABLE_PAGE
+from tokenmill.sources.formats.reader import FilePart
 from tokenmill.sources.listing import Listing, SourceFile, require_no_doubt
 from tokenmill.sources.notes import ReadingNotes
 from tokenmill.sources.raw import RawFile
-from tokenmill.store.blocks import Block
-from tokenmill.store.store import Blob
+from tokenmill.steps.quality import OTHER_LANGUAGE
+from tokenmill.steps.running import step_records
 
+JOB_BYTES = 8 << 20
 _FIRST_EXPANSION_GUESS = 32  # Until some text has been read, a raw byte may give this many.
 _LEAST_MISJUDGED = 3
 
 
-class ExtractResult(Struct, frozen=True):
-    """The blocks that some raw files gave, and the ledger of their other records."""
+class SourceBlock(NamedTuple):
+    block: Block
+    first_file: int  # The block's file numbers count from this one.
+    split: str | None  # None stands for train, less the holdout.
 
-    blocks: list[Block]
-    files_reached: int
-    reached_max_bytes: bool
-    ledger: Ledger
-    notes: ReadingNotes
-    rejects: list[Blob]  # Each holds a list of the `DropRecord`s of bad records.
+
+class Piece(NamedTuple):
+    """What one job reads: some small files, a large one or a part of it, from some record on."""
+
+    first_file: int
+    files: list[RawFile]
+    part: FilePart | None = None
+    skipped: int = 0
 
     @property
-    def text_bytes(self) -> int:
-        return sum(block.size for block in self.blocks)
-
-    @classmethod
-    def of_parts(cls, parts: Sequence["ExtractResult"]) -> "ExtractResult":
-        """Returns what reading a file in one piece would give, from the results of its parts."""
-        whole = cls([], 1, False, Ledger(), deepcopy(parts[0].notes), [])
-        for part in parts:
-            whole.blocks.extend(part.blocks)
-            whole.rejects.extend(part.rejects)
-            whole.ledger.merge(part.ledger)
-            whole.notes.warnings.update(part.notes.warnings)
-        return whole
+    def size(self) -> int:
+        return self.part.size if self.part else sum(file.blob.size for file in self.files)
 
 
-class ExtractedFiles(NamedTuple):
-    files: list[RawFile]
-    result: ExtractResult
+class ReadBlock(NamedTuple):
+    """A block that the source's steps have yet to see."""
+
+    piece: Piece
+    read: AccountedBlock
 
 
 @dataclass
 class SourceCursor:
-    """How far we have read the files of one source that go to one split."""
+    """How far the files of one source and split have come: fetched, read, and through the steps."""
 
     listing: Listing
     split: str | None
     waiting: list[SourceFile]
-    budget: int | None  # This much is left of max_bytes.
-    done: list[ExtractedFiles] = field(default_factory=list)
+    budget: int | None  # What is left of max_bytes.
+    files: list[RawFile] = field(default_factory=list)
+    unread: list[Piece] = field(default_factory=list)
+    unfiltered: list[ReadBlock] = field(default_factory=list)
+    blocks: list[SourceBlock] = field(default_factory=list)
+    ledger: Ledger = field(default_factory=Ledger)
+    notes: dict[int, ReadingNotes] = field(default_factory=dict)  # By each piece's first file.
+    reached_max_bytes: bool = False
+    _bytes_read: int = 0
+    _bytes_kept: int = 0
+    _expansion: float | None = None  # The most text that a raw byte has given.
 
     def next_files(self) -> list[SourceFile]:
         """Returns the files that are surely needed, or at least the next one."""
+        count = self._surely_needed([file.info.size for file in self.waiting])
+        while count < len(self.waiting) and not self._may_stop_after(count):
+            count += 1
+        return self.waiting[:count]
+
+    def _may_stop_after(self, count: int) -> bool:
+        """A wave must not end inside a job's group of small files, or each would group anew."""
+        size = self.waiting[count - 1].info.size
+        return size is None or 2 * size > JOB_BYTES or _is_stop(len(self.files) + count)
+
+    def _surely_needed(self, sizes: Sequence[int | None]) -> int:
         if self.budget is None:
-            return self.waiting
-        expansions = [
-            2 * result.text_bytes / (1 + sum(file.blob.size for file in files))
-            for files, result in self.done
-        ]
-        raw_bytes = self.budget / max(1, max(expansions, default=_FIRST_EXPANSION_GUESS))
-        for count, file in enumerate(self.waiting):
-            raw_bytes -= self.budget if file.info.size is None else file.info.size
-            if raw_bytes < 0:
-                return self.waiting[: max(1, count)]
-        return self.waiting
+            return len(sizes)
+        expansion = _FIRST_EXPANSION_GUESS if self._expansion is None else 2 * self._expansion
+        totals = itertools.accumulate(self.budget if size is None else size for size in sizes)
+        return max(1, bisect.bisect_right(list(totals), self.budget / max(1, expansion)))
 
-    def advance(self, wave: list[ExtractedFiles]) -> None:
-        """Takes a wave's results. Each job had the whole budget, so one that overran is redone."""
-        for number, (files, result) in enumerate(wave):
-            if self.budget is not None:
-                if number > 0 and (result.reached_max_bytes or result.text_bytes >= self.budget):
-                    return
-                self.budget -= result.text_bytes
-            self.done.append(ExtractedFiles(files[: result.files_reached], result))
-            if result.reached_max_bytes:
-                self.waiting = []
-                return
-            self.waiting = self.waiting[len(files) :]
+    def add_files(self, files: list[RawFile]) -> None:
+        """Groups fetched files into pieces, in a way that no step and no wave can change."""
+
+        def ends_a_group(number: int) -> bool:
+            is_stop = self.budget is not None and _is_stop(len(self.files) + number + 1)
+            return is_stop or filenames.is_web_archive(files[number].name)
+
+        for group in group_by_content([file.blob for file in files], JOB_BYTES, ends_a_group):
+            self.unread.append(Piece(len(self.files) + group.start, files[group]))
+        self.files += files
+        self.waiting = self.waiting[len(files) :]
+
+    def next_pieces(self) -> list[Piece]:
+        return self.unread[: self._surely_needed([piece.size for piece in self.unread])]
+
+    def text_wanted(self) -> int | None:
+        """Estimates how much text must be read for the steps to leave what max_bytes allows."""
+        if self.budget is None:
+            return None
+        estimate = self.budget * (self._bytes_read + 1) // (self._bytes_kept + 1)
+        # Reading on from a record costs parsing up to it, so each round must get well further.
+        return max(self.budget, min(estimate, 4 * self._bytes_read), self._bytes_read // 8)
+
+    def add_read(
+        self, blocks: list[AccountedBlock], notes: ReadingNotes, is_complete: bool
+    ) -> None:
+        """Takes what the first unread piece has given."""
+        piece = self.unread.pop(0)
+        self.unfiltered += [ReadBlock(piece, block) for block in blocks]
+        self.notes.setdefault(piece.first_file, ReadingNotes()).update(notes)
+        if not is_complete:
+            rows = sum(found.block.rows for found in blocks)
+            self.unread.insert(0, piece._replace(skipped=piece.skipped + rows))
+        expansion = sum(found.block.size for found in blocks) / (1 + piece.size)
+        self._expansion = max(self._expansion or 0, expansion)
+
+    def next_blocks(self) -> list[ReadBlock]:
+        if (wanted := self.text_wanted()) is None:
+            return self.unfiltered[:]
+        totals = itertools.accumulate(found.read.block.size for found in self.unfiltered)
+        return self.unfiltered[: bisect.bisect_left(list(totals), wanted) + 1]
+
+    def add_filtered(self, read: ReadBlock, block: Block, ledger: Ledger) -> None:
+        """Takes what the steps have left of a block."""
+        self.blocks.append(SourceBlock(block, read.piece.first_file, self.split))
+        self.ledger.merge(ledger, read.piece.first_file)
+        self._bytes_read += read.read.block.size
+        self._bytes_kept += block.size
+        if self.budget is not None:
+            self.budget -= block.size
+
+    def stop_at(self, last_file: int) -> None:
+        """Forgets all that lies past the file in which max_bytes ends."""
+        self.waiting, self.unread, self.unfiltered, self.reached_max_bytes = [], [], [], True
+        self.files = self.files[: last_file + 1]
+        self.notes = {first: notes for first, notes in self.notes.items() if first <= last_file}
 
 
-class CorpusBlock(Struct, frozen=True):
-    """A block, and where it stands in the corpus."""
-
-    block: Block
-    source: int
-    first_file: int  # The block's file numbers count from this one among its source's files.
-    split: str | None  # None stands for train, less the holdout.
+def _is_stop(count: int) -> bool:
+    """Holds for every count up to 16, and then for eight in each doubling."""
+    return count % (1 << max(0, count.bit_length() - 4)) == 0
 
 
 @dataclass
@@ -113,10 +167,9 @@ class ExtractedSource:
 
     listing: Listing
     files: list[RawFile] = field(default_factory=list)
-    blocks: list[CorpusBlock] = field(default_factory=list)
+    blocks: list[SourceBlock] = field(default_factory=list)
     ledger: Ledger = field(default_factory=Ledger)
     notes: ReadingNotes = field(default_factory=ReadingNotes)
-    rejects: list[tuple[int, Blob]] = field(default_factory=list)  # Each has its first file.
     reached_max_bytes: bool = False
 
     @property
@@ -125,7 +178,7 @@ class ExtractedSource:
 
     @property
     def documents(self) -> int:
-        return sum(part.block.count for part in self.blocks)
+        return sum(part.block.documents for part in self.blocks)
 
     @property
     def records_read(self) -> int:
@@ -134,6 +187,15 @@ class ExtractedSource:
     @property
     def text_bytes_read(self) -> int:
         return sum(part.block.size for part in self.blocks)
+
+    def dropped_records(self, store: Store, reason: str) -> Iterator[DropRecord]:
+        """Yields every record that reading or a step has dropped for this reason."""
+        for block, first_file, _ in self.blocks if reason in self.ledger.dropped else ():
+            if block.documents < block.rows:
+                batch = block.read(store, *ORIGIN.names, *OUTCOME.names)
+                for row in rows_dropped_as(batch, reason).tolist():
+                    drop = drop_record(batch, row)
+                    yield structs.replace(drop, file=first_file + drop.file)
 
     def require_most_pages(self, tolerated: Callable[[int], int]) -> None:
         """Refuses a crawl that lost most of its pages, unless max_bad_records allows as many.
@@ -209,7 +271,19 @@ class Corpus:
     def sources(self, evaluation: bool = False) -> list[ExtractedSource]:
         """Returns the sources of the dataset, or else the evaluation sources."""
         listings = [listing for listing in self.listings if listing.is_evaluation == evaluation]
-        return [self._extracted(listing, number) for number, listing in enumerate(listings)]
+        return list(map(self._extracted, listings))
+
+    def _extracted(self, listing: Listing) -> ExtractedSource:
+        source = ExtractedSource(listing)
+        for cursor in (cursor for cursor in self._cursors if cursor.listing is listing):
+            first = len(source.files)
+            source.files += cursor.files
+            source.blocks += [b._replace(first_file=first + b.first_file) for b in cursor.blocks]
+            source.ledger.merge(cursor.ledger, first)
+            for first_file, notes in cursor.notes.items():
+                source.notes.merge(notes, first + first_file)
+            source.reached_max_bytes |= cursor.reached_max_bytes
+        return source
 
     def require_no_doubt(self, tolerated: Callable[[int], int]) -> None:
         """Refuses what only all of a source's files can show, once they have been read."""
@@ -217,18 +291,8 @@ class Corpus:
             source.notes.require_no_doubt(source.listing.source, not source.listing.is_evaluation)
             source.require_most_pages(tolerated)
             source.require_suitable_rules()
-
-    def _extracted(self, listing: Listing, number: int) -> ExtractedSource:
-        source = ExtractedSource(listing)
-        for cursor in (cursor for cursor in self._cursors if cursor.listing is listing):
-            for files, result in cursor.done:
-                first = len(source.files)
-                source.files += files
-                source.blocks += [
-                    CorpusBlock(b, number, first, cursor.split) for b in result.blocks
-                ]
-                source.ledger.merge(result.ledger, first)
-                source.notes.merge(result.notes, first)
-                source.rejects += [(first, blob) for blob in result.rejects]
-                source.reached_max_bytes |= result.reached_max_bytes
-        return source
+            if source.listing.is_evaluation and not source.documents:
+                raise InputError(
+                    f"The evaluation source {quoted(source.name)} has no documents: "
+                    f"{describe_accounts([source])}. Check it."
+                )

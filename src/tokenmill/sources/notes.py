@@ -6,20 +6,25 @@ Notes are not part of a version.
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from tokenmill.detect import splits
-from tokenmill.detect.text_field import USUAL_FIELDS
 from tokenmill.display import counted, listed, quoted, record_location
 from tokenmill.errors import InputError
-from tokenmill.readers import READERS
-from tokenmill.readers.spec import ReadSpec
-from tokenmill.sources.model import Source
+from tokenmill.sources import filenames
+from tokenmill.sources.formats import READERS
+from tokenmill.sources.formats.reader import ReadSpec
+from tokenmill.sources.formats.text_field import USUAL_FIELDS
+from tokenmill.sources.settings import Source
 
 T = TypeVar("T")
 
+
 _MOST_WARNINGS = 20
+
+
 _MOST_MEMBERS = 1000
+
+
 _FORMAT_KEYS = sorted({key for reader in READERS.values() for key in reader.keys})
 
 
@@ -47,7 +52,7 @@ class ReadingNotes(Struct, frozen=True):
         self.packages.update(spec.packages)
         for message in spec.warnings:
             self._add_warning(message, AffectedFiles(file, member, 1))
-        may_be_held_out = member and spec.format != "code" and splits.may_name_a_split(member)
+        may_be_held_out = member and spec.format != "code" and filenames.may_name_a_split(member)
         if member and may_be_held_out and len(self.split_members) < _MOST_MEMBERS:
             self.split_members.append(member)
 
@@ -59,6 +64,12 @@ class ReadingNotes(Struct, frozen=True):
         for message, affected in other.warnings.items():
             self._add_warning(message, affected._replace(file=first_file + affected.file))
         self.split_members.extend(other.split_members[: _MOST_MEMBERS - len(self.split_members)])
+
+    def update(self, later: "ReadingNotes") -> None:
+        """Adds the notes on a later piece of the same files, which repeat much of these."""
+        self.merge(structs.replace(later, warnings={}, split_members=[]), 0)
+        self.warnings.update(later.warnings)
+        _add_new(self.split_members, later.split_members)
 
     def _add_warning(self, message: str, affected: AffectedFiles) -> None:
         if known := self.warnings.get(message):
@@ -79,7 +90,7 @@ class ReadingNotes(Struct, frozen=True):
                 "its path to the pages, as in **/*.html, or set `format: code` to read every file "
                 "as it is."
             )
-        held_out = splits.held_out_by_name(self.split_members)
+        held_out = filenames.held_out_by_name(self.split_members)
         if held_out and goes_to_train and not settings.split:
             yield (
                 f"{source} puts {listed(held_out, 3)} into train, though its name says that it is "

@@ -1,59 +1,103 @@
-"""The way from a raw file to its documents: unpack, detect, read, and run the steps."""
+"""The way from a raw file to batches of documents: unpack, detect, read, and check the text."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
+import pyarrow as pa
 from msgspec.structs import replace
 
-from tokenmill.detect import filenames, members
-from tokenmill.detect.encoding import has_wide_characters
-from tokenmill.detect.formats import detect
-from tokenmill.detect.separators import require_one_document
+from tokenmill.corpus.batch import (
+    MAX_RECORD_BYTES,
+    ORIGIN,
+    OUTCOME,
+    TEXT,
+    TOO_LARGE,
+    UNITS,
+    DocumentBatch,
+    batch_of,
+    column_of,
+    fields_among,
+    is_kept,
+    missing_fields,
+    with_columns,
+    with_drops,
+    with_drops_of_reading,
+)
+from tokenmill.corpus.fields import RECORD, field_column
+from tokenmill.corpus.ledger import Drop, DropRecord
+from tokenmill.corpus.texts import blank_rows, buffers, is_utf8, texts_of
 from tokenmill.display import quoted, record_location, redact
-from tokenmill.documents.batch import DocumentBatch, FileOrigin
-from tokenmill.documents.ledger import DropRecord
-from tokenmill.documents.merging import merge_small
 from tokenmill.errors import InputError
-from tokenmill.readers import READERS
-from tokenmill.readers.archives import UnpackedFile, Unpacker, is_packed
-from tokenmill.readers.errors import UnreadableFile
-from tokenmill.readers.parts import FilePart, chunks_in
-from tokenmill.readers.spec import ReadSpec
-from tokenmill.readers.stream import ByteStream
-from tokenmill.sources.model import DocumentSettings
+from tokenmill.sources import filenames
+from tokenmill.sources.formats import READERS
+from tokenmill.sources.formats.archives import (
+    UnpackedFile,
+    Unpacker,
+    is_packed,
+    without_litter,
+    without_litter_and_paperwork,
+)
+from tokenmill.sources.formats.detect import detect
+from tokenmill.sources.formats.encoding import has_wide_characters
+from tokenmill.sources.formats.reader import (
+    BATCH_RECORDS,
+    FilePart,
+    ReadSpec,
+    Record,
+    RecordColumns,
+    chunks_in,
+)
+from tokenmill.sources.formats.stream import ByteStream, UnreadableFile
+from tokenmill.sources.join import joined
 from tokenmill.sources.notes import ReadingNotes
-from tokenmill.steps import run_steps, steps_of
-from tokenmill.store.chunks import ChunkedFile
+from tokenmill.sources.raw import ChunkedFile
+from tokenmill.sources.records import ChatText, DocumentSettings, TemplateText
+from tokenmill.steps.where import Where
+
+BATCH_BYTES = 1 << 20
 
 
-class FileDocuments(NamedTuple):
-    """The records of one file, or of one member of an archive, before any step has seen them."""
+class FileRecords(NamedTuple):
+    """The records of one file, or of one member of an archive."""
 
+    name: str
+    file: int
     member: str | None
     spec: ReadSpec
-    batches: Iterable[DocumentBatch]
+    records: Iterable[Record | RecordColumns]
 
 
 class DocumentReader:
-    """Reads the files of one source. Its errors name the file, the line and the source."""
+    """Reads the files of one source. Its errors name the file, the line and the source.
+
+    Attributes:
+        is_at_the_end: Whether every file has been read, though a batch may still be to come.
+    """
 
     def __init__(
         self,
         settings: DocumentSettings,
         unpack: bool,
-        notes: ReadingNotes,
-        later_fields: Sequence[str] = (),
+        fields: Sequence[str] = (),
+        where: Where | None = None,
+        skipped: float = 0,
     ) -> None:
-        """`unpack` is False for a folder of code, whose archives are fixtures and not data."""
-        self._settings, self._unpack, self._notes = settings, unpack, notes
-        self._steps = steps_of(settings)
-        wanted = (name for step in self._steps for name in step.wanted_fields())
-        required = [*wanted, *later_fields]
-        optional = (name for step in self._steps for name in step.optional_fields())
-        self._optional = [name for name in optional if name not in required]
-        self._fields = list(dict.fromkeys([*required, *self._optional]))
-        self._has_text = not any(step.makes_text for step in self._steps)
+        """
+        Args:
+            unpack: False for a folder of code, whose archives are fixtures and not data.
+            fields: The fields that the batches are to have.
+            where: A filter to apply at once, and so before `join`.
+            skipped: How many records at the start may come without their text.
+        """
+        self._settings, self._unpack, self._where = settings, unpack, where
+        self._maker, self._skipped = settings.text_maker(), 0 if settings.join else skipped
+        by = [settings.join.by] if settings.join and settings.join.by else []
+        self._tested = [*(fields_among(where.reads()) if where else ()), *by]
+        self._fields = list(dict.fromkeys([*self._tested, *fields]))
+        made_of = self._maker.fields if self._maker else ()
+        self._to_read = list(dict.fromkeys([*made_of, *self._fields]))
+        self.notes, self.is_at_the_end = ReadingNotes(), False
 
     def read(
         self,
@@ -63,52 +107,95 @@ class DocumentReader:
         size: int,
         number: int,
         part: FilePart | None = None,
-    ) -> Generator[FileDocuments, None, None]:
-        """Yields what a raw file holds. Use up each item's batches before taking the next item."""
+    ) -> Generator[FileRecords, None, None]:
+        """Yields what a raw file holds. Use up each item's records before taking the next item."""
 
         def located(error: UnreadableFile, member: str | None) -> InputError:
             where = record_location(name, member, error.line, "line")
             return InputError(f"{where}: {error} {_whose_file(self._settings.label, url)}")
 
-        def batches(
+        def records(
             content: ByteStream, spec: ReadSpec, member: str | None
-        ) -> Iterator[DocumentBatch]:
+        ) -> Iterator[Record | RecordColumns]:
             reader = READERS[spec.format]
-            detail = spec.binary_kind and f"This seems to be {spec.binary_kind}, and not text."
-            origin = FileOrigin(number, member, reader.unit(spec), detail or "", name)
             if part and reader.is_text:
                 content = ByteStream(chunks_in(stream.as_file(), part))
             try:
-                for batch in reader.read(content, spec, origin):
-                    yield _as_detected(spec, batch)
+                yield from reader.read(content, spec)
             except UnreadableFile as error:
                 raise located(error, member) from error
 
         member = None
         try:
             for member, content in self._unpacked(stream, name, size):
-                path = f"{name}/{member}" if member else name
-                spec, content = self._detect(content, path)
-                spec = replace(spec, part=part) if part else spec
+                spec, content = self._detect(content, f"{name}/{member}" if member else name)
+                spec = replace(spec, part=part, skipped=self._skipped)
                 try:
-                    yield FileDocuments(member, spec, batches(content, spec, member))
+                    yield FileRecords(name, number, member, spec, records(content, spec, member))
                 finally:
-                    self._notes.add_file(spec, number, member)
+                    self.notes.add_file(spec, number, member)
                 member = None
         except UnreadableFile as error:
             raise located(error, member) from error
 
-    def documents(self, files: Iterable[FileDocuments], merge: bool) -> Iterable[DocumentBatch]:
-        """Runs the steps on what `read` gave. With `merge`, it may read some small files ahead."""
-        if merge and not any(step.spans_batches for step in self._steps):
-            return run_steps(self._steps, merge_small(b for file in files for b in file.batches))
-        return (batch for file in files for batch in run_steps(self._steps, file.batches))
+    def batches(self, files: Iterable[FileRecords]) -> Iterator[DocumentBatch]:
+        """Makes batches of what `read` gave. Several small files share one."""
+        rule = self._settings.join
+        if not rule:
+            return map(self._trimmed, map(self._checked, self._gathered(files)))
+        return (
+            self._trimmed(batch)
+            for file in files
+            for batch in joined(map(self._checked, self._gathered([file])), rule, file.name)
+        )
+
+    def _gathered(self, files: Iterable[FileRecords]) -> Iterator[DocumentBatch]:
+        builder = _BatchBuilder(self._fields, self._maker)
+        try:
+            for file in files:
+                builder.start(file)
+                for item in file.records:
+                    if isinstance(item, Record):
+                        self._skipped -= 1
+                        if builder.add(item):
+                            yield from builder.take()
+                    else:
+                        self._skipped -= len(item.numbers)
+                        yield from builder.take()
+                        yield builder.batch_of_columns(item)
+        except InputError:
+            yield from builder.take()  # A bad record, or the end of max_bytes, may come first.
+            raise
+        self.is_at_the_end = not self._settings.join
+        yield from builder.take()
+
+    def _checked(self, batch: DocumentBatch) -> DocumentBatch:
+        """Drops text that is null, too large or not UTF-8, and then what fails `where`."""
+        texts = batch[TEXT]
+        if texts.null_count or len(buffers(texts)[0]) > MAX_RECORD_BYTES or not is_utf8(texts):
+            batch = _without_unfit_texts(batch, self._settings.undecodable())
+        if self._tested:
+            lacking = missing_fields(
+                batch.select(list(dict.fromkeys(map(column_of, self._tested))))
+            )
+            failing = self._where.drops_in(batch) if self._where else {}
+            batch = with_drops_of_reading(batch, failing | lacking)
+        return batch
+
+    def _trimmed(self, batch: DocumentBatch) -> DocumentBatch:
+        is_usable = is_kept(batch)
+        empty = [row for row in blank_rows(batch[TEXT]) if is_usable[row]]
+        batch = with_drops_of_reading(batch, dict.fromkeys(empty, Drop("empty")))
+        if not self._settings.strip:
+            return batch
+        stripped = [text.decode().strip().encode() for text in batch[TEXT].to_pylist()]
+        return with_columns(batch, {TEXT: texts_of(stripped)})
 
     def split(self, file: ChunkedFile, name: str, size: int) -> list[FilePart]:
         """Cuts a raw file into parts that give the same documents, or returns none."""
         stream, settings = ByteStream.from_file(cast(BinaryIO, file)), self._settings
         head = stream.peek(512)
-        if is_packed(head) or any(step.spans_batches for step in self._steps):
+        if is_packed(head) or settings.join:
             return []
         with suppress(UnreadableFile):  # Reading the whole file will say where the fault is.
             spec, _ = self._detect(stream, name)
@@ -118,7 +205,8 @@ class DocumentReader:
         return []
 
     def _detect(self, stream: ByteStream, path: str) -> tuple[ReadSpec, ByteStream]:
-        return detect(stream, path, self._settings, self._fields, self._has_text, self._optional)
+        optional = [RECORD] if self._settings.chat else []
+        return detect(stream, path, self._settings, self._to_read, not self._maker, optional)
 
     def _unpacked(self, stream: ByteStream, name: str, size: int) -> Iterable[UnpackedFile]:
         if self._unpack and not size and filenames.promises_binary(name):
@@ -126,19 +214,103 @@ class DocumentReader:
         if not self._unpack and filenames.hint(name) != "code":
             return [UnpackedFile(None, stream)]
         if self._settings.format == "code":
-            return Unpacker(size, members.without_litter, unpack_members=False).unpack(stream)
-        return Unpacker(size, members.without_litter_and_paperwork).unpack(stream)
+            return Unpacker(size, without_litter, unpack_members=False).unpack(stream)
+        return Unpacker(size, without_litter_and_paperwork).unpack(stream)
 
 
-def _as_detected(spec: ReadSpec, batch: DocumentBatch) -> DocumentBatch:
-    """Adds what detection knows to a reader's batch."""
-    if spec.part:
-        batch = batch.renumbered(spec.part.records_before)
-    if spec.partition_values:
-        constants = {name: [value] * len(batch) for name, value in spec.partition_values.items()}
-        batch = batch.replace(fields={**batch.fields, **constants})
-    require_one_document(spec, batch)
-    return batch
+class _BatchBuilder:
+    """Turns records into columns."""
+
+    def __init__(self, fields: Sequence[str], maker: TemplateText | ChatText | None) -> None:
+        self._maker, self._size = maker, 0
+        self._records: list[Record] = []
+        self._files: list[int] = []
+        self._units: list[int] = []
+        self._is_unparsed: list[bool | None] = []
+        self._fields: dict[str, list[Any]] = {name: [] for name in fields}
+
+    def start(self, file: FileRecords) -> None:
+        """Says whose records come next."""
+        spec = file.spec
+        self._file, self._unit = file, UNITS.index(READERS[spec.format].unit(spec))
+        self._records_before = spec.part.records_before if spec.part else 0
+
+    def add(self, record: Record) -> bool:
+        """Adds a record, and says whether the batch is now full."""
+        file, is_unparsed = self._file, record.drop is not None
+        if self._fields or self._maker:
+            values = {}
+            if not is_unparsed:
+                values = dict(zip(file.spec.fields, record.values, strict=True))
+                values |= file.spec.partition_values
+                if self._maker:
+                    self._maker.make(record, values)
+            for name, column in self._fields.items():
+                column.append(values.get(name))
+        record.number += self._records_before
+        record.values = ()
+        if file.member:
+            record.member = f"{file.member} {record.member}" if record.member else file.member
+        self._records.append(record)
+        self._files.append(file.file)
+        self._units.append(self._unit)
+        self._is_unparsed.append(is_unparsed or None)
+        self._size += len(record.text or b"")
+        # The build may stop at a record that is too large, and need not read the rest of it.
+        is_full = self._size >= BATCH_BYTES or len(self._records) == BATCH_RECORDS
+        return is_full or record.drop is TOO_LARGE
+
+    def take(self) -> Iterator[DocumentBatch]:
+        """Yields the records so far, if there are any."""
+        if not (records := self._records):
+            return
+        values = {
+            "file": self._files,
+            "member": [record.member for record in records],
+            "record": [record.number for record in records],
+            "unit": self._units,
+        }
+        drops = {row: record.drop for row, record in enumerate(records) if record.drop}
+        if drops:
+            values["is_unparsed"] = self._is_unparsed
+        if any(record.notices for record in records):
+            values["notices"] = [record.notices or None for record in records]
+        columns = {name: pa.array(own, _TYPES[name]) for name, own in values.items()}
+        columns[TEXT] = texts_of([r.text or b"" if r.drop else r.text for r in records])
+        columns |= {column_of(name): field_column(own) for name, own in self._fields.items()}
+        self._records, self._files, self._units, self._is_unparsed = [], [], [], []
+        self._fields, self._size = {name: [] for name in self._fields}, 0
+        yield with_drops(batch_of(columns), drops)
+
+    def batch_of_columns(self, read: RecordColumns) -> DocumentBatch:
+        file, count = self._file, len(read.numbers)
+        fields = dict(zip(file.spec.fields, read.fields, strict=True))
+        for name, value in file.spec.partition_values.items():
+            fields[name] = field_column([value] * count)
+        same = {"file": file.file, "member": file.member, "unit": self._unit}
+        columns = {name: pa.repeat(pa.scalar(v, _TYPES[name]), count) for name, v in same.items()}
+        columns |= {"record": pa.array(read.numbers + self._records_before), TEXT: read.texts}
+        return batch_of(columns | {column_of(name): fields[name] for name in self._fields})
+
+
+_TYPES = {column.name: column.type for column in (*ORIGIN, *OUTCOME)}
+
+
+def _without_unfit_texts(batch: DocumentBatch, undecodable: Drop) -> DocumentBatch:
+    drops, records = {}, batch["record"].to_pylist()
+    for row, text in enumerate(batch[TEXT].to_pylist()):
+        if text is None:
+            drops[row] = Drop("empty")
+        elif len(text) > MAX_RECORD_BYTES:
+            drops[row] = TOO_LARGE
+        else:
+            try:
+                text.decode()
+            except UnicodeDecodeError as error:
+                drops[row] = undecodable
+                if not UNITS[batch["unit"][row].as_py()]:  # One record, so its line says more.
+                    records[row] = text.count(b"\n", 0, error.start) + 1
+    return with_drops_of_reading(with_columns(batch, {"record": pa.array(records)}), drops)
 
 
 def describe_bad_record(
@@ -146,8 +318,7 @@ def describe_bad_record(
 ) -> str:
     """Says where a bad record is and what is wrong with it."""
     where = record_location(name, drop.member, drop.record, drop.unit)
-    sentences = (drop.cause, drop.detail, remedy, _whose_file(source, url))
-    return f"{where}: {' '.join(filter(None, sentences))}"
+    return f"{where}: {' '.join(filter(None, (drop.why, remedy, _whose_file(source, url))))}"
 
 
 def _whose_file(source: str, url: str) -> str:

@@ -1,38 +1,206 @@
-"""What every step offers."""
+"""The one kind of step: it measures documents, and then decides by what it has measured.
 
-from collections.abc import Iterable, Iterator
-from typing import ClassVar, Self
+Measuring may be costly, so its columns are cached, and a step's limits are not part of their key.
+Deciding is cheap, and is done anew whenever a limit changes.
+"""
 
-from tokenmill.documents.batch import DocumentBatch
-from tokenmill.readers.spec import ReadSettings
+import io
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+from numpy.typing import ArrayLike, NDArray
+from pydantic import Field
+
+from tokenmill.corpus.batch import TEXT, DocumentBatch
+from tokenmill.corpus.ledger import EXAMPLES_PER_REASON, Drop
+from tokenmill.corpus.store import Blob, Store
+from tokenmill.corpus.texts import Texts, is_utf8
+from tokenmill.dataset.hashing import sha256
 from tokenmill.settings import Section
+from tokenmill.sources.raw import open_blob
+
+if TYPE_CHECKING:
+    from tokenmill.sources.settings import Source
+    from tokenmill.steps.corpus_step import Selection
+
+NOTICES = "notices"
+Measures = Mapping[str, ArrayLike | pa.Array]
+
+
+class StepFile(Struct, frozen=True):
+    """A step's model or code. A small one travels with the job, and a large one is in the store."""
+
+    sha256: str
+    content: bytes = b""
+    stored: tuple[Store, Blob] | None = None
+    # Code has the files listed for it, each under its key and then its path in the folder.
+    listed: "dict[str, dict[str, StepFile]]" = {}
+    imports: dict[str, str] = {}  # Each module that code imports has its version or its hash.
+
+    @classmethod
+    def of(cls, content: bytes) -> "StepFile":
+        return cls(sha256(content), content)
+
+    def listed_hashes(self) -> dict[str, dict[str, str]]:
+        return {
+            key: {path: file.sha256 for path, file in files.items()}
+            for key, files in self.listed.items()
+        }
+
+    def open(self) -> BinaryIO:
+        return open_blob(*self.stored) if self.stored else io.BytesIO(self.content)
+
+
+# It copies the file at a location into the store.
+FetchFile = Callable[[str], StepFile]
+
+
+class StepFailure(Exception):
+    """A step cannot go on with the document in this row."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+# A limit of null turns its rule off.
+ShareLimit = Annotated[float, Field(ge=0, le=1)] | None
+
+
+NumberLimit = Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
+
+
+CountLimit = Annotated[int, Field(strict=True, ge=0)] | None
+
+
+class Rule(NamedTuple):
+    """A limit on one of a step's columns."""
+
+    name: str  # A drop is counted as STEP:NAME, or as STEP if this is empty.
+    setting: str  # Holds the limit, and starts with min or max.
+    column: str
+    measure: str  # Completes "Its ... is 0.3".
+
+
+class Decision(NamedTuple):
+    """What a step makes of a batch. Documents are given by their rows."""
+
+    drops: Mapping[int, str] = {}  # The name of the rule that each breaks.
+    explain: Callable[[int], str] = lambda row: ""
+    notices: Mapping[int, str] = {}  # Things that are counted, and drop nothing.
+    bad_records: Mapping[int, Drop] = {}
 
 
 class Step(Section):
-    """A step's fields are its keys in a source. A step with no keys always runs."""
+    """Its fields are its settings. What it makes of a document depends on that document alone."""
 
-    # A step that carries anything from one batch to the next needs a file to be read in one piece.
-    spans_batches: ClassVar[bool] = False
-    # With a step that makes the text out of fields, a reader looks for no text of its own.
-    makes_text: ClassVar[bool] = False
+    name: ClassVar[str]
+    meaning: ClassVar[str] = ""  # What the report says of a document that it has dropped.
+    # A recipe names it in a list of `steps`, or has its fields as keys of a source or of its own.
+    place: ClassVar[Literal["steps", "source", "recipe"]] = "steps"
+    rules: ClassVar[tuple[Rule, ...]] = ()
+    limits: ClassVar[tuple[str, ...]] = ()  # Settings for `decide` alone, beside the rules' own.
+    only_edits: ClassVar[bool] = False  # It drops nothing, so it can edit a chat's every message.
+    short_form: ClassVar[Any] = None  # A type that a recipe may give in place of the settings.
+    revision: ClassVar[int] = 1  # Raise it whenever the same settings would give another result.
 
-    @classmethod
-    def for_source(cls, source: ReadSettings) -> Self | None:
-        """Returns the step with a source's settings, or None if none of its keys is set."""
-        step = cls.taken_from(source)
-        return step if step.model_dump(exclude_defaults=True) or not cls.model_fields else None
+    def reads(self) -> list[str]:
+        """Names the columns that it needs: the text, a record's fields, or an earlier step's."""
+        return [TEXT]
 
-    def wanted_fields(self) -> list[str]:
-        """Names the fields that the reader must put into each batch."""
-        return []
+    def writes(self) -> list[str]:
+        """Names the columns that `measure` gives. A step that writes none is only a filter."""
+        return list(dict.fromkeys(rule.column for rule in self.rules))
 
-    def optional_fields(self) -> list[str]:
-        """Names more such fields, which are None where a record lacks them."""
-        return []
+    def measure(self, batch: DocumentBatch, file: StepFile | None) -> Measures:
+        """Returns a value for each row in each column that it writes.
 
-    def apply(self, batch: DocumentBatch) -> DocumentBatch:
+        It may add TEXT, with the text that each row is to have, and NOTICES, with lists of things
+        to count.
+        """
         raise NotImplementedError
 
-    def run(self, batches: Iterable[DocumentBatch]) -> Iterator[DocumentBatch]:
-        """Processes one file. Only a step that works across batches needs to replace this."""
-        return map(self.apply, batches)
+    def decide(self, measures: DocumentBatch) -> Decision:
+        """Drops each row by the first rule that it breaks. A filter gets the columns it reads."""
+        broken: dict[int, Rule] = {}
+        for rule in reversed(self.rules):
+            if (limit := getattr(self, rule.setting)) is not None:
+                values = np.asarray(measures[rule.column])
+                fails = values < limit if rule.setting.startswith("min") else values > limit
+                broken |= dict.fromkeys(np.flatnonzero(fails).tolist(), rule)
+
+        def explain(row: int) -> str:
+            rule = broken[row]
+            numbers = measures[rule.column][row].as_py(), getattr(self, rule.setting)
+            found, limit = (f"{round(number, 3):,.10g}" for number in numbers)
+            return f"Its {rule.measure} is {found}, and {rule.setting} is {limit}."
+
+        return Decision({row: rule.name for row, rule in broken.items()}, explain)
+
+    @property
+    def title(self) -> str:
+        """Names it in messages and in the accounts."""
+        return self.name
+
+    def reason_for(self, rule: str) -> str:
+        """Says under which name the drops by one of its rules are counted."""
+        return f"{self.title}:{rule}" if rule and self.title == self.name else self.title
+
+    def column_for(self, measure: str) -> str:
+        """Says under which name later steps read one of its columns."""
+        return f"{self.name}.{measure}"
+
+    def find_file(self, fetch: FetchFile) -> StepFile | None:
+        """Returns its model or code, or raises UsageError. A build calls it before any work."""
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        """Returns its settings without any location."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def measuring_settings(self) -> dict[str, Any]:
+        """Returns the settings on which `measure` depends."""
+        deciding = {*self.limits, *(rule.setting for rule in self.rules)}
+        return {name: value for name, value in self.settings().items() if name not in deciding}
+
+
+class CorpusStep(Step):
+    """A step that needs all documents, such as dedup. It runs rounds of jobs in select.
+
+    Its jobs can give a block what any step can: columns, drops and new text. See `OpenBlock`.
+    """
+
+    place = "recipe"
+
+    def run(self, selection: "Selection") -> None:
+        raise NotImplementedError
+
+    def check_inputs(self) -> None:
+        """Refuses a file of its own that is missing or malformed, before any other work."""
+
+    def evaluation_sources(self) -> "list[Source]":
+        """Names the sources that must be read for it, beside those of the dataset."""
+        return []
+
+
+def drops_of(step: Step, decision: Decision, rows: NDArray[np.intp]) -> dict[int, Drop]:
+    """Spells out a decision on these rows. Only the first few of each rule are explained."""
+    drops, seen = {}, Counter[str]()
+    plain = {rule: Drop(step.reason_for(rule)) for rule in set(decision.drops.values())}
+    for row, rule in sorted(decision.drops.items()):
+        drop = plain[rule]
+        seen[drop.reason] += 1
+        is_example = seen[drop.reason] <= EXAMPLES_PER_REASON
+        drops[int(rows[row])] = drop._replace(why=decision.explain(row)) if is_example else drop
+    return drops | {int(rows[row]): drop for row, drop in decision.bad_records.items()}
+
+
+def require_utf8(texts: Texts, rows: Sequence[int]) -> None:
+    """Checks the texts that a step gives some rows."""
+    if not is_utf8(texts):
+        broken = next(n for n in range(len(texts)) if not is_utf8(texts[n : n + 1]))
+        raise StepFailure(rows[broken], "it leaves text that is not valid UTF-8. Correct it.")

@@ -1,4 +1,4 @@
-"""Keeps the records whose fields pass a source's `where` tests."""
+"""The steps that are keys of a source: `where` tests its fields, and `id_field` keeps one."""
 
 import functools
 import json
@@ -7,18 +7,22 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
+from tokenmill.corpus.batch import ID, DocumentBatch, column_of, flags
+from tokenmill.corpus.fields import SURROGATE, CsvCell, Timestamp, as_text, field_values, is_text
+from tokenmill.corpus.ledger import Drop, bad
 from tokenmill.display import quoted
-from tokenmill.documents.batch import DocumentBatch
-from tokenmill.documents.fields import CsvCell, Timestamp
-from tokenmill.documents.ledger import BAD, EXAMPLES_PER_REASON
 from tokenmill.settings import Section, Text, TextOrEmpty
-from tokenmill.steps.step import Step
+from tokenmill.steps.step import Decision, Measures, Step, StepFile, drops_of
 
 Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Value = StrictBool | StrictInt | Finite | TextOrEmpty
 
+_LONGEST_ID = 8192
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
@@ -70,7 +74,7 @@ class Condition(Section):
         if _type_of(found) not in map(_type_of, wanted):
             raise _NotComparable(
                 f"{quoted(self.field)} is {quoted(str(found), 40)}, which has another type than "
-                f"the filter's value, {self.value!r}. Correct `where`, or mend the record."
+                f"the filter's value, {self.value!r}. Correct `where`, or fix the record."
             )
         return _OPERATORS[self.op](found, self.value)
 
@@ -80,27 +84,90 @@ class Condition(Section):
         return f"Its {self.field} is {_shown(found)}, which fails {self.op} {wanted}."
 
 
-class WhereStep(Step):
+class Where(Step):
+    name = "where"
+    place = "source"
+
     where: list[Condition] = Field(default=[])
     """Keep only the records that pass all of these tests."""
 
-    def wanted_fields(self) -> list[str]:
-        return [condition.field for condition in self.where]
+    def reads(self) -> list[str]:
+        return list(dict.fromkeys(column_of(condition.field) for condition in self.where))
 
-    def apply(self, batch: DocumentBatch) -> DocumentBatch:
+    def reason_for(self, rule: str) -> str:
+        return "filtered"
+
+    def decide(self, measures: DocumentBatch) -> Decision:
+        failed: dict[int, Condition] = {}
+        bad_records: dict[int, Drop] = {}
+        is_open = np.ones(len(measures), bool)
         for condition in self.where:
-            reasons, causes = {}, {}
-            failed_tests: dict[int, str] = {}
-            for row, value in enumerate(batch.fields[condition.field]):
+            values, numbers = _distinct_values(measures[column_of(condition.field)])
+            passes, faults = np.zeros(len(values), bool), {}
+            for number, value in enumerate(values):
                 try:
-                    if not condition.accepts(value):
-                        reasons[row] = "filtered"
-                        if len(failed_tests) < EXAMPLES_PER_REASON:
-                            failed_tests[row] = condition.describe_failure(value)
+                    passes[number] = condition.accepts(value)
                 except _NotComparable as error:
-                    reasons[row], causes[row] = BAD, str(error)
-            batch = batch.drop(reasons, causes, failed_tests)
-        return batch
+                    faults[number] = bad("not_comparable", str(error))
+            rows = np.flatnonzero(is_open & ~passes[numbers])
+            is_open[rows] = False
+            for row, number in zip(rows.tolist(), numbers[rows].tolist(), strict=True):
+                if number in faults:
+                    bad_records[row] = faults[number]
+                else:
+                    failed[row] = condition
+
+        def explain(row: int) -> str:
+            (value,) = field_values(measures[column_of(failed[row].field)].take([row]))
+            return failed[row].describe_failure(value)
+
+        return Decision(dict.fromkeys(failed, ""), explain, bad_records=bad_records)
+
+    def drops_in(self, batch: DocumentBatch) -> dict[int, Drop]:
+        """Tests the records of a batch that is still being read."""
+        rows = np.flatnonzero(~flags(batch["is_unparsed"]))
+        return drops_of(self, self.decide(batch.select(self.reads()).take(rows)), rows)
+
+
+def _distinct_values(column: pa.Array) -> tuple[list[Any], NDArray[np.int64]]:
+    """Returns the values that need a test, and which of them each row has."""
+    if not (pa.types.is_primitive(column.type) or is_text(column.type)) or isinstance(
+        column, pa.ExtensionArray
+    ):
+        return field_values(column), np.arange(len(column))
+    encoded = column.dictionary_encode("encode")
+    return field_values(encoded.dictionary), np.asarray(encoded.indices)
+
+
+class Identify(Step):
+    name = "id_field"
+    place = "source"
+
+    id_field: Text | None = None
+    """A field, such as a URL, to keep with each document's origin."""
+
+    def reads(self) -> list[str]:
+        return [column_of(self.id_field or "")]
+
+    def writes(self) -> list[str]:
+        return [ID, "is_unfit"]
+
+    def column_for(self, measure: str) -> str:
+        return ID if measure == ID else super().column_for(measure)
+
+    def measure(self, batch: DocumentBatch, file: StepFile | None) -> Measures:
+        values = field_values(batch[self.reads()[0]])
+        ids = [text and SURROGATE.sub("\ufffd", text) for text in map(as_text, values)]
+        is_unfit = [
+            value is not None and (text is None or len(text) > _LONGEST_ID)
+            for value, text in zip(values, ids, strict=True)
+        ]
+        return {ID: pa.array(ids, pa.large_string()), "is_unfit": is_unfit}
+
+    def decide(self, measures: DocumentBatch) -> Decision:
+        why = f"its id is not one value of up to {_LONGEST_ID:,} characters. Correct `id_field`."
+        rows = np.flatnonzero(flags(measures["is_unfit"])).tolist()
+        return Decision(bad_records=dict.fromkeys(rows, bad("invalid_id", why)))
 
 
 def _shown(found: Any) -> str:

@@ -22,7 +22,7 @@ from tokenmill.storage.objects import (
     walk,
     write,
 )
-from tokenmill.storage.records import DEFAULT_LOGIN, FileInfo, FolderListing, S3Login
+from tokenmill.storage.urls import DEFAULT_LOGIN, FileInfo, FolderListing, S3Login
 
 __all__ = [
     "DEFAULT_LOGIN",

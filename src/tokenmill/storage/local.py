@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 from tokenmill.errors import StorageError
-from tokenmill.storage.records import FileInfo
+from tokenmill.storage.urls import FileInfo
 
 DRAFT_NAME = re.compile(r"\.tokenmill-[0-9a-f]{32}\.tmp")
 _READ_SIZE = 4 << 20

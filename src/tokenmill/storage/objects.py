@@ -9,14 +9,15 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tokenmill import progress
 from tokenmill.errors import InputError, MissingError, StorageError, TransientError, UsageError
+from tokenmill.parallel import prefetch_map
 from tokenmill.storage import urls
-from tokenmill.storage.fsspec_backend import FsspecBackend
+from tokenmill.storage.faults import with_retries
+from tokenmill.storage.hub import FsspecBackend
 from tokenmill.storage.local import LocalBackend
-from tokenmill.storage.records import DEFAULT_LOGIN, FileInfo, FolderListing, S3Login
-from tokenmill.storage.retry import with_retries
 from tokenmill.storage.s3 import S3Backend
-from tokenmill.threads import prefetch_map
+from tokenmill.storage.urls import DEFAULT_LOGIN, FileInfo, FolderListing, S3Login
 
 if TYPE_CHECKING:
     from tokenmill.storage.web import WebBackend
@@ -293,3 +294,26 @@ def draft(folder: str) -> Iterator[Draft]:
         yield opened
     finally:
         opened.discard()
+
+
+def stored_sha256(url: str) -> str | None:
+    """Reads a file and returns its hash, or None if it is missing."""
+    if (file := stat(url)) is None:
+        return None
+    digest = hashlib.sha256()
+    for chunk in stream(file):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def copy_file(source: str, destination: str, sha256: str) -> bool:
+    """Copies a file if it has this hash. Returns False, and writes nothing, if it has not."""
+    if (file := stat(source)) is None:
+        return False
+    with draft(urls.split(destination)[0]) as copy:
+        for chunk in stream(file):
+            copy.write(chunk)
+            progress.advance(len(chunk))
+        if copy.sha256 == sha256:
+            copy.commit(destination)
+        return copy.sha256 == sha256

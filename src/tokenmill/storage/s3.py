@@ -15,10 +15,9 @@ from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
 from tokenmill import progress
-from tokenmill.storage.faults import has_stale_credentials, http_status
-from tokenmill.storage.records import FileInfo, FolderListing, S3Login
-from tokenmill.storage.retry import with_retries
-from tokenmill.threads import prefetch_map
+from tokenmill.parallel import prefetch_map
+from tokenmill.storage.faults import has_stale_credentials, http_status, with_retries
+from tokenmill.storage.urls import FileInfo, FolderListing, S3Login
 
 R = TypeVar("R")
 

@@ -1,8 +1,11 @@
-"""Takes apart and joins locations. A location is a local path, or a URL with a scheme."""
+"""Locations, which are local paths or URLs, and the records of what lies at one."""
 
 import os
 import re
+from typing import NamedTuple
 from urllib.parse import urljoin
+
+from msgspec import Struct
 
 WILDCARD = re.compile(r"[*?\[]")
 _SCHEME = re.compile(r"([a-zA-Z][\w+.-]+)(?:://|::(?=.*://))")
@@ -57,3 +60,31 @@ def split(url: str) -> tuple[str, str]:
     if folder.endswith(":/"):
         folder += "/"
     return (folder or "/") + chained + rest, name
+
+
+class FileInfo(Struct, frozen=True):
+    """What a listing says about one file."""
+
+    url: str
+    size: int | None
+    stamp: str | None  # It changes whenever the content does, as an ETag. Some servers give none.
+    modified: float = 0.0  # This is by the storage's own clock.
+
+
+class S3Login(Struct, frozen=True):
+    """How to reach S3, where that differs from what the environment says."""
+
+    profile: str | None = None
+    endpoint: str | None = None
+    anonymous: bool = False
+    requester_pays: bool = False
+
+
+DEFAULT_LOGIN = S3Login()
+
+
+class FolderListing(NamedTuple):
+    """The files and the folders that lie directly in one folder, by name."""
+
+    files: dict[str, FileInfo]
+    folders: list[str]

@@ -12,7 +12,7 @@ import httpx
 
 from tokenmill.errors import StorageError
 from tokenmill.storage import access, urls
-from tokenmill.storage.records import FileInfo
+from tokenmill.storage.urls import FileInfo
 
 _MOST_REDIRECTS = 10
 _REFUSES_HEAD = (400, 403, 405, 501)  # A signed URL, for one, is valid for GET alone.

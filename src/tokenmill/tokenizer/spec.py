@@ -1,8 +1,9 @@
-"""Reads from a tokenizer.json which ids it has, what text it loses, and how to encode with it."""
+"""Reads from a tokenizer.json which ids it has, what it does to text, and how to encode with it."""
 
 import contextlib
 import functools
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,10 +11,59 @@ from typing import Any
 import msgspec
 import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
+from tokenmill.corpus.texts import Texts, buffers, with_replaced
+from tokenmill.dataset.roles import Role, SpecialTokens
 from tokenmill.errors import InputError
-from tokenmill.format.roles import Role, SpecialTokens
-from tokenmill.tokenizer.bytelevel import BYTES_OF_UTF8, LETTERS
+
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+
+# A vocabulary spells each byte as a visible letter. These are in the order of their ids.
+LETTERS = {byte: chr(byte) for byte in _VISIBLE}
+LETTERS |= {byte: chr(0x100 + number) for number, byte in enumerate(_HIDDEN)}
+_BYTES = {letter: byte for byte, letter in LETTERS.items()}
+
+# No other byte occurs in UTF-8, so a vocabulary that lacks those, as Pythia's does, loses nothing.
+BYTES_OF_UTF8 = (*range(0xC0), *range(0xC2, 0xF5))
+
+
+def token_bytes(token: str) -> bytes | None:
+    """Returns the bytes that a token stands for, or None if it is not spelled in this alphabet."""
+    if not set(token) <= _BYTES.keys():
+        return None
+    return bytes(_BYTES[letter] for letter in token)
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+GPT4 = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+QWEN = GPT4.replace(r"\p{N}{1,3}", r"\p{N}")
+NANOCHAT = GPT4.replace("{1,3}", "{1,2}")
+
+# tiktoken and nanochat write the same two rules in this way.
+GPT4_POSSESSIVE = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]++[\r\n]*"
+    r"|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+NANOCHAT_POSSESSIVE = GPT4_POSSESSIVE.replace("{1,3}", "{1,2}")
+
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+O200K = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+)
+
+# DeepSeek V3 splits three times. Its file has real line breaks in place of \r and \n.
+DEEPSEEK = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
 
 
 def components(part: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -149,3 +199,58 @@ def _keeps_text(component: dict[str, Any]) -> bool:
 @functools.lru_cache(maxsize=4)
 def spec_of(file: bytes) -> TokenizerSpec:
     return TokenizerSpec(file)
+
+
+# Text whose bytes are all below this one is in that form already.
+_FIRST_UNSTABLE_BYTE = {"NFC": 0xCC, "NFKC": 0x80}
+
+
+def normalized(spec: TokenizerSpec, texts: Texts) -> Texts:
+    return with_replaced(texts, normalization_changes(spec, texts))
+
+
+def normalization_changes(spec: TokenizerSpec, texts: Texts) -> dict[int, bytes]:
+    """Returns, by row, the documents that NFC or NFKC changes.
+
+    `tokenizers` normalizes slowly, so it gets only the lines that are not normal.
+    """
+    (data, offsets), changes = buffers(texts), {}
+    form: Any = spec.normalizers[0]
+    rows = np.flatnonzero(np.diff(offsets))
+    for row in rows[np.maximum.reduceat(data, offsets[rows]) >= _FIRST_UNSTABLE_BYTE[form]]:
+        text = str(data.data[offsets[row] : offsets[row + 1]], "utf-8")
+        if not unicodedata.is_normalized(form, text):
+            changes[int(row)] = "\n".join(
+                line if unicodedata.is_normalized(form, line) else spec.normalize(line)
+                for line in text.split("\n")
+            ).encode()
+    return changes
+
+
+def lacking_byte_counts(spec: TokenizerSpec, texts: Texts) -> NDArray[np.int64]:
+    """Counts, for each document, the bytes that a byte-level vocabulary has no token for."""
+    if not len(spec.lacking_bytes):
+        return np.zeros(len(texts), np.int64)
+    from tokenmill.kernels import read_only  # This loads Numba, which few tokenizers need.
+    from tokenmill.tokenizer.engines.scanning import count_marked_bytes
+
+    is_lacking = np.isin(np.arange(256), spec.lacking_bytes).astype(np.uint8)
+    data, offsets = buffers(texts)
+    return count_marked_bytes(read_only(data), offsets, is_lacking)
+
+
+def lost_bytes(spec: TokenizerSpec, texts: Texts) -> int:
+    """Returns how many bytes of these texts the model leaves out, having no token for them."""
+    if not spec.drops_text:
+        return 0
+    if spec.byte_level and not spec.normalizers:
+        return int(lacking_byte_counts(spec, texts).sum())
+    lost = 0
+    splitter = spec.reference.pre_tokenizer
+    for document in texts.to_pylist():
+        text = spec.normalize(document.decode())
+        if splitter:
+            text = "".join(piece for piece, _ in splitter.pre_tokenize_str(text))
+        unknown = "".join(letter for letter in text if letter not in spec.vocabulary)
+        lost += len(unknown if spec.byte_level else unknown.encode())
+    return lost

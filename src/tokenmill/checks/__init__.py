@@ -1,1 +1,0 @@
-"""Holds the checks that a build makes before it publishes, and that `verify` makes afterwards."""

@@ -1,1 +1,0 @@
-"""Loads the code of a `python` step, and finds all that its results depend on."""

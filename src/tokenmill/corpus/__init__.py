@@ -1,0 +1,1 @@
+"""The corpus as one table: its batches, its blocks, and the cached jobs that make them."""

@@ -1,0 +1,256 @@
+"""The column `split`, which corpus steps decide, and the shards that it leads to.
+
+It has one byte for each row of a block: the number of its split, or DROPPED.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tokenmill import progress
+from tokenmill.corpus.blocks import (
+    IDENTITY,
+    Block,
+    BlockHashes,
+    BlockOrigins,
+    Columns,
+    Hashes,
+    Rows,
+    TextLayer,
+    hashes_in,
+)
+from tokenmill.corpus.ledger import EXAMPLES_PER_REASON, DropRecord, KeptCopy, Ledger, excerpt_of
+from tokenmill.corpus.store import Blob, Store
+from tokenmill.corpus.texts import Texts, hash_prefixes, lengths_of, texts_of
+from tokenmill.parallel import prefetch_map
+
+TRAIN = 0
+DROPPED = 255
+
+
+class SplitColumn(Struct, frozen=True):
+    """A block's column `split`, with the documents and the bytes that each split has in it."""
+
+    documents: dict[int, int]
+    sizes: dict[int, int]
+    stored: Columns | None = None  # Not needed while all its documents are in one split.
+
+
+class CorpusBlock(Struct, frozen=True):
+    """A block, where it stands in the corpus, and the splits of its documents so far."""
+
+    block: Block
+    source: int
+    first_file: int  # The block's file numbers count from this one among its source's files.
+    split: str | None  # The split of its files. None stands for train, less the holdout.
+    splits: SplitColumn
+
+    def read_splits(self, store: Store) -> NDArray[np.uint8]:
+        if self.splits.stored:
+            return np.asarray(self.splits.stored.read(store)["split"])
+        (split,) = self.splits.documents
+        return np.where(self.block.read_kept(store), split, DROPPED).astype(np.uint8)
+
+
+class BlockChanges(Struct, frozen=True):
+    """What a job makes of some blocks. Blocks and sources are given by their numbers."""
+
+    splits: dict[int, SplitColumn] = {}
+    blocks: dict[int, Block] = {}  # Those that have new columns or new text.
+    ledgers: dict[int, Ledger] = {}
+    overlaps: dict[int, int] = {}  # The train documents that overlap each evaluation file.
+
+    def ledger_of(self, source: int) -> Ledger:
+        return self.ledgers.setdefault(source, Ledger())
+
+
+class RecordOrigin(NamedTuple):
+    file: int  # Its number in the source.
+    member: str | None
+    record: int
+
+
+class OpenBlock:
+    """A block in a corpus step's job, which may `drop`, `write` and `edit`, or set `splits`."""
+
+    def __init__(self, store: Store, number: int, selected: CorpusBlock, ledger: Ledger) -> None:
+        self._store, self.number, self.selected, self.ledger = store, number, selected, ledger
+        self.block = selected.block
+        self.hashes, self.lengths = self.block.read_hashes(store)
+        self._splits_before = selected.read_splits(store)
+        self.splits = self._splits_before.copy()
+
+    @cached_property
+    def identities(self) -> Hashes:
+        if not self.block.holder_of(IDENTITY):
+            return self.hashes
+        return hashes_in(self.block.read(self._store, IDENTITY)[IDENTITY])
+
+    @cached_property
+    def origins(self) -> BlockOrigins:
+        return self.block.read_origins(self._store)
+
+    def drop(self, wanted: NDArray[np.bool_], reason: str, examples: bool = True) -> None:
+        """Drops the documents that `wanted` marks, unless they have been dropped already."""
+        rows = np.flatnonzero(wanted & (self.splits != DROPPED))
+        self.splits[rows] = DROPPED
+        self.ledger.count_drops(reason, len(rows))
+        for row in rows[:EXAMPLES_PER_REASON].tolist() if examples else ():
+            self.add_example(row, reason)
+
+    def write(self, columns: Mapping[str, pa.Array]) -> None:
+        """Adds columns, which have a value for every row."""
+        self.block = self.block.with_columns(Columns.put(self._store, columns))
+
+    def edit(self, texts: Mapping[int, bytes]) -> None:
+        """Gives some rows new text."""
+        edits = texts_of([texts.get(row) for row in range(self.block.rows)])
+        rows, changed = sorted(texts), edits.drop_null()
+        self.hashes, self.lengths = self.hashes.copy(), self.lengths.copy()
+        self.hashes[rows], self.lengths[rows] = hash_prefixes(changed), lengths_of(changed)
+        now = BlockHashes(self.hashes, self.lengths)
+        self.block = self.block.with_edits(self._store, [TextLayer.put(self._store, edits)], now)
+
+    def origin(self, row: int) -> RecordOrigin:
+        files, members, records = self.origins
+        file = self.selected.first_file + int(files[row])
+        return RecordOrigin(file, members[row], int(records[row]))
+
+    def excerpt(self, row: int, start: int = 0) -> str:
+        return excerpt_of(self.block.read_text(self._store, row), start)
+
+    def add_example(
+        self,
+        row: int,
+        reason: str,
+        start: int = 0,
+        evaluation_file: int | None = None,
+        copy_of: KeptCopy | None = None,
+    ) -> None:
+        """Keeps an excerpt from the byte `start` on, unless the ledger has enough of its kind."""
+        if self.ledger.wants_example(reason, evaluation_file):
+            example = DropRecord(
+                reason=reason,
+                **self.origin(row)._asdict(),
+                excerpt=self.excerpt(row, start),
+                length=int(self.lengths[row]) - start,
+                evaluation_file=evaluation_file,
+                copy_of=copy_of,
+            )
+            self.ledger.examples.append(example)
+
+    def save(self, changes: BlockChanges) -> None:
+        if self.block is not self.selected.block:
+            changes.blocks[self.number] = self.block
+        elif np.array_equal(self.splits, self._splits_before):
+            return
+        counts, sizes = np.bincount(self.splits)[:DROPPED], np.bincount(self.splits, self.lengths)
+        splits = np.flatnonzero(counts).tolist()
+        changes.splits[self.number] = SplitColumn(
+            documents={split: int(counts[split]) for split in splits},
+            sizes={split: int(sizes[split]) for split in splits},
+            stored=Columns.put(self._store, {"split": pa.array(self.splits)}),
+        )
+
+
+def open_blocks(
+    store: Store,
+    blocks: Sequence[CorpusBlock],
+    numbers: Iterable[int] | None = None,
+    changes: BlockChanges | None = None,
+) -> Iterator[OpenBlock]:
+    """Yields the blocks with these numbers, or all of them, in order."""
+    accounts = changes or BlockChanges()
+
+    def open_block(number: int) -> OpenBlock:
+        return OpenBlock(store, number, blocks[number], accounts.ledger_of(blocks[number].source))
+
+    numbers = range(len(blocks)) if numbers is None else numbers
+    for opened in prefetch_map(open_block, numbers, store.io_concurrency):
+        yield opened
+        progress.advance(opened.block.size)
+
+
+def change_blocks(
+    store: Store,
+    blocks: Sequence[CorpusBlock],
+    change: Callable[[OpenBlock], None],
+    numbers: Iterable[int] | None = None,
+) -> BlockChanges:
+    """Calls `change` on each block in order, and saves what it makes of them."""
+    changes = BlockChanges()
+
+    def changed() -> Iterator[OpenBlock]:
+        for opened in open_blocks(store, blocks, numbers, changes):
+            change(opened)
+            yield opened
+
+    list(prefetch_map(lambda opened: opened.save(changes), changed(), store.io_concurrency))
+    return changes
+
+
+GROUP_DOCUMENTS = 1 << 21
+
+
+GROUP_BLOCKS = 512
+
+
+# Where every group sends something to every partition, requests grow with the square of this.
+MOST_PARTITIONS = 1024
+
+
+def block_groups(
+    blocks: Sequence[CorpusBlock], most_groups: int | None = None, entries: int = 1
+) -> list[slice]:
+    """Returns groups of consecutive blocks. They are larger if there may be only so many.
+
+    A job that holds several `entries` for each document gets fewer documents.
+    """
+    sizes = [max(entries * found.block.rows, GROUP_DOCUMENTS // GROUP_BLOCKS) for found in blocks]
+    limit = max(GROUP_DOCUMENTS, sum(sizes) // most_groups + 1 if most_groups else 0)
+    groups, start, total = [], 0, 0
+    for number, size in enumerate(sizes, 1):
+        total += size
+        if total >= limit or number == len(blocks):
+            groups.append(slice(start, number))
+            start, total = number, 0
+    return groups
+
+
+class BlockSlice(Struct, frozen=True):
+    """The documents from row `start` to `stop` of a block that belong to one split."""
+
+    selected: CorpusBlock
+    split: int
+    start: int
+    stop: int
+
+    def read_rows(self, store: Store) -> Rows:
+        splits = self.selected.read_splits(store)[self.start : self.stop]
+        return self.start + np.flatnonzero(splits == self.split)
+
+    def read_texts(self, store: Store) -> Texts:
+        return self.selected.block.read_texts(store, self.read_rows(store))
+
+
+class ShardPlan(Struct, frozen=True):
+    """The documents of one shard, before they are encoded."""
+
+    label: str
+    source: int
+    split: int
+    slices: list[BlockSlice]
+    documents_hash: str
+    document_count: int
+    text_bytes: int
+    first_file: int
+    origins: Blob
+
+    def fingerprint(self) -> str:
+        """Identifies it by its documents, so that it is encoded once, wherever they lie."""
+        return self.documents_hash

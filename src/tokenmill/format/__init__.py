@@ -1,1 +1,0 @@
-"""Reads and writes the published formats, which docs/format.md describes."""

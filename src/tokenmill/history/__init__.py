@@ -1,1 +1,0 @@
-"""Keeps a dataset's history: its log of versions, the leases of its writers, and gc."""

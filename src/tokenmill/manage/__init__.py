@@ -1,0 +1,1 @@
+"""Looks after published datasets: versions, leases, gc, verify, copy, export and find."""

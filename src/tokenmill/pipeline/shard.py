@@ -1,0 +1,306 @@
+"""shard: cuts each source's part of each split into shards, where the documents' hashes say."""
+
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenmill import progress
+from tokenmill.corpus.job import Job
+from tokenmill.corpus.ledger import Ledger
+from tokenmill.corpus.selection import (
+    BlockSlice,
+    CorpusBlock,
+    OpenBlock,
+    ShardPlan,
+    block_groups,
+    open_blocks,
+)
+from tokenmill.corpus.store import Blob, Store
+from tokenmill.dataset.details import origins_of
+from tokenmill.dataset.hashing import sha256
+from tokenmill.display import byte_size, counted
+from tokenmill.parallel import prefetch_map
+from tokenmill.pipeline.build import Build
+from tokenmill.recipe import Recipe
+from tokenmill.steps.corpus_step import Selection
+from tokenmill.steps.redact import Redact, redacted, redactions_in
+
+
+class CutCandidates(NamedTuple):
+    """Those of some consecutive documents at which a shard may end. Both counts start at them."""
+
+    hashes: NDArray[np.uint64]
+    byte_ends: NDArray[np.int64]
+    document_ends: NDArray[np.int64]
+
+
+def _reach(shard_size: int) -> int:
+    return max(1, shard_size // 4)
+
+
+def first_cut(hashes: NDArray[np.uint64], ends: NDArray[np.int64], shard_size: int) -> int:
+    """Returns how many documents the next shard takes, given the byte at which each ends.
+
+    The shard ends at the first document whose hash is the least within a quarter of `shard_size`
+    on both sides. That depends on its neighbours alone, so after a change to the corpus the cuts
+    soon fall where they fell before.
+    """
+    reach = _reach(shard_size)
+    low, high = np.searchsorted(ends, [reach, shard_size + 1]).tolist()
+    if low == high:  # The next document is too long to fit, or needs a shard of its own.
+        return max(1, int(high))
+    # Such a document also has the least hash in any stretch of `reach` bytes that holds it.
+    edges = np.searchsorted(ends, [*range(reach, shard_size + 1, reach), shard_size + 1]).tolist()
+    for start, stop in itertools.pairwise(edges):
+        if start < stop:
+            least = start + int(hashes[start:stop].argmin())
+            first, last = np.searchsorted(ends, [ends[least] - reach + 1, ends[least] + reach])
+            if first + hashes[first:last].argmin() == least:
+                return int(least) + 1
+    return int(low + hashes[low:high].argmin() + 1)
+
+
+def cut_candidates(
+    hashes: NDArray[np.uint64], lengths: NDArray[np.int32], shard_size: int
+) -> CutCandidates:
+    """Keeps the few documents that `first_cut` could choose, wherever the shard before them ends.
+
+    It chooses the least hash in a stretch of at least `reach` bytes. Divide the text into cells of
+    that size, and such a stretch holds a start or an end of each cell that it touches. So its least
+    hash is also the least from that start, or up to that end.
+    """
+    ends = np.cumsum(lengths, dtype=np.int64)
+    edges = np.flatnonzero(np.diff(ends // _reach(shard_size))) + 1
+    is_candidate = np.ones(len(ends), bool)
+    for start, stop in itertools.pairwise([0, *edges.tolist(), len(ends)]):
+        if stop - start > 2:
+            cell = hashes[start:stop]
+            from_start, to_end = np.minimum.accumulate(cell), np.minimum.accumulate(cell[::-1])
+            is_candidate[start:stop] = (cell == from_start) | (cell == to_end[::-1])
+    rows = np.flatnonzero(is_candidate)
+    return CutCandidates(hashes[rows], ends[rows], rows + 1)
+
+
+def shard_ends(parts: Iterable[CutCandidates], shard_size: int) -> Iterator[int]:
+    """Yields how many documents lie before the end of each shard."""
+    hashes, ends, documents = np.empty(0, np.uint64), np.empty(0, np.int64), np.empty(0, np.int64)
+    size = count = done = 0
+    for part in itertools.chain(parts, [None]):
+        if part is not None:
+            hashes = np.append(hashes, part.hashes)
+            ends = np.append(ends, part.byte_ends + size)
+            documents = np.append(documents, part.document_ends + count)
+            size, count = int(ends[-1]), int(documents[-1])
+        # A cut looks ahead, so until the last part has come it needs two shards of text.
+        while size - done > (shard_size if part is None else 2 * shard_size):
+            stop = int(np.searchsorted(ends, done + 2 * shard_size)) + 1
+            taken = first_cut(hashes[:stop], ends[:stop] - done, shard_size)
+            yield int(documents[taken - 1])
+            done = int(ends[taken - 1])
+            hashes, ends, documents = hashes[taken:], ends[taken:], documents[taken:]
+    if size > done:
+        yield count
+
+
+# shard: cuts each source's part of each split into shards, where the documents' hashes say. One job
+# does it for a small part. For a large one, each group of blocks finds its candidates for a cut,
+# one job chooses among those, and each run of shards is then planned by a job of its own.
+
+
+class _DocumentTable(NamedTuple):
+    """Consecutive documents of one source and split, from any number of blocks."""
+
+    hashes: NDArray[np.uint64]
+    lengths: NDArray[np.int32]
+    blocks: NDArray[np.int64]
+    rows: NDArray[np.int64]
+    files: NDArray[np.int64]
+    members: NDArray[np.object_]
+    records: NDArray[np.int64]
+    ids: NDArray[np.object_]  # Empty if the source has no `id_field`.
+
+    def between(self, start: int, stop: int | None) -> "_DocumentTable":
+        return _DocumentTable._make(column[start:stop] for column in self)
+
+
+class _SourcePart(NamedTuple):
+    """The blocks in which one source has documents of one split."""
+
+    label: str
+    split: int
+    blocks: list[CorpusBlock]
+
+
+class PlanShardsJob(Job[list[ShardPlan]], frozen=True):
+    """Plans a run of shards whose cuts are known."""
+
+    stage = "shard"
+    kind = "plan shards"
+    activity = "Planning shards"
+
+    dataset: str
+    label: str
+    blocks: list[CorpusBlock]
+    split: int
+    cuts: list[int]  # Its blocks' documents before each shard, and up to the last one's end.
+    first_number: int
+    redactions: list[Redact]  # They apply to the names and ids in the origins, too.
+
+    def describe(self) -> str:
+        return f"{self.label}, from shard {self.first_number:,}"
+
+    def input_bytes(self) -> int:
+        return sum(selected.block.size for selected in self.blocks)
+
+    def run(self, store: Store) -> list[ShardPlan]:
+        numbers, concurrency = range(len(self.blocks)), store.io_concurrency
+        tables = prefetch_map(partial(self._documents_in, store), numbers, concurrency)
+        shards = enumerate(_between_cuts(tables, self.cuts), self.first_number)
+        return list(prefetch_map(lambda s: self._plan(store, *s), shards, concurrency))
+
+    def _documents_in(self, store: Store, number: int) -> _DocumentTable:
+        block = OpenBlock(store, number, self.blocks[number], Ledger())
+        rows, ids = np.flatnonzero(block.splits == self.split), block.block.read_ids(store)
+        progress.advance(block.block.size)
+        return _DocumentTable(
+            hashes=block.hashes[rows],
+            lengths=block.lengths[rows],
+            blocks=np.full(len(rows), number),
+            rows=rows,
+            files=block.origins.files[rows].astype(np.int64) + block.selected.first_file,
+            members=block.origins.members[rows],
+            records=block.origins.records[rows],
+            ids=np.array(ids, object)[rows] if ids else np.empty(0, object),
+        )
+
+    def _plan(self, store: Store, number: int, shard: _DocumentTable) -> ShardPlan:
+        firsts = np.flatnonzero(np.diff(shard.blocks, prepend=-1))
+        lasts = np.append(firsts[1:], len(shard.rows)) - 1
+        spans = np.transpose([shard.blocks[firsts], shard.rows[firsts], shard.rows[lasts] + 1])
+        first_file = int(shard.files[0])
+        origins = origins_of(
+            shard.files - first_file, shard.members, shard.records, shard.ids.tolist()
+        )
+        if self.redactions:
+            for names in (origins.member, origins.ids):
+                names[:] = [name and redacted(name, self.redactions) for name in names]
+        return ShardPlan(
+            label=f"{self.label}, shard {number}",
+            source=self.blocks[0].source,
+            split=self.split,
+            slices=[BlockSlice(self.blocks[n], self.split, *rows) for n, *rows in spans.tolist()],
+            documents_hash=sha256(shard.hashes.astype("<u8").tobytes()),
+            document_count=len(shard.rows),
+            text_bytes=int(shard.lengths.sum(dtype=np.int64)),
+            first_file=first_file,
+            origins=store.put_detail(self.dataset, "origins.json", msgspec.json.encode(origins)),
+        )
+
+
+class FindCandidatesJob(Job[Blob], frozen=True):
+    stage = "shard"
+    kind = "cut candidates"
+    activity = "Finding cuts"
+
+    blocks: list[CorpusBlock]
+    split: int
+    shard_size: int
+
+    def describe(self) -> str:
+        return f"possible cuts in {byte_size(self.input_bytes())}"
+
+    def input_bytes(self) -> int:
+        return sum(selected.block.size for selected in self.blocks)
+
+    def run(self, store: Store) -> Blob:
+        hashes, lengths = [], []
+        for block in open_blocks(store, self.blocks):
+            hashes.append(block.hashes[block.splits == self.split, 1])
+            lengths.append(block.lengths[block.splits == self.split])
+        found = cut_candidates(np.concatenate(hashes), np.concatenate(lengths), self.shard_size)
+        return store.put_arrays(*found)
+
+
+class ChooseCutsJob(Job[list[int]], frozen=True):
+    """The one serial pass, since each cut depends on the one before it."""
+
+    stage = "shard"
+    kind = "choose cuts"
+    activity = "Finding cuts"
+
+    label: str
+    candidates: list[Blob]
+    shard_size: int
+
+    def describe(self) -> str:
+        return f"cuts of {self.label}"
+
+    def run(self, store: Store) -> list[int]:
+        parts = prefetch_map(store.get_arrays, self.candidates, store.io_concurrency)
+        return list(shard_ends(map(CutCandidates._make, parts), self.shard_size))
+
+
+def shard(build: Build, selection: Selection) -> list[ShardPlan]:
+    runner, size = build.runner, build.recipe.shard_size
+    parts = [
+        _SourcePart(f"{selection.sources[source].name}/{name}", split, list(blocks))
+        for split, name in enumerate(selection.splits)
+        for source, blocks in itertools.groupby(selection.blocks_in(split), lambda b: b.source)
+    ]
+    # A part that fits in one shard has no cut to be found.
+    long = [p for p in parts if sum(block.splits.sizes[p.split] for block in p.blocks) > size]
+    with runner.stage("shard"):
+        candidates = runner.map_groups(
+            [
+                [
+                    FindCandidatesJob(p.blocks[group], p.split, size)
+                    for group in block_groups(p.blocks)
+                ]
+                for p in long
+            ]
+        )
+        choices = [
+            ChooseCutsJob(p.label, own, size) for p, own in zip(long, candidates, strict=True)
+        ]
+        ends = dict(zip((p.label for p in long), runner.map(choices), strict=True))
+        jobs = [job for p in parts for job in _planning_jobs(build.recipe, p, ends.get(p.label))]
+        plans = [plan for own in runner.map(jobs) for plan in own]
+    runner.end_stage("shard", counted(len(plans), "shard"))
+    return plans
+
+
+def _planning_jobs(
+    recipe: Recipe, part: _SourcePart, ends: list[int] | None
+) -> Iterator[PlanShardsJob]:
+    """Yields a job for the shards that start in each group of blocks."""
+    starts = [0, *itertools.accumulate(b.splits.documents[part.split] for b in part.blocks)]
+    cuts = [0, *(ends or starts[-1:])]
+    for group in block_groups(part.blocks):
+        first, last = bisect_left(cuts, starts[group.start]), bisect_left(cuts, starts[group.stop])
+        if first < last:
+            low, high = bisect_right(starts, cuts[first]) - 1, bisect_left(starts, cuts[last])
+            yield PlanShardsJob(
+                dataset=recipe.name,
+                label=part.label,
+                blocks=part.blocks[low:high],
+                split=part.split,
+                cuts=[cut - starts[low] for cut in cuts[first : last + 1]],
+                first_number=first + 1,
+                redactions=redactions_in(recipe.sources[part.blocks[0].source].listed_steps()),
+            )
+
+
+def _between_cuts(tables: Iterator[_DocumentTable], cuts: list[int]) -> Iterator[_DocumentTable]:
+    table, first = next(tables), 0  # This is the number of the table's first document.
+    for start, stop in itertools.pairwise(cuts):
+        parts = [table.between(start - first, stop - first)]
+        while first + len(table.rows) < stop:
+            first, table = first + len(table.rows), next(tables)
+            parts.append(table.between(0, stop - first))
+        yield _DocumentTable._make(map(np.concatenate, zip(*parts, strict=True)))

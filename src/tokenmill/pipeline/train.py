@@ -1,0 +1,285 @@
+"""train: keeps, loads or trains the tokenizer, and settles its chat template."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from tokenmill import progress
+from tokenmill.corpus.job import Job
+from tokenmill.corpus.selection import TRAIN, CorpusBlock
+from tokenmill.corpus.store import Blob, Store
+from tokenmill.corpus.texts import Texts, texts_of
+from tokenmill.dataset.hashing import key
+from tokenmill.dataset.manifest import Manifest
+from tokenmill.display import byte_size, redact
+from tokenmill.errors import InputError
+from tokenmill.pipeline.build import Build
+from tokenmill.pipeline.guards import require_same_places
+from tokenmill.pipeline.keeping import (
+    TokenizerRef,
+    kept_settings,
+    kept_templates,
+    require_same_as_folder,
+    require_same_ids,
+    reuse_published,
+    shares_documents,
+    tokenizer_key,
+)
+from tokenmill.recipe import Recipe
+from tokenmill.steps.corpus_step import Selection
+from tokenmill.storage import urls
+from tokenmill.tokenizer import training
+from tokenmill.tokenizer.chat import without_heading_marks
+from tokenmill.tokenizer.load import extended, load
+from tokenmill.tokenizer.load.files import (
+    ChatTemplates,
+    template_named_by,
+    templates_in,
+    tokenizer_files,
+)
+from tokenmill.tokenizer.model import Tokenizer, check_tokenizer
+from tokenmill.tokenizer.rendering import Rendering, plan_rendering, rendering_warnings
+from tokenmill.tokenizer.settings import TokenizerSettings, Training
+
+_MOST_COUNT_JOBS = 16
+_LEAST_COUNT_BYTES = 32 << 20
+_LEAST_DOCUMENTS = 16  # A sample of a few long documents must not come out empty by chance.
+_LEAST_BLOCKS = 1024
+_MOST_READ_PER_SAMPLED_BYTE = 64
+
+
+class TrainingSample(Struct, frozen=True):
+    """A share of the train documents in some blocks, drawn by their hashes."""
+
+    blocks: list[CorpusBlock]
+    share: float
+    seed: int
+    chat_sources: list[int] = []
+
+    def block_bytes(self) -> int:
+        return sum(selected.block.size for selected in self.blocks)
+
+    def texts(self, store: Store) -> Iterator[Texts]:
+        factor = np.uint64(int(key(self.seed)[:16], 16) | 1)
+        for selected in self.blocks:
+            draws = (selected.block.read_hashes(store).hashes[:, 1] * factor) >> np.uint64(11)
+            wanted = (selected.read_splits(store) == TRAIN) & (draws < int(self.share * 2**53))
+            if wanted.any():
+                texts = selected.block.read_texts(store, np.flatnonzero(wanted))
+                if selected.source in self.chat_sources:
+                    texts = texts_of(without_heading_marks(texts.to_pylist()))
+                yield texts
+            progress.advance(selected.block.size)
+
+
+class MadeTokenizer(Struct, frozen=True):
+    ref: TokenizerRef
+    warnings: list[str] = []
+    templates: dict[str, str] = {}  # Those of a model that was loaded.
+
+
+class LoadTokenizerJob(Job[MadeTokenizer], frozen=True):
+    stage = "train"
+    kind = "load tokenizer"
+    activity = "Loading the tokenizer"
+    cached = False  # What it loads may have changed.
+
+    settings: TokenizerSettings
+
+    def describe(self) -> str:
+        where = self.settings.load or ""
+        return f"load {where if self.settings.hub_model else urls.split(where)[1]}"
+
+    def run(self, store: Store) -> MadeTokenizer:
+        tokenizer, warnings = load(tokenizer_files(self.settings), self.settings)
+        return MadeTokenizer(
+            TokenizerRef.put(store, tokenizer), warnings, dict(tokenizer.chat_templates)
+        )
+
+
+class CountWordsJob(Job[Blob], frozen=True):
+    """Counts the words in part of the sample."""
+
+    stage = "train"
+    kind = "count words"
+    activity = "Counting words"
+
+    sample: TrainingSample
+    settings: Training
+
+    def describe(self) -> str:
+        return f"count words in {byte_size(self.input_bytes())}"
+
+    def input_bytes(self) -> int:
+        return self.sample.block_bytes()
+
+    def run(self, store: Store) -> Blob:
+        return store.put_arrays(*training.count_words(self.sample.texts(store), self.settings))
+
+
+class LearnMergesJob(Job[TokenizerRef], frozen=True):
+    """Learns the merges from the counted words."""
+
+    stage = "train"
+    kind = "learn merges"
+    activity = "Learning merges"
+
+    word_counts: list[Blob]
+    settings: TokenizerSettings
+
+    def describe(self) -> str:
+        return f"learn {self.settings.training.vocab_size:,} tokens"
+
+    def run(self, store: Store) -> TokenizerRef:
+        from tokenmill.tokenizer.training.count import (
+            WordCounts,
+        )  # It loads Numba, which takes a while.
+
+        parts = (WordCounts._make(store.get_arrays(blob)) for blob in self.word_counts)
+        return TokenizerRef.put(store, training.train_on_counts(parts, self.settings))
+
+
+class BuildTokenizer(NamedTuple):
+    """The tokenizer that a build uses."""
+
+    tokenizer: Tokenizer
+    ref: TokenizerRef
+    settings: TokenizerSettings  # These have the special tokens of earlier versions too.
+    key: str
+    renderings: list[Rendering | None]  # There is one for each source.
+    is_kept: bool = False
+    is_for_other_documents: bool = False  # It was trained for a corpus of which nothing is left.
+
+
+def prepare_tokenizer(
+    recipe: Recipe,
+    settings: TokenizerSettings,
+    ref: TokenizerRef,
+    tokenizer: Tokenizer,
+    own_templates: ChatTemplates,
+) -> BuildTokenizer:
+    """`own_templates` are those of the model that is loaded, as far as they are known."""
+    templates = _chat_templates(recipe, own_templates)
+    tokenizer = dataclasses.replace(
+        tokenizer, model_max_length=settings.model_max_length, chat_templates=templates
+    )
+    check_tokenizer(tokenizer, settings, recipe.framing)
+    renderings = [plan_rendering(source, tokenizer) for source in recipe.sources]
+    return BuildTokenizer(tokenizer, ref, settings, tokenizer_key(settings), renderings)
+
+
+def _chat_templates(recipe: Recipe, own: ChatTemplates) -> ChatTemplates:
+    chats, settings = recipe.chats(), recipe.tokenizer
+    if not chats:
+        return own
+    if not settings.load or all(chat.template for chat in chats):
+        return template_named_by(chats[0])
+    own = own or templates_in(tokenizer_files(settings), settings.load)
+    if chats[0].template:
+        named = template_named_by(chats[0])
+        if own not in ({}, named):
+            raise InputError(
+                "A tokenizer has one chat template. Some sources name one, and others would take "
+                f"that of {redact(settings.load)}. Set the same chat.template on every source of "
+                "chats, or on none."
+            )
+        return named
+    if "default" not in own:
+        raise InputError(
+            f"The recipe has chats, and the tokenizer {redact(settings.load)} has no chat "
+            "template. Set chat.template to a Jinja file, or to chatml."
+        )
+    return own
+
+
+def count_jobs(selection: Selection, training: Training) -> list[CountWordsJob]:
+    """Samples every block, or evenly spaced ones if the corpus is very large."""
+    blocks, size = selection.blocks_in(TRAIN), selection.bytes_in(TRAIN)
+    share = max(training.sample_bytes / size, _LEAST_DOCUMENTS / selection.documents_in(TRAIN))
+    share = min(1.0, share)
+    stride = min(int(1 / (share * _MOST_READ_PER_SAMPLED_BYTE)), len(blocks) // _LEAST_BLOCKS)
+    stride = max(1, stride)
+    blocks = blocks[training.seed % stride :: stride]
+    chats = [n for n, source in enumerate(selection.sources) if source.listing.source.chat]
+    read = sum(selected.block.size for selected in blocks)
+    count = min(_MOST_COUNT_JOBS, len(blocks), 1 + read // _LEAST_COUNT_BYTES)
+    # The counts depend on these settings alone, so another vocab_size reuses them.
+    counting = training.model_dump(include={"normalizer", "split_pattern", "split_digits"})
+    samples = (
+        TrainingSample(blocks[n::count], share * stride, training.seed, chats) for n in range(count)
+    )
+    return [CountWordsJob(sample, Training(**counting)) for sample in samples]
+
+
+def train(build: Build, selection: Selection, current: Manifest | None) -> BuildTokenizer:
+    """Keeps the current version's tokenizer if its settings stand, and otherwise makes one."""
+    with build.runner.stage("train"):
+        settings, is_other = build.recipe.tokenizer_settings(), False
+        kept = kept_settings(settings, current) if current and not build.options.retrain else None
+        if current and kept:
+            settings, outcome = kept, "kept"
+            is_other = not (kept.load or shares_documents(build.store, selection, current))
+            if is_other:
+                require_same_places(build, current)
+            made = _keep_tokenizer(build, selection, kept, current)
+        else:
+            made = _make_tokenizer(build, selection, settings)
+            outcome = "loaded" if settings.load else "trained"
+            if current and current.tokenizer_sha256 != made.ref.file.sha256:
+                build.warn(
+                    "The tokenizer has changed: models trained on earlier versions have other ids."
+                )
+        tokenizer = made.ref.open(build.store)
+        chosen = prepare_tokenizer(build.recipe, settings, made.ref, tokenizer, made.templates)
+        for warning in made.warnings:
+            build.warn(warning)
+        for rendering in filter(None, chosen.renderings):
+            for warning in rendering_warnings(chosen.tokenizer, rendering):
+                build.warn(warning)
+    build.runner.end_stage("train", f"{outcome} a tokenizer of {tokenizer.vocab_size:,} tokens")
+    return chosen._replace(is_kept=bool(kept), is_for_other_documents=is_other)
+
+
+def _keep_tokenizer(
+    build: Build, selection: Selection, settings: TokenizerSettings, current: Manifest
+) -> MadeTokenizer:
+    if (ref := reuse_published(build.runner, build.recipe.name, current)) is None:
+        extra = current.recipe["tokenizer"]["extra_special_tokens"]
+        before = settings.model_copy(update={"extra_special_tokens": extra})
+        ref = _make_tokenizer(build, selection, before).ref
+        require_same_ids(build.folder, current, ref)
+    kept = ref.open(build.store)
+    if (tokenizer := extended(kept, settings)) is not kept:
+        ref = TokenizerRef.put(build.store, tokenizer)
+        build.runner.roots.add(ref.file.path)
+    if tokenizer.vocab_size > kept.vocab_size:
+        build.warn(
+            f"The tokenizer has grown from {kept.vocab_size:,} to {tokenizer.vocab_size:,} tokens, "
+            "and no id has changed. A model of an earlier version needs its embeddings resized."
+        )
+    return as_kept(build.store, ref, tokenizer, settings, current)
+
+
+def as_kept(
+    store: Store, ref: TokenizerRef, kept: Tokenizer, settings: TokenizerSettings, current: Manifest
+) -> MadeTokenizer:
+    """A local tokenizer is loaded again. A dataset must outlast any change to a remote one."""
+    if not settings.load or settings.hub_model or not urls.is_local(settings.load):
+        return MadeTokenizer(ref, [], dict(kept_templates(store, settings, current)))
+    loaded, warnings = load(tokenizer_files(settings), settings)
+    require_same_as_folder(kept, loaded, settings)
+    return MadeTokenizer(ref, warnings, dict(loaded.chat_templates))
+
+
+def _make_tokenizer(
+    build: Build, selection: Selection, settings: TokenizerSettings
+) -> MadeTokenizer:
+    if settings.load:
+        return build.runner.map([LoadTokenizerJob(settings)])[0]
+    counting, afresh = count_jobs(selection, settings.training), build.options.retrain
+    word_counts = build.runner.map(counting, rerun=counting if afresh else ())
+    learning = [LearnMergesJob(word_counts, settings.shaping())]
+    return MadeTokenizer(build.runner.map(learning, rerun=learning if afresh else ())[0])

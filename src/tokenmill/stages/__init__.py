@@ -1,1 +1,0 @@
-"""The eight stages of a build. Each module plans its jobs, defines them, and collects results."""

@@ -1,0 +1,366 @@
+"""The recipe's `dedup: {near: ...}`, and the sizes that follow from it."""
+
+import itertools
+import math
+import unicodedata
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+from pydantic import Field
+
+from tokenmill import progress
+from tokenmill.corpus.blocks import Block
+from tokenmill.corpus.job import Job
+from tokenmill.corpus.runner import Runner
+from tokenmill.corpus.selection import DROPPED, MOST_PARTITIONS, TRAIN, CorpusBlock, block_groups
+from tokenmill.corpus.store import (
+    Blob,
+    BlobRange,
+    Partitions,
+    Store,
+    put_partitions,
+    ranges_of,
+    read_partition,
+)
+from tokenmill.corpus.texts import batches
+from tokenmill.display import counted
+from tokenmill.parallel import prefetch_map
+from tokenmill.settings import Section
+from tokenmill.steps.corpus_step import Documents, Selection
+from tokenmill.steps.dedup.duplicates import (
+    IN_TRAIN,
+    DocumentNumbers,
+    SourceStarts,
+    drop_in_groups,
+    with_repeated,
+)
+
+SHINGLE_WORDS = 5
+MINIMA = 256
+BANDS = 16
+_LEAST_CHANCE = 0.9  # A pair right at the threshold becomes a candidate with this chance.
+
+
+class NearDedup(Section):
+    """Drops exact copies, and near ones too."""
+
+    near: Annotated[float, Field(ge=0.5, le=1)]
+    """The least share of their runs of five words that two documents must have in common."""
+
+    @property
+    def band_rows(self) -> int:
+        """This many minima make a band. With more, fewer dissimilar pairs are candidates."""
+        rows = range(1, MINIMA // BANDS + 1)
+        return max(n for n in rows if 1 - (1 - self.near**n) ** BANDS >= _LEAST_CHANCE)
+
+    @property
+    def least_equal(self) -> int:
+        """This many bytes of two signatures must agree. One in 256 of the others does by chance."""
+        return math.ceil(MINIMA * (self.near + (1 - self.near) / 256))
+
+
+# The jobs of near-deduplication, in the order in which they run. A document is known by its rank,
+# as in exact dedup: of two copies, the one with the lower is kept.
+
+_BATCH_BYTES = 1 << 20
+_ACTIVITY = "Finding near-duplicates"
+_BUCKET_ENTRY = np.dtype([("key", "<u8"), ("rank", "<i8")])
+_PAIR = np.dtype([("later", "<i8"), ("earlier", "<i8")])
+_REQUEST = np.dtype([("group", "<i8"), ("rank", "<i8")])  # A group asks for a signature.
+_SIGNATURE = np.dtype([("rank", "<i8"), ("minima", "u1", MINIMA)])
+
+
+class SignJob(Job[list[Blob]], frozen=True):
+    """Signs every document of a block, whatever its split, so that the result can be reused."""
+
+    stage = "select"
+    kind = "signatures"
+    activity = "Computing MinHash signatures"
+
+    block: Block
+    band_rows: int
+    unicode_version: str  # This decides which characters are letters.
+    are_chats: bool
+
+    def describe(self) -> str:
+        return f"signatures of {counted(self.block.documents, 'document')}"
+
+    def input_bytes(self) -> int:
+        return self.block.size
+
+    def run(self, store: Store) -> list[Blob]:
+        """Returns the blobs of the bands and of the minima."""
+        from tokenmill.steps.dedup.minhash import signatures_of  # It loads Numba.
+
+        is_kept = self.block.read_kept(store)
+        parts = batches(self.block.read_texts(store), _BATCH_BYTES)
+        signatures = (signatures_of(part, self.band_rows, self.are_chats) for part in parts)
+        blobs = []
+        for column in zip(*signatures, strict=True):
+            for_every_row = np.zeros((len(is_kept), column[0].shape[1]), column[0].dtype)
+            for_every_row[is_kept] = np.concatenate(column)
+            blobs.append(store.put_arrays(for_every_row))
+        progress.advance(self.block.size)
+        return blobs
+
+
+class SignedGroup(Struct, frozen=True):
+    """Consecutive blocks with their signatures."""
+
+    first_document: int
+    blocks: list[CorpusBlock]
+    bands: list[Blob]
+    minima: list[Blob]
+
+    @property
+    def size(self) -> int:
+        return sum(blob.size for blob in self.minima)
+
+    def read_minima(self, store: Store) -> NDArray[np.uint8]:
+        parts = prefetch_map(store.get_arrays, self.minima, store.io_concurrency)
+        return np.concatenate([minima for (minima,) in parts])
+
+
+class _GroupJob(Job[Partitions], frozen=True):
+    stage = "select"
+    activity = _ACTIVITY
+
+    group: SignedGroup
+
+    def describe(self) -> str:
+        return f"{self.kind} from document {self.group.first_document:,}"
+
+    def input_bytes(self) -> int:
+        return self.group.size
+
+
+class BucketJob(_GroupJob, frozen=True):
+    """Enters each document that is still kept into the bucket of each of its bands."""
+
+    kind = "near buckets"
+
+    partitions: int
+
+    def run(self, store: Store) -> Partitions:
+        parts, first = [], self.group.first_document
+        for selected, blob in zip(self.group.blocks, self.group.bands, strict=True):
+            (bands,), splits = store.get_arrays(blob), selected.read_splits(store)
+            rows = np.flatnonzero((splits != DROPPED) & (bands[:, 0] != 0))
+            entries = np.empty(len(rows) * BANDS, _BUCKET_ENTRY)
+            entries["key"] = bands[rows].ravel()
+            entries["rank"] = np.repeat(rows + first + IN_TRAIN * (splits[rows] == TRAIN), BANDS)
+            parts.append(entries)
+            first += len(splits)
+        entries = np.concatenate(parts)
+        partition_of = (entries["key"] >> np.uint64(1)) % np.uint64(self.partitions)
+        return put_partitions(store, entries, partition_of, self.partitions)
+
+
+class Candidates(Struct, frozen=True):
+    pairs: Partitions  # By the group of the later document.
+    requests: Partitions  # By the group that has the signature.
+
+
+class PairJob(Job[Candidates], frozen=True):
+    """Pairs each document in a bucket with a few earlier ones, however large the bucket is."""
+
+    stage = "select"
+    kind = "near pairs"
+    activity = _ACTIVITY
+
+    partition: int
+    entries: list[BlobRange]
+    group_starts: list[int]
+
+    def describe(self) -> str:
+        return f"near copies: pairs in partition {self.partition + 1:,}"
+
+    def input_bytes(self) -> int:
+        return sum(part.stop - part.start for part in self.entries)
+
+    def run(self, store: Store) -> Candidates:
+        pairs = _pairs_in_buckets(read_partition(store, self.entries, _BUCKET_ENTRY))
+        later_groups, count = self._groups_of(pairs["later"]), len(self.group_starts)
+        requests = _distinct(_REQUEST, later_groups, pairs["earlier"])
+        return Candidates(
+            put_partitions(store, pairs, later_groups, count),
+            put_partitions(store, requests, self._groups_of(requests["rank"]), count),
+        )
+
+    def _groups_of(self, ranks: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.searchsorted(self.group_starts, ranks % IN_TRAIN, "right") - 1
+
+
+def _pairs_in_buckets(entries: NDArray[np.void]) -> NDArray[np.void]:
+    """Pairs a document with the first two in its bucket, the one before it, and one between.
+
+    So a bucket of up to four gives all its pairs. In a larger one, the document at each power of
+    two stands in for the first ones, which may be dropped as copies of something else.
+    """
+    entries = with_repeated(entries, "key")
+    entries = entries[np.lexsort((entries["rank"], entries["key"]))]
+    firsts, ranks = entries["key"].searchsorted(entries["key"]), entries["rank"]
+    places = np.arange(len(entries)) - firsts
+    firsts, later, places = firsts[places > 0], ranks[places > 0], places[places > 0]
+    powers = 1 << np.log2(np.maximum(1, places - 2)).astype(np.int64)
+    partners = (0 * places, np.minimum(1, places - 1), np.minimum(powers, places - 1), places - 1)
+    earlier = np.concatenate([ranks[firsts + at] for at in partners])
+    return _distinct(_PAIR, np.tile(later, 4), earlier)
+
+
+def _distinct(
+    kind: np.dtype[np.void], first: NDArray[np.int64], second: NDArray[np.int64]
+) -> NDArray[np.void]:
+    """Returns records with these two fields, sorted, and each only once."""
+    order = np.lexsort((second, first))
+    is_new = np.ones(len(order), bool)
+    is_new[1:] = (np.diff(first[order]) != 0) | (np.diff(second[order]) != 0)
+    records = np.empty(is_new.sum(), kind)
+    for name, values in zip(kind.names or (), (first, second), strict=True):
+        records[name] = values[order[is_new]]
+    return records
+
+
+class SendJob(_GroupJob, frozen=True):
+    """Sends a group's signatures to the groups that must compare theirs with them."""
+
+    kind = "near signatures"
+
+    requests: list[BlobRange]
+    groups: int
+
+    def run(self, store: Store) -> Partitions:
+        requests = read_partition(store, self.requests, _REQUEST)
+        requests = _distinct(_REQUEST, requests["group"], requests["rank"])
+        signatures = np.empty(len(requests), _SIGNATURE)
+        signatures["rank"] = requests["rank"]
+        if len(requests):
+            rows = requests["rank"] % IN_TRAIN - self.group.first_document
+            signatures["minima"] = self.group.read_minima(store)[rows]
+        return put_partitions(store, signatures, requests["group"], self.groups)
+
+
+class VerifyJob(_GroupJob, frozen=True):
+    """Keeps the pairs that are similar enough, in two partitions: held out, and in train."""
+
+    kind = "near verification"
+
+    pairs: list[BlobRange]
+    signatures: list[BlobRange]
+    least_equal: int
+
+    def run(self, store: Store) -> Partitions:
+        from tokenmill.steps.dedup.minhash import count_equal  # It loads Numba.
+
+        pairs = read_partition(store, self.pairs, _PAIR)
+        pairs = _distinct(_PAIR[["earlier", "later"]], pairs["earlier"], pairs["later"])
+        earlier, later = pairs["earlier"].copy(), pairs["later"].copy()
+        own, is_similar = self.group.read_minima(store), np.zeros(len(later), bool)
+        for data in prefetch_map(store.get_range, self.signatures, min(4, store.io_concurrency)):
+            sent = np.frombuffer(data, _SIGNATURE)
+            starts, stops = (earlier.searchsorted(sent["rank"], side) for side in ("left", "right"))
+            senders = np.repeat(np.arange(len(sent)), stops - starts)
+            numbers = starts[senders] + np.arange(len(senders)) - senders.searchsorted(senders)
+            rows = later[numbers] % IN_TRAIN - self.group.first_document
+            equal = count_equal(own, rows, sent["minima"].copy(), senders)
+            is_similar[numbers] = equal >= self.least_equal
+        similar = _distinct(_PAIR, later[is_similar], earlier[is_similar])
+        return put_partitions(store, similar, similar["later"] // IN_TRAIN, 2)
+
+
+class NearCopies(Struct, frozen=True):
+    documents: list[list[BlobRange]]  # These are the numbers of those to drop, for each group.
+    examples: list[list[int]]  # Each is a dropped document and the copy that is kept.
+
+
+class SettleJob(Job[NearCopies], frozen=True):
+    """The one serial pass, over the similar pairs. It drops a document only for a kept one."""
+
+    stage = "select"
+    kind = "near decisions"
+    activity = _ACTIVITY
+
+    held_out: list[list[BlobRange]]  # This and the next have each group's pairs.
+    in_train: list[list[BlobRange]]
+    document_count: int
+    sources: SourceStarts
+
+    def describe(self) -> str:
+        return "near copies: settle"
+
+    def run(self, store: Store) -> NearCopies:
+        found = NearCopies([[] for _ in self.held_out], [])
+        examples = np.empty((0, 2), np.int64)
+        for group, dropped, kept in self._decisions(store):
+            written = put_partitions(store, dropped, np.zeros(len(dropped), np.uint8), 1)
+            found.documents[group] += ranges_of([written], 0)
+            pairs = np.concatenate([examples, np.column_stack([dropped, kept])])
+            examples = self.sources.first_few_of_each(pairs)
+        found.examples.extend(examples.tolist())
+        return found
+
+    def _decisions(
+        self, store: Store
+    ) -> Iterator[tuple[int, NDArray[np.int64], NDArray[np.int64]]]:
+        from tokenmill.steps.dedup.minhash import settle  # It loads Numba.
+
+        is_dropped = np.zeros(self.document_count, bool)
+        for group, ranges in itertools.chain(enumerate(self.held_out), enumerate(self.in_train)):
+            if ranges:
+                pairs = read_partition(store, ranges, _PAIR)
+                later, earlier = pairs["later"] % IN_TRAIN, pairs["earlier"] % IN_TRAIN
+                deciding = settle(later, earlier, is_dropped)
+                progress.advance(0)
+                yield group, later[deciding], earlier[deciding]
+
+
+NEAR_DUPLICATE = "near_duplicate"
+
+
+class SignatureBlobs(NamedTuple):
+    """Each has an entry for each block."""
+
+    bands: list[Blob]
+    minima: list[Blob]
+
+
+def sign_blocks(
+    corpus: Documents, blocks: list[CorpusBlock], settings: NearDedup, runner: Runner
+) -> SignatureBlobs:
+    version = unicodedata.unidata_version
+    are_chats = ["chat" in source.settings for source in corpus.sources]
+    signed = runner.map(
+        [SignJob(b.block, settings.band_rows, version, are_chats[b.source]) for b in blocks]
+    )
+    return SignatureBlobs([bands for bands, _ in signed], [minima for _, minima in signed])
+
+
+def drop_near_copies(selection: Selection, settings: NearDedup) -> None:
+    blocks, map_jobs = selection.blocks, selection.runner.map
+    bands, minima = sign_blocks(selection.documents(), blocks, settings, selection.runner)
+    numbers, slices = DocumentNumbers(blocks), block_groups(blocks, MOST_PARTITIONS, BANDS)
+    groups = [SignedGroup(numbers.first_in(s), blocks[s], bands[s], minima[s]) for s in slices]
+    starts, count, each = (
+        [group.first_document for group in groups],
+        len(groups),
+        range(len(groups)),
+    )
+
+    buckets = map_jobs([BucketJob(group, count) for group in groups])
+    candidates = map_jobs([PairJob(n, ranges_of(buckets, n), starts) for n in each])
+    pairs, requests = [c.pairs for c in candidates], [c.requests for c in candidates]
+    sent = map_jobs([SendJob(groups[n], ranges_of(requests, n), count) for n in each])
+    similar = map_jobs(
+        [
+            VerifyJob(groups[n], ranges_of(pairs, n), ranges_of(sent, n), settings.least_equal)
+            for n in each
+        ]
+    )
+    held_out, in_train = ([ranges_of([found], part) for found in similar] for part in (0, 1))
+    total = int(numbers.starts[-1])
+    (copies,) = map_jobs([SettleJob(held_out, in_train, total, numbers.sources)])
+    examples = np.array(copies.examples, np.int64).reshape(-1, 2)
+    drop_in_groups(selection, slices, copies.documents, examples, NEAR_DUPLICATE)

@@ -1,0 +1,154 @@
+"""Calls the user's own function on each document."""
+
+import json
+import os
+from collections.abc import Callable
+from inspect import signature
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import numpy as np
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
+
+from tokenmill.corpus.batch import TEXT, DocumentBatch, column_of, flags
+from tokenmill.corpus.fields import plain_values
+from tokenmill.corpus.texts import with_replaced
+from tokenmill.display import quoted
+from tokenmill.errors import UsageError
+from tokenmill.settings import Location, Text, checked_location
+from tokenmill.steps.python.dependencies import named_models, watching_reads
+from tokenmill.steps.python.loading import Loaded, UserCode, fetch_listed, local_copy
+from tokenmill.steps.step import Decision, FetchFile, Measures, Step, StepFailure, StepFile
+from tokenmill.storage import access, urls
+
+
+class Document(NamedTuple):
+    """What the function is given."""
+
+    text: str
+    fields: dict[str, Any]
+
+
+class Python(Step):
+    """Calls a function that returns True to keep a document, False to drop it, or its new text."""
+
+    name = "python"
+    meaning = "Your function returned False, or left no text."
+
+    call: Text
+    """The function, as clean.py:tidy for a file, or as package.module:tidy if it is installed."""
+    fields: list[Text] = Field(default=[])
+    """The fields that it finds in document.fields."""
+    args: dict[str, JsonValue] = Field(default={})
+    """Its keyword arguments."""
+    files: dict[Text, Location] = Field(default={})
+    """The files and folders that it reads. An argument named like a key gets a copy's path."""
+    version: int | Text | None = None
+    """Change this to run it again, after a change to a service or a database that it asks."""
+
+    @field_validator("call")
+    @classmethod
+    def _place_and_name(cls, call: str, info: ValidationInfo) -> str:
+        place, _, function = call.rpartition(":")
+        if function.isidentifier() and place.endswith(".py"):
+            return f"{checked_location(place, info)}:{function}"
+        if not (function.isidentifier() and all(map(str.isidentifier, place.split(".")))):
+            raise ValueError("write it as clean.py:tidy, or as package.module:tidy")
+        return call
+
+    @model_validator(mode="after")
+    def _one_value_for_an_argument(self) -> Self:
+        for name in self.files.keys() & self.args.keys():
+            raise ValueError(f"{quoted(name)} is under both files and args. Keep one of them")
+        return self
+
+    @property
+    def module(self) -> str:
+        """This is the location of its file, or the name of its module."""
+        return self.call.rpartition(":")[0]
+
+    @property
+    def title(self) -> str:
+        return f"python:{self.call.rpartition(':')[2]}"
+
+    def reads(self) -> list[str]:
+        return [TEXT, *map(column_of, dict.fromkeys(self.fields))]
+
+    def writes(self) -> list[str]:
+        return ["keep", TEXT]
+
+    def decide(self, measures: DocumentBatch) -> Decision:
+        return Decision(dict.fromkeys(np.flatnonzero(~flags(measures["keep"])).tolist(), ""))
+
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings() | {"call": self.call.rpartition("/")[2]}
+        names = {key: urls.split(place.rstrip("/"))[1] for key, place in self.files.items()}
+        return settings | ({"files": names} if names else {})
+
+    def _code(self) -> UserCode:
+        return UserCode(self.module, list(self.files.values()))
+
+    def find_file(self, fetch: FetchFile) -> StepFile:
+        access.require_code(self.module)
+        code = self._code()
+        listed = {key: fetch_listed(location, fetch) for key, location in self.files.items()}
+        file = msgspec.structs.replace(StepFile.of(code.read()), listed=listed)
+        loaded = code.as_it_is_now(file)
+        function = self._function(loaded)
+        paths = dict.fromkeys(self._paths_wanted(function), "")
+        try:
+            signature(function).bind(Document("", {}), **self.args, **paths)
+        except TypeError as error:
+            raise UsageError(f"its function cannot take a document and args: {error}.") from None
+        sources = [file.content, *loaded.imports.sources.values()]
+        folder = os.path.dirname(loaded.module.__file__ or "")
+        code.require_listed(file, loaded, named_models(sources, self.args, folder))
+        return msgspec.structs.replace(file, imports=loaded.imports.states)
+
+    def _function(self, loaded: Loaded) -> Callable[..., Any]:
+        name = self.call.rpartition(":")[2]
+        if not callable(function := getattr(loaded.module, name, None)):
+            raise UsageError(f"{self.module} has no function {quoted(name)}.")
+        return function  # type: ignore[no-any-return]
+
+    def _paths_wanted(self, function: Callable[..., Any]) -> list[str]:
+        parameters = list(signature(function).parameters.values())[1:]
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        names = {p.name for p in parameters}
+        return [key for key in self.files if takes_any or key in names]
+
+    def measure(self, batch: DocumentBatch, file: StepFile | None) -> Measures:
+        assert file
+        code = self._code()
+        try:
+            loaded = code.as_planned(file)
+            function = self._function(loaded)
+            paths = {key: local_copy(file.listed[key]) for key in self._paths_wanted(function)}
+            with watching_reads() as opened:
+                measures = self._call_on_each(batch, function, self.args | paths, file)
+            code.require_listed(file, loaded, opened)
+        except UsageError as error:
+            raise UsageError(f"Step {self.title}: {error}") from None
+        return measures
+
+    def _call_on_each(
+        self, batch: DocumentBatch, function: Callable[..., Any], args: object, file: StepFile
+    ) -> Measures:
+        keep, changes = np.ones(len(batch), bool), {}
+        # The function gets copies, so what it does to them cannot reach another document.
+        fields = {name: plain_values(batch[column_of(name)]) for name in self.fields}
+        arguments = json.dumps(args)
+        for row, text in enumerate(batch[TEXT].to_pylist()):
+            document = Document(text.decode(), {name: fields[name][row] for name in fields})
+            try:
+                result = function(document, **json.loads(arguments))
+            except (Exception, SystemExit) as error:
+                raise StepFailure(row, f"it {self._code().describe(error, file)}") from None
+            if isinstance(result, str):
+                changes[row] = result.encode(errors="surrogatepass")
+            elif not isinstance(result, bool | np.bool_):
+                cause = f"it returned {repr(result)[:80]}. Return True, False or the new text."
+                raise StepFailure(row, cause)
+            else:
+                keep[row] = result
+        return {"keep": keep, TEXT: with_replaced(batch[TEXT], changes)}

@@ -1,0 +1,85 @@
+"""The list of all steps, and the entries of a recipe's `steps` that follow from it."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, create_model
+
+from tokenmill.settings import Section
+from tokenmill.steps import (
+    decontaminate,
+    dedup,
+    exclude,
+    fim,
+    holdout,
+    length,
+    models,
+    patterns,
+    python,
+    quality,
+    redact,
+    where,
+)
+from tokenmill.steps.step import Step
+
+# Steps that are keys of a source or of the recipe run in this order. The others run as listed.
+STEPS: tuple[type[Step], ...] = (
+    where.Where,
+    where.Identify,
+    models.Language,
+    quality.GopherRepetition,
+    quality.GopherQuality,
+    quality.C4,
+    quality.FineWebQuality,
+    quality.CodeQuality,
+    models.Classify,
+    patterns.DropMatching,
+    patterns.Replace,
+    redact.Redact,
+    python.Python,
+    fim.Fim,
+    holdout.Holdout,
+    exclude.Exclude,
+    length.Length,
+    decontaminate.DecontaminateStep,
+    dedup.Dedup,
+)
+
+
+def _key_of(step: type[Step]) -> Any:
+    written = step | None | step.short_form
+    in_the_schema = BeforeValidator(lambda value: value, json_schema_input_type=written)
+    return Annotated[step | None, in_the_schema, Field(None, description=step.__doc__)]
+
+
+_KEYS: dict[str, Any] = {step.name: _key_of(step) for step in STEPS if step.place == "steps"}
+
+
+StepEntry: type[Section] = create_model(
+    "StepEntry", __base__=Section, __doc__="Exactly one step.", __module__=__name__, **_KEYS
+)
+
+
+def _with_settings(entry: Any) -> Any:
+    if isinstance(entry, str):
+        return {entry: {}}
+    if not isinstance(entry, dict):
+        return entry
+    if len(entry) > 1:  # Prefect's form sends null for each step that was not chosen.
+        entry = {name: settings for name, settings in entry.items() if settings is not None}
+    if len(entry) != 1:
+        raise ValueError(
+            "give one step in each entry, with its settings indented below its name or in braces"
+        )
+    return {name: {} if settings is None else settings for name, settings in entry.items()}
+
+
+ListedStep = Annotated[
+    StepEntry,  # type: ignore[valid-type]
+    BeforeValidator(_with_settings, json_schema_input_type=StepEntry | str),
+]
+
+
+def step_in(entry: Any) -> Step:
+    (step,) = (step for _, step in entry if step is not None)
+    assert isinstance(step, Step)
+    return step

@@ -1,1 +1,0 @@
-"""A store: its layout, its content-addressed blobs, and the folders of its datasets."""

@@ -1,0 +1,139 @@
+"""The tasks of a build. Each runs the jobs that `pipeline/` has planned, and decides nothing."""
+
+from typing import Any
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import State
+from prefect.states import Cancelled, Failed
+
+from tokenmill.corpus.job import Job, run_and_cache
+from tokenmill.corpus.store import Store
+from tokenmill.display import counted, printable
+from tokenmill.errors import TokenmillError, TransientError
+from tokenmill.storage.faults import retry_seconds
+
+Jobs = list[Job[Any]]
+
+
+def run_jobs(jobs: Jobs, store: Store) -> Any:
+    """Runs a task's job, or its several small ones. Prefect takes a returned state for its own."""
+    try:
+        return [run_and_cache(job, store) for job in jobs]
+    except RunStopped as error:
+        return Cancelled(message=str(error))
+    except TransientError:
+        raise  # Prefect retries the task.
+    except TokenmillError as error:
+        return Failed(message=str(error), data=error)
+
+
+def _task_run_name(parameters: dict[str, Any]) -> str:
+    first, *others = parameters["jobs"]
+    name = printable(f"{first.stage}: {first.describe()}"[:200])
+    return f"{name} (and {counted(len(others), 'more job')})" if others else name
+
+
+def _failed_transiently(task: Any, task_run: Any, state: State[Any]) -> bool:
+    return isinstance(state.result(raise_on_failure=False), TransientError)
+
+
+JOB_OPTIONS: dict[str, Any] = {
+    "task_run_name": _task_run_name,
+    "retries": 1,
+    "retry_delay_seconds": retry_seconds() / 4,
+    "retry_condition_fn": _failed_transiently,
+    "cache_policy": NO_CACHE,  # The store has the cache.
+    "persist_result": False,
+}
+
+
+class RunStopped(TokenmillError):
+    """Ends a task whose flow run has failed or was cancelled."""
+
+
+@task(**JOB_OPTIONS)
+def fetch_files(jobs: Jobs, store: Store) -> Any:
+    """Copies some files of a source into the store."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
+def extract_files(jobs: Jobs, store: Store) -> Any:
+    """Reads raw files or their parts into blocks of documents, or finds a large file's parts."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
+def run_steps(jobs: Jobs, store: Store) -> Any:
+    """Runs a source's steps on one block."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
+def run_selector(jobs: Jobs, store: Store) -> Any:
+    """Runs one job of a step that sees the whole corpus, such as the holdout or dedup."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
+def load_tokenizer(jobs: Jobs, store: Store) -> Any:
+    """Loads a tokenizer from a file, a URL, the Hub or another dataset."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
+def count_words(jobs: Jobs, store: Store) -> Any:
+    """Counts the words in one part of the sample."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
+def learn_merges(jobs: Jobs, store: Store) -> Any:
+    """Learns a tokenizer's merges from the counted words."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
+def plan_shards(jobs: Jobs, store: Store) -> Any:
+    """Cuts one source's part of one split into shards, or does a share of that."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
+def encode_shard(jobs: Jobs, store: Store) -> Any:
+    """Encodes the documents of one shard, and writes its tokens and its index."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
+def validate_shard(jobs: Jobs, store: Store) -> Any:
+    """Reads one shard back from the store, and checks every token of it."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
+def write_version(jobs: Jobs, store: Store) -> Any:
+    """Writes a version's tokenizer, details, report and manifest."""
+    return run_jobs(jobs, store)
+
+
+_BY_KIND = {
+    "steps": run_steps,
+    "load tokenizer": load_tokenizer,
+    "count words": count_words,
+}
+_BY_STAGE = {
+    "fetch": fetch_files,
+    "extract": extract_files,
+    "select": run_selector,
+    "train": learn_merges,
+    "shard": plan_shards,
+    "encode": encode_shard,
+    "validate": validate_shard,
+    "publish": write_version,
+}
+
+
+def task_for(job: Job[Any]) -> Task[..., Any]:
+    return _BY_KIND.get(job.kind) or _BY_STAGE[job.stage]
