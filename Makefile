@@ -10,7 +10,7 @@ export PATH := $(abspath $(BIN)):$(abspath $(TOOLS))/s3/bin:$(abspath $(TOOLS))/
 # Tests and benchmarks start many processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-service test-interop soak bench lint format schema s3-server
+.PHONY: demo test test-flows test-service test-interop soak bench lint format schema s3-server
 
 demo: $(VENV)/base
 	$(BIN)/python -m tokenmill.deployments.demo tokenmill-store/demo
@@ -18,6 +18,9 @@ demo: $(VENV)/base
 
 test: $(VENV)/dev s3-server
 	$(PYTEST) -n 2 --dist loadfile
+
+test-flows: $(VENV)/dev s3-server
+	$(PYTEST) -m "flows and not (service or interop or soak)"
 
 test-service: $(VENV)/service s3-server $(TOOLS)/service
 	$(PYTEST) -m service

@@ -33,18 +33,18 @@ def _serve(listener: socket.socket) -> None:
     import asyncio
 
     import uvicorn
+    from filelock import FileLock
     from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings
 
     from tokenmill.deployments.login import guarded
-    from tokenmill.storage.local import locked
 
     async def run() -> None:
         app = guarded(create_app())
         server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
         home = get_current_settings().home
         os.makedirs(home, exist_ok=True)
-        with locked(str(home)):  # Two servers must not migrate one database at once.
+        with FileLock(home / "tokenmill-start.lock"):  # Only one may migrate the database.
             serving = asyncio.create_task(server.serve([listener]))
             while not (server.started or serving.done()):
                 await asyncio.sleep(0.02)

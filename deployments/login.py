@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
+from filelock import FileLock
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
@@ -23,7 +24,6 @@ from starlette.websockets import WebSocketClose
 
 from tokenmill.deployments import new_password
 from tokenmill.errors import StorageError
-from tokenmill.storage.local import locked
 
 LOOPBACK = "127.0.0.1"
 LOCAL_NAMES = (LOOPBACK, "localhost", "::1")
@@ -105,7 +105,7 @@ def stored_password(home: Path) -> str:
     path = home / _FILE
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with locked(str(home)):
+        with FileLock(f"{path}.lock"):
             with suppress(FileNotFoundError):
                 found = path.stat()
                 is_private = found.st_uid == os.geteuid() and not found.st_mode & 0o077

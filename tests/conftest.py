@@ -58,6 +58,20 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "prefect_url" in item.fixturenames or item.path.parent.name == "flows":
+            item.add_marker("flows")
+
+
+@pytest.fixture(autouse=True)
+def plain_runner(request, monkeypatch):
+    """Where Prefect is not the subject, `tokenmill.build` and its command do without it."""
+    if not {"flows", "service", "interop", "soak"} & {m.name for m in request.node.iter_markers()}:
+        monkeypatch.setattr("tokenmill.api.run_flow", building.run_without_prefect)
+
+
 def pytest_report_header():
     return f"S3 server: {'SeaweedFS' if processes.S3Server.real else 'moto, for want of weed'}"
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self, TypeVar
 
+import webencodings
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -223,7 +224,7 @@ def is_recipe_file(location: str) -> bool:
     if suffix != "json" or not (entry := storage.stat(url)) or (entry.size or 0) > MAX_RECIPE_BYTES:
         return suffix in ("yaml", "yml")
     start = next(storage.stream(entry), b"")
-    text = start.decode(json.detect_encoding(start), "replace").lstrip("\ufeff \t\r\n")
+    text = webencodings.decode(start, "utf-8")[0].lstrip()
     has_lines = re.match(r"[^\n]*\}\s*\n\s*\{", text)
     return text.startswith("{") and not has_lines and bool(re.search(r'"sources"\s*:', text))
 
@@ -238,7 +239,7 @@ def name_for(path: str) -> str:
 def parse(data: bytes, where: str) -> Any:
     """Parses YAML or JSON. `where` names the file in errors."""
     try:
-        text = data.decode(json.detect_encoding(data))
+        text, _ = webencodings.decode(data, "utf-8", "strict")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{where}, line {line}: not UTF-8. Save the recipe as UTF-8.") from None

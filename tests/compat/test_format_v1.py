@@ -22,7 +22,7 @@ def test_it_opens_whole(cli, tmp_path):
     assert dataset.version == CURRENT
     assert cli("verify", FOLDER, "--json").json["damaged"] == []
     assert tokenizer.decode(train.document(0), skip_special_tokens=True) == "Grüße, 東京!"
-    assert train.origin(0) == ("notes", "a.tar", "first.txt", 1, 0)
+    assert train.origin(0)[:5] == ("notes", "a.tar", "first.txt", 1, 0)
     cli("report", FOLDER, "--output", "report.html")
     assert "1 bad, 2 duplicate, 1 empty" in (tmp_path / "report.html").read_text()
 

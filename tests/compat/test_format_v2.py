@@ -16,6 +16,7 @@ from support.loading import digest
 
 FOLDER = Path(__file__).parent / "format-v2"
 VERSION = "7120573edb5943771d4f5de9de13c4391ce4a70353537fdd30f53647f8a3bfbf"
+RELEASE_OF_V2 = "8a8762294687f8e60a5a3e5458ea293c8da483dc"
 RELEASE_OF_V1 = "7a36ee42927751efb47d7126b5d71658c9158dcc"
 
 
@@ -40,21 +41,24 @@ def test_its_loader_order_and_masks():
     )
 
 
-def test_the_reader_of_v1_refuses_it(tmp_path):
-    command = ["git", "archive", RELEASE_OF_V1, "src"]
-    archive = subprocess.run(command, cwd=FOLDER.parents[2], capture_output=True)
+def read_with(release, dataset, folder):
+    archive = subprocess.run(
+        ["git", "archive", release, "src"], cwd=FOLDER.parents[2], capture_output=True
+    )
     if archive.returncode:
         pytest.skip("this clone lacks the released commit")
-    subprocess.run(["tar", "x"], cwd=tmp_path, input=archive.stdout, check=True)
-    done = subprocess.run(
-        [
-            sys.executable,
-            "-c",
-            "import sys, tokenmill; tokenmill.open_dataset(sys.argv[1])",
-            FOLDER,
-        ],
-        env=os.environ | {"PYTHONPATH": str(tmp_path / "src")},
-        capture_output=True,
-        text=True,
-    )
-    assert "tokenmill-v2, which is newer than this tokenmill's tokenmill-v1" in done.stderr
+    subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
+    script = "import sys, tokenmill; train = tokenmill.open_dataset(sys.argv[1])['train']\n"
+    script += "print(train.document(310).tolist())"
+    environment = os.environ | {"PYTHONPATH": str(folder / "src")}
+    command = [sys.executable, "-c", script, dataset]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_the_reader_of_v1_refuses_the_chats_that_are_built_now(mixed, tmp_path):
+    refusal = read_with(RELEASE_OF_V1, mixed.folder, tmp_path).stderr
+    assert "tokenmill-v2, which is newer than this tokenmill's tokenmill-v1" in refusal
+
+
+def test_the_reader_of_v2_opens_them(mixed, tmp_path):
+    assert read_with(RELEASE_OF_V2, mixed.folder, tmp_path).stdout == f"{mixed.documents()[310]}\n"

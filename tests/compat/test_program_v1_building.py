@@ -118,6 +118,7 @@ def test_build_takes_paths_and_flags_and_diff_shows_what_they_changed(
     assert_holds(cli("diff", folder, "--json").json, changes)
 
 
+@pytest.mark.flows
 def test_train_tokenizer_saves_one_and_publishes_nothing(cli, inputs, tmp_path, assert_holds):
     command = ["train-tokenizer", inputs / "stories" / "m*.jsonl", "--store", "store", "--json"]
     flags = ["--name", "n", "--executor", "auto", "--workers", 1, "--retrain", "--refresh", "-v"]
@@ -234,6 +235,7 @@ def test_a_single_writer_may_use_s3_without_conditional_writes(s3, proxy, data, 
     assert texts(tokenmill.build(recipe_of(data), store=s3)) == ["To S3."]
 
 
+@pytest.mark.flows
 def test_a_failing_server_is_given_up_after_the_retry_time(site, store, monkeypatch):
     site.files["/a.txt"], site.script = b"a", [(503, {})] * 8
     monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "0.01")
@@ -256,6 +258,7 @@ def test_a_file_with_another_hash_is_an_input_error(data, store):
         tokenmill.build(recipe_of({"path": data, "sha256": {"a.txt": "0" * 64}}), store=store)
 
 
+@pytest.mark.flows
 def test_allow_lists_refuse_what_they_do_not_name(cli, inputs, data, store, site, monkeypatch):
     monkeypatch.setenv("TOKENMILL_ALLOW_SOURCES", f"s3://tests/open,{inputs}")
     monkeypatch.setenv("TOKENMILL_ALLOW_STORES", store)

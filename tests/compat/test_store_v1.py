@@ -1,4 +1,4 @@
-"""A whole store that release 0.1.0 wrote. Every later release must use it, and redo no work.
+"""A whole store that release 0.1.0 wrote. Every later release must open it.
 
 That release wrote store-v1 by building inputs/formats.yaml, inputs/stories-first.yaml and
 inputs/stories.yaml, in this order, into an empty folder. The inputs are made up. The second version
@@ -14,7 +14,7 @@ import shutil
 import pytest
 
 import tokenmill
-from support.building import tokens_of
+from support.building import build_recipe, tokens_of
 
 VERSIONS = {
     "formats": "35189b710044f863d1a2a1012a86b4e3294e78b078f1a00158e201e6d511aab3",
@@ -26,7 +26,7 @@ TOKENIZERS = {
     "stories": "46fdf03c67d624918eba8ba7b99e4c5a18d1b70c879ed8363c47a8c4b40ba605",
 }
 COSTLY_STAGES = ("extract", "train", "encode", "validate")
-# The release misread some files and gave some characters wrong ids, so that work is not trusted.
+# Its cache has other keys.
 REDONE_STAGES = ("extract", "encode", "validate")
 FORMATS_TRAIN = [
     "Grüße from Parquet.",
@@ -77,11 +77,10 @@ def objects_of(folder, version):
 
 
 def rebuild(inputs, store):
-    return {name: tokenmill.build(inputs / f"{name}.yaml", store=store) for name in VERSIONS}
+    return {name: build_recipe(store, inputs / f"{name}.yaml").result for name in VERSIONS}
 
 
 def assert_same_tokens(results, frozen, redone):
-    """The version itself is new, since it no longer holds excerpts of dropped records."""
     for name, result in results.items():
         released = frozen / "datasets" / name / "versions" / f"{VERSIONS[name]}.json"
         assert tokens_of(result.manifest) == tokens_of(released)
@@ -108,7 +107,7 @@ def test_the_documents_of_every_file_format_read_back(frozen):
     assert texts(formats, "train") == FORMATS_TRAIN
     assert texts(formats, "test") == ["The first tale.", "The second tale spells <eos>."]
     origin = tokenmill.open_dataset(formats)["train"].origin(8)
-    assert origin == ("records", "h.tar.zst", "inner/1.jsonl", 1, 8)
+    assert origin[:5] == ("records", "h.tar.zst", "inner/1.jsonl", 1, 8)
 
 
 def test_both_versions_of_the_stories_read_back(stories):

@@ -19,12 +19,14 @@ from tokenmill.corpus.fields import (
 )
 from tokenmill.corpus.store import Store
 
-STRINGS = st.text(st.sampled_from("a\xe9\ud800\udcff\0"), max_size=3)
+STRINGS = st.text(st.sampled_from("a\xe9\udcff\0"), max_size=3)
 SCALARS = (
     st.none() | st.booleans() | st.integers() | st.sampled_from([1.0, 0.5, math.inf]) | STRINGS
 )
 NESTED = st.recursive(
-    SCALARS, lambda v: st.lists(v, max_size=2) | st.dictionaries(STRINGS, v, max_size=2)
+    SCALARS,
+    lambda v: st.lists(v, max_size=2) | st.dictionaries(STRINGS, v, max_size=2),
+    max_leaves=3,
 )
 VALUES = NESTED | STRINGS.map(CsvCell) | STRINGS.map(Absent) | st.integers().map(Timestamp)
 

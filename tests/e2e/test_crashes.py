@@ -105,6 +105,7 @@ def test_a_build_stopped_at_each_write(any_store, data, every):
 
 
 @pytest.mark.parametrize("kills", [2, pytest.param(25, marks=pytest.mark.soak)])
+@pytest.mark.flows
 def test_a_build_killed_at_random_moments(any_store, data, kills):
     def start(store):
         command = [sys.executable, "-m", "support.crashing", store, json.dumps(scene.recipe)]

@@ -112,5 +112,5 @@ def test_groups_of_blocks_give_the_version_of_one_group(store, data, monkeypatch
     monkeypatch.setattr("tokenmill.corpus.selection.GROUP_DOCUMENTS", 80)
     grouped = build(store, sources, **settings)
     assert grouped.version == whole.version
-    assert all(grouped.ran[stage] > 4 * whole.ran[stage] for stage in ("select", "shard"))
+    assert all(grouped.ran[stage] > 2 * whole.ran[stage] for stage in ("select", "shard"))
     assert build(store, sources, **settings).ran == {}

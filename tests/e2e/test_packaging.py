@@ -1,9 +1,13 @@
 """The wheel holds what it should, and works when installed somewhere else."""
 
+import ast
+import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -72,9 +76,9 @@ def test_the_wheel_holds_every_module_and_claims_only_its_own_name(wheel):
     }
     data = [
         "py.typed",
-        "chat/chatml.jinja",
-        "recipe/schema.json",
-        "report/page.html",
+        "tokenizer/chat/chatml.jinja",
+        "schema.json",
+        "web/page.html",
         "deployments/prefect.yaml",
         "deployments/work-pool.json",
     ]
@@ -104,3 +108,28 @@ def test_an_installed_copy_builds(origin, wheel, repository, prefect_url, data, 
     assert done.stdout.startswith("Published data")
     assert f"{tmp_path}/site/tokenmill/flows/" in done.stderr
     assert f"{ROOT}/src/tokenmill" not in done.stderr
+
+
+def test_every_package_that_is_imported_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (names for extra, names in project["optional-dependencies"].items() if extra != "dev")
+    declared = {
+        re.split(r"[^\w.-]", name)[0].lower().replace("-", "_")
+        for name in itertools.chain(project["dependencies"], *extras)
+    }
+    modules = {
+        "fasttext_predict": "fasttext",
+        "backports.zstd": "backports",
+        "ruamel.yaml": "ruamel",
+    }
+    known = {modules.get(name, name) for name in declared} | sys.stdlib_module_names
+    imported = set()
+    for top, _, files in os.walk(ROOT / "src" / "tokenmill", followlinks=True):
+        for name in (name for name in files if name.endswith(".py")):
+            for node in ast.walk(ast.parse(Path(top, name).read_text())):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    names = (
+                        [node.module] if hasattr(node, "module") else [a.name for a in node.names]
+                    )
+                    imported.update(name.partition(".")[0] for name in names)
+    assert imported - known <= {"tokenmill", "compression"}  # The latter came with Python 3.14.

@@ -11,7 +11,6 @@ from prefect.client.schemas.filters import ArtifactFilter
 from prefect.client.schemas.sorting import ArtifactSort
 from prefect.flow_engine import run_flow
 from prefect.states import Scheduled
-from prefect.utilities.names import generate_slug
 
 import tokenmill
 from support.building import recipe_of
@@ -61,11 +60,6 @@ def test_a_deployed_run_runs_only_code_that_the_operator_allowed(
     assert "add its folder or its package to TOKENMILL_ALLOW_CODE" in deployed(own).state.message
     monkeypatch.setenv("TOKENMILL_ALLOW_CODE", folder)
     assert deployed(own).state.name == "Completed"
-
-
-def test_the_names_that_prefect_makes_up_are_told_from_typed_ones():
-    assert all(is_generated_name(generate_slug(2)) for _ in range(50))
-    assert not any(map(is_generated_name, ["new-tokenizer", "otter", "Brave otter", "v2-python"]))
 
 
 def test_a_recipe_may_be_pasted_as_text(deployed, corpus, store):

@@ -64,7 +64,7 @@ def test_neither_the_folder_nor_a_copy_holds_dropped_or_replaced_text(records, c
         assert held_by(folder, *PERSONAL, *DROPPED) == set()
     assert records.open()["train"].origin(0).id == "from email@example.com"
     (reject,) = map(json.loads, records.read(records.manifest["rejects_path"]).splitlines())
-    assert (reject["line"], reject["cause"]) == (4, "… is …")
+    assert (reject["line"], reject["cause"]) == (4, "not_comparable")
 
 
 def test_the_operator_gets_redacted_examples(records, cli, tmp_path):

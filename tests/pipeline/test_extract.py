@@ -169,7 +169,7 @@ STEPS = [{"language": {"keep": "en"}}, words(40), "gopher_repetition", {"c4": {"
 @pytest.mark.parametrize(
     ("number", "step"),
     [
-        (0, {"language": {"keep": ["en", "de"], "min_score": 0.3}}),
+        (0, {"language": {"keep": ["en"], "min_score": 0.3}}),
         (1, words(100)),
         (2, {"gopher_repetition": {"max_top_2_gram": 0.05}}),
         (3, {"c4": {"min_sentences": 8}}),
@@ -204,7 +204,7 @@ def test_a_changed_edit_has_later_steps_measure_only_the_texts_that_differ(crawl
 
     assert numbers(crawl(steps=erasing("no such words"))) == list(range(3, 12))
     measured.clear()
-    assert numbers(crawl(steps=erasing(r"(?s)\A(?:[^\n]*\n+){11}.*"))) == list(range(3, 11))
+    assert numbers(crawl(steps=erasing(r"(?s)\A(?:[^.]*\.){11}.+"))) == list(range(3, 11))
     assert measured == {"gopher_quality": 1}
 
 

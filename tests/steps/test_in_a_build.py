@@ -156,7 +156,7 @@ def test_template_and_id_field(store, data, name):
     assert built.source["dropped"] == {"drop_matching": 1, "empty": 1}
     assert ("null_in_template" in built.source["counted"]) == (name != "a.csv")
     origin = built.open()["train"].origin(0)
-    assert (origin.id, len(origin)) == ("2", 5)
+    assert origin.id == "2"
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_groups_give_the_same_version_and_signatures_are_reused(deduplicated, st
     signed, sign = [], jobs.SignJob.run
     monkeypatch.setattr(jobs.SignJob, "run", lambda job, s: signed.append(job) or sign(job, s))
     deduplicated([*documents, "One more."], **settings)
-    assert [job.block.count for job in signed] == [1]
+    assert [job.block.rows for job in signed] == [1]
 
 
 def test_a_bucket_of_any_size_gives_at_most_four_pairs_for_each_document():

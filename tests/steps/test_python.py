@@ -78,7 +78,7 @@ def test_fields_are_plain_values_and_its_changes_to_them_do_not_last(tidied, dat
             r"a.jsonl, line 3: step 1, python:tidy: it raised ZeroDivisionError at .*clean.py, "
             r'line 2, in "return 1 / ',
         ),
-        ("pass", "record 1: step 1, python:tidy: it returned None. Return True, False or the new"),
+        ("pass", "line 1: step 1, python:tidy: it returned None. Return True, False or the new"),
         ("return 1", "it returned 1. Return True"),
         ("raise SystemExit(0)", "it raised SystemExit"),
         ("return '\\ud800'", "it leaves text that is not valid UTF-8"),

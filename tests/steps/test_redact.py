@@ -10,7 +10,7 @@ V6 = "2a02:810d:4b3f:ee94::7f3"
 
 
 def in_a_document(text):
-    return results("redact", [text])[0][0]
+    return results({"redact": STEP.model_dump()}, [text])[0][0]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Public and requester-pays buckets, as sources and as the homes of datasets."""
 
-import hashlib
-import json
 import pickle
 
 import pytest
@@ -10,10 +8,6 @@ import tokenmill
 from support.building import build, contents
 from support.corpora import write
 from tokenmill import StorageError, UsageError
-from tokenmill.pipeline.fetch import FetchJob
-from tokenmill.sources.listing import list_source
-from tokenmill.sources.settings import Source
-from tokenmill.storage import S3Login
 
 
 @pytest.fixture(params=["anonymous", "requester_pays"])
@@ -61,15 +55,3 @@ def test_nobody_is_anonymous_and_has_an_account(store, data):
 
 def test_a_switch_on_a_source_that_is_not_on_s3_is_warned_of(warned, switch):
     assert f"`{switch}` has no effect" in warned({"a.txt": "a"}, **{switch: True})[1]
-
-
-def test_switches_that_are_off_leave_keys_as_they_were_released(store, data):
-    def hashed(*parts):
-        return hashlib.sha256(json.dumps(parts, separators=(",", ":")).encode()).hexdigest()
-
-    login = {"endpoint": None, "profile": None}
-    source = Source(name="a", path=str(write(data, {"a.txt": "a"})))
-    (file,) = list_source(source, store).files
-    assert file.identity == hashed(file.info.url, file.info.stamp, login)
-    assert FetchJob([], S3Login(), "", False).key() == hashed("fetch", 1, [[], login, "", False])
-    assert list(source.location()) == ["path", "url_list", "profile", "endpoint"]

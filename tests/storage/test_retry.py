@@ -97,6 +97,7 @@ def test_a_failed_write_leaves_the_old_object(any_store):
 
 
 @needs_seaweedfs
+@pytest.mark.flows
 def test_a_build_and_a_loader_outlast_a_restart_of_the_server(data, store, monkeypatch, request):
     folder = tempfile.TemporaryDirectory()
     request.addfinalizer(folder.cleanup)

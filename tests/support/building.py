@@ -11,7 +11,7 @@ import tokenmill
 from tokenmill import storage
 from tokenmill.corpus.job import run_and_cache
 from tokenmill.corpus.runner import Runner
-from tokenmill.corpus.store import Store
+from tokenmill.corpus.store import Store, open_store
 from tokenmill.flows.build import all_stages, read_corpus
 from tokenmill.pipeline.build import Build, BuildOptions, build_result, run_with_restarts
 from tokenmill.recipe import load_recipe
@@ -131,3 +131,9 @@ def tokens_of(manifest):
     dataset = tokenmill.open_dataset(manifest)
     splits = dataset.manifest["splits"].items()
     return dataset.tokenizer_sha256, {n: [s["sha256"] for s in x["shards"]] for n, x in splits}
+
+
+def run_without_prefect(flow, recipe, display, store, executor, workers, **options):
+    assert flow == "build_dataset", "mark this test with `flows`"
+    run = Build(recipe, Runner(open_store(store, recipe.store)), BuildOptions(**options))
+    return build_result(run, run_with_restarts(run, all_stages))

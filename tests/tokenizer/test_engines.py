@@ -16,7 +16,7 @@ from support.corpora import jsonl, texts, write
 from tokenmill import InputError
 from tokenmill.corpus.texts import texts_of
 from tokenmill.tokenizer import engines
-from tokenmill.tokenizer.engines import fast_path
+from tokenmill.tokenizer.engines import fast_path as guards
 from tokenmill.tokenizer.spec import LETTERS, spec_of
 
 BYTE_LEVEL = pytest.mark.parametrize("shape", shapes.BYTE_LEVEL)
@@ -96,9 +96,9 @@ def test_every_character_has_the_ids_of_tokenizers(shape):
 
 
 def test_the_engines_differ_on_each_disputed_character_and_not_on_its_neighbours():
-    near = sorted({chr(ord(c) + step) for c in fast_path.DISPUTED for step in (-1, 0, 1)})
+    near = sorted({chr(ord(c) + step) for c in guards.DISPUTED for step in (-1, 0, 1)})
     found = [split_differently(shape, near) for shape in ("gpt-oss", "deepseek-v3")]
-    assert set.union(*found) == fast_path.DISPUTED
+    assert set.union(*found) == guards.DISPUTED
 
 
 @EVERY_SHAPE
@@ -140,20 +140,20 @@ def test_a_merge_that_is_listed_twice_has_its_later_rank():
 
 
 def test_only_documents_with_a_disputed_character_are_found():
-    rows = fast_path.disputed_rows(packed(["", *EVERY_CHARACTER])[1:])
-    assert {EVERY_CHARACTER[row] for row in rows} == fast_path.DISPUTED
+    rows = guards.disputed_rows(packed(["", *EVERY_CHARACTER])[1:])
+    assert {EVERY_CHARACTER[row] for row in rows} == guards.DISPUTED
 
 
 @pytest.mark.parametrize("before", range(9))
 def test_a_character_is_found_across_the_steps_of_the_scan(monkeypatch, before):
-    monkeypatch.setattr(fast_path, "_SCAN_BYTES", 4)
+    monkeypatch.setattr(guards, "_SCAN_BYTES", 4)
     documents = ["a" * before, "\U000323b0", "🙂", "\u088f"]
-    assert fast_path.disputed_rows(packed(documents)).tolist() == [1, 3]
+    assert guards.disputed_rows(packed(documents)).tolist() == [1, 3]
 
 
 @BYTE_LEVEL
 def test_cutting_a_document_changes_no_id(shape, monkeypatch):
-    monkeypatch.setattr(fast_path, "PIECE_BYTES", 1)
+    monkeypatch.setattr(guards, "PIECE_BYTES", 1)
     file = telltale(shape, added=["a a", "A.", "  "])
 
     @settings(max_examples=30)
@@ -174,7 +174,7 @@ def test_a_build_gives_gpt2s_ids_for_a_disputed_character(store, data, pretraine
 def test_a_document_past_the_limit_of_the_reference_is_encoded_in_pieces(
     store, data, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(fast_path, "PIECE_BYTES", 100)
+    monkeypatch.setattr(guards, "PIECE_BYTES", 100)
     monkeypatch.setattr(engines.ReferenceEngine, "document_limit", 1000)
     monkeypatch.setattr(engines.GigatokenEngine, "batch_bytes", 500)
     spec = json.loads(telltale("gpt-2"))

@@ -49,7 +49,7 @@ def open_version(dataset: str, version: str | None) -> tuple[str, "Manifest"]:
     folder, url = locate(dataset)
     if version is None:
         return folder, read_manifest(url)
-    from tokenmill.manage.versions import find_manifest
+    from tokenmill.dataset.log import DatasetFolder
 
     one_version(version_named_by(url), version)
-    return folder, find_manifest(folder, version)
+    return folder, DatasetFolder(folder).manifest(version)

@@ -4,9 +4,13 @@ Creating the next entry is the commit. manifest.json is only a copy for readers,
 to date afterwards.
 """
 
+import functools
+import json
+import re
+from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
-from typing import Literal
+from datetime import UTC, datetime, timedelta
+from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -21,9 +25,11 @@ from tokenmill.dataset.versions import (
     read_manifest_file,
     version_url,
 )
-from tokenmill.errors import DatasetError, MissingError
+from tokenmill.display import quoted, redact
+from tokenmill.errors import DatasetError, MissingError, StorageError, TransientError, UsageError
 from tokenmill.parallel import prefetch_map
 from tokenmill.storage import urls
+from tokenmill.storage.urls import DEFAULT_LOGIN, S3Login
 
 Action = Literal["publish", "rollback", "hold", "release", "pin", "unpin"]
 UNREADABLE = (
@@ -57,17 +63,19 @@ def _entry_url(folder: str, number: int) -> str:
     return urls.join(folder, layout.LOG_ENTRY.path(number=number))
 
 
-def _read_entry(file: storage.FileInfo) -> LogEntry | None:
+def _read_entry(url: str, login: S3Login = DEFAULT_LOGIN) -> LogEntry | None:
     """Returns the entry in a file, or None if the file is damaged."""
     try:
-        return details.decode(storage.read(file.url), LogEntry, file.url)
+        return details.decode(storage.read(url, login=login), LogEntry, url)
     except DatasetError:
         return None
 
 
 def _read_all(folder: str) -> dict[int, LogEntry | None]:
     files = entry_files(folder)
-    found = prefetch_map(_read_entry, files.values(), storage.io_concurrency(folder))
+    found = prefetch_map(
+        _read_entry, (f.url for f in files.values()), storage.io_concurrency(folder)
+    )
     return dict(zip(files, found, strict=True))
 
 
@@ -95,7 +103,7 @@ def head(folder: str) -> LogEntry | None:
     """Returns the last entry, or None if the dataset has no log."""
     if not (files := entry_files(folder)):
         return None
-    if (last := _read_entry(files[max(files)])) is None:
+    if (last := _read_entry(files[max(files)].url)) is None:
         raise _damage_error(folder, max(files))
     return last
 
@@ -186,3 +194,101 @@ def sync_current_manifest(folder: str, touch: bool = False) -> None:
         if storage.compare_and_swap(url, data, found.stamp if found else None):
             return
     raise DatasetError(f"{url} keeps changing, and could not be brought up to date. Run again.")
+
+
+LEAST_PREFIX = 4
+
+
+_START_OF_A_JOB = timedelta(hours=1)  # All ranks are taken to open a dataset within this time.
+
+
+class DatasetFolder(NamedTuple):
+    url: str
+    login: S3Login = DEFAULT_LOGIN
+
+    def manifest(self, version: object) -> Manifest:
+        """Reads the manifest of the version that starts with these characters."""
+        if not (isinstance(version, str) and re.fullmatch(r"[0-9a-f]{1,64}", version)):
+            raise UsageError(f"{version!r} is not a version. `tokenmill versions` lists them.")
+        whole = version if len(version) == 64 else self._completed(version)
+        try:
+            return read_manifest(version_url(self.url, whole), self.login)
+        except TransientError:
+            raise
+        except StorageError as error:
+            raise DatasetError(
+                f"{redact(self.url)} does not give the version {whole[:12]}. Either gc has removed "
+                "it, or it belongs to another dataset. Open a copy that has it, and next time keep "
+                f"a run's version with `tokenmill pin`. ({error})"
+            ) from None
+
+    def _completed(self, prefix: str) -> str:
+        known = {entry.version for entry in self._entries_from_the_last(all_at_once=True)}
+        if not any(version.startswith(prefix) for version in known):  # A copy may have no log.
+            known.add(read_manifest(current_manifest_url(self.url), self.login).version)
+            with suppress(StorageError, UsageError):
+                known.update(list_files(self.url, layout.VERSION_MANIFEST, "version"))
+        found = [version for version in known if version.startswith(prefix)]
+        if len(prefix) < LEAST_PREFIX or len(found) != 1:
+            problem = "is too short to name a version" if found else "is not a version"
+            raise UsageError(
+                f"{quoted(prefix)} {problem} of {redact(self.url)}. See `tokenmill versions`."
+            )
+        return found[0]
+
+    def _entries_from_the_last(self, all_at_once: bool = False) -> Iterator[LogEntry]:
+        """Finds entries by their numbers, since a reader may be unable to list them."""
+
+        @functools.cache
+        def entry(number: int) -> LogEntry | None:
+            try:
+                if found := _read_entry(_entry_url(self.url, number), self.login):
+                    return found
+            except TransientError:
+                raise
+            except StorageError:
+                return None
+            raise _damage_error(self.url, number)
+
+        last, step = 0, 1
+        while entry(last + step):
+            last, step = last + step, 2 * step
+        while step := step // 2:
+            last += step * bool(entry(last + step))
+        numbers, threads = range(last, 0, -1), storage.io_concurrency(self.url)
+        found = prefetch_map(entry, numbers, threads) if all_at_once else map(entry, numbers)
+        return filter(None, found)
+
+    def require_one_version_ever(self, version: str) -> None:
+        """Refuses a bare position, unless it can only belong to this version."""
+        has_log = False
+        for entry in self._entries_from_the_last():
+            has_log = True
+            if entry.version != version:
+                others = f"has had other versions, such as {entry.version[:12]}"
+                break
+        else:
+            if has_log:
+                return
+            others = "has no log to show that it never had another"
+        raise UsageError(
+            f"A position means nothing without its version, and {redact(self.url)} {others}. Save "
+            "`batch.state`, and resume with `loader.load_state_dict(state)`. Or name the version "
+            f"that the position belongs to. For the current one: {self._opening(version)}"
+        )
+
+    def require_settled(self, version: str, opened: datetime) -> None:
+        """Refuses a version that had just become current, which other ranks may have missed."""
+        for entry in self._entries_from_the_last():
+            time = datetime.fromisoformat(entry.time)
+            if time <= opened and entry.version != version:
+                raise UsageError(
+                    f"{redact(self.url)} got a new version within the last hour, so another rank "
+                    "may have opened the old one. Give every rank the same version, as in "
+                    f"{self._opening(version)}"
+                )
+            if time < opened - _START_OF_A_JOB:
+                return
+
+    def _opening(self, version: str) -> str:
+        return f'tokenmill.open_dataset({json.dumps(redact(self.url))}, version="{version[:12]}")'

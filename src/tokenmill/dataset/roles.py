@@ -171,3 +171,6 @@ def _has_byte_level(splitter: dict[str, Any] | None) -> bool:
         return False
     parts = splitter.get("pretokenizers", ())
     return splitter["type"] == "ByteLevel" or any(map(_has_byte_level, parts))
+
+
+SpecialTokens.__module__ = "tokenmill"  # Pickles then have its public name, wherever it lives.

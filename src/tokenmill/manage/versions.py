@@ -2,7 +2,6 @@
 
 import getpass
 import itertools
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,8 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from tokenmill.dataset import layout, log
+from tokenmill.dataset.log import LEAST_PREFIX
 from tokenmill.dataset.manifest import Manifest
-from tokenmill.dataset.versions import LEAST_PREFIX, list_files, read_manifest, version_url
+from tokenmill.dataset.versions import list_files, read_manifest, version_url
 from tokenmill.display import quoted
 from tokenmill.errors import DatasetError, MissingError, UsageError
 from tokenmill.manage.leases import lease, path_in_store, private_url, store_containing
@@ -73,13 +73,6 @@ def manifest_of(folder: str, version: str) -> Manifest:
         raise DatasetError(
             f"Version {version[:12]} has been removed. `tokenmill versions` shows which are kept."
         ) from None
-
-
-def find_manifest(folder: str, prefix: str) -> Manifest:
-    """A whole version needs no log, which a web server or a reader's keys may not list."""
-    if re.fullmatch(r"[0-9a-f]{64}", prefix):
-        return read_manifest(version_url(folder, prefix))
-    return manifest_of(folder, find_version(history(folder), prefix))
 
 
 def all_manifests(folder: str, first: Manifest) -> Iterator[Manifest]:

@@ -2,22 +2,19 @@
 
 import errno
 import http
-import importlib.util
 import os
 import re
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
+
+import tenacity
 
 from tokenmill import progress
 from tokenmill.display import printable, redact
 from tokenmill.errors import MissingError, StorageError, TokenmillError, TransientError
 from tokenmill.storage import urls
-
-if TYPE_CHECKING:
-    from tenacity import RetryCallState
 
 _CHECK_KEYS = "Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
 _REMEDIES = {
@@ -217,35 +214,23 @@ def with_retries(action: str, url: str, operation: Callable[[], R]) -> R:
     return result
 
 
-def warn_if_retries_are_unavailable() -> None:
-    """Tells a training job at its start, not at its first fault, that its image lacks tenacity."""
-    if importlib.util.find_spec("tenacity") is None:
-        warnings.warn(
-            "tenacity is not installed, so a failed request cannot be retried and would end this "
-            "job. Install tenacity.",
-            stacklevel=3,
-        )
-
-
 def _retry_after_fault(first_fault: Exception, server: str, operation: Callable[[], R]) -> R:
-    import tenacity
-
     started = time.monotonic()
     backoff = tenacity.wait_exponential(0.05, max=2.5) + tenacity.wait_random_exponential(0.05, 2.5)
 
-    def wait(state: "RetryCallState") -> float:
+    def wait(state: tenacity.RetryCallState) -> float:
         return max(backoff(state), min(retry_after(_fault_of(state)), _LONGEST_RETRY_AFTER))
 
-    def elapsed(state: "RetryCallState") -> float:
+    def elapsed(state: tenacity.RetryCallState) -> float:
         """Returns the time since the first fault, in attempts as well as in sleeps."""
         return max(time.monotonic() - started, state.idle_for)
 
-    def is_out_of_time(state: "RetryCallState") -> bool:
+    def is_out_of_time(state: tenacity.RetryCallState) -> bool:
         if server in _servers_that_answered or http_status(_fault_of(state)):
             return elapsed(state) >= retry_seconds()
         return elapsed(state) >= min(retry_seconds(), _RETRY_SECONDS_FOR_A_NEW_SERVER)
 
-    def give_up(state: "RetryCallState") -> R:
+    def give_up(state: tenacity.RetryCallState) -> R:
         fault = describe(_fault_of(state))
         raise _OutOfTime(f"{fault}, after retrying for {elapsed(state):.0f} s")
 
@@ -274,7 +259,7 @@ def _final_error(context: str, error: Exception) -> TokenmillError:
     return explain(context, error)
 
 
-def _fault_of(state: "RetryCallState") -> Exception:
+def _fault_of(state: tenacity.RetryCallState) -> Exception:
     fault = state.outcome.exception() if state.outcome else None
     assert isinstance(fault, Exception)
     return fault

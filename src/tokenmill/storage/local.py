@@ -1,6 +1,5 @@
 """Storage on a local or mounted file system."""
 
-import fcntl
 import os
 import re
 import secrets
@@ -23,12 +22,14 @@ def draft_path(folder: str) -> str:
 
 
 @contextmanager
-def locked(path: str, wait: bool = True) -> Iterator[int]:
-    """Holds a lock on an existing file or folder, against other threads and processes."""
+def _locked_folder(path: str, wait: bool = True) -> Iterator[None]:
+    """Locks a folder itself, since a lock file would lie among what is published."""
+    import fcntl  # Only writers come here, so the loader does without it.
+
     handle = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield handle
+        yield
     finally:
         fcntl.flock(handle, fcntl.LOCK_UN)  # Closing is not enough once a child has been forked.
         os.close(handle)
@@ -42,10 +43,10 @@ def draft_folder(parent: str) -> Iterator[str]:
     """
     os.makedirs(parent, exist_ok=True)
     with ExitStack() as stack:
-        with locked(parent):  # No draft is seen between its creation and its lock.
+        with _locked_folder(parent):  # No draft is seen between its creation and its lock.
             abandoned = [path for path in _draft_folders(parent) if not _is_locked(path)]
             os.mkdir(draft := draft_path(parent), 0o700)
-            stack.enter_context(locked(draft))
+            stack.enter_context(_locked_folder(draft))
             stack.callback(shutil.rmtree, draft, ignore_errors=True)
         for path in abandoned:
             shutil.rmtree(path, ignore_errors=True)
@@ -61,7 +62,7 @@ def _draft_folders(parent: str) -> list[str]:
 def _is_locked(path: str) -> bool:
     """Also holds for a folder that cannot be opened, such as another user's."""
     try:
-        with locked(path, wait=False):
+        with _locked_folder(path, wait=False):
             return False
     except OSError:
         return True
@@ -116,12 +117,6 @@ class LocalBackend:
                 yield name, FileInfo(child.path, None, None)
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
-        if stop is not None and stop - start <= _READ_SIZE:
-            handle = os.open(url, os.O_RDONLY)  # This takes half the system calls of `open`.
-            try:
-                return os.pread(handle, stop - start, start)
-            finally:
-                os.close(handle)
         with open(url, "rb") as file:
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)
@@ -159,7 +154,7 @@ class LocalBackend:
     def compare_and_swap(self, url: str, data: bytes, stamp: str | None) -> bool:
         folder = os.path.dirname(url)
         os.makedirs(folder, exist_ok=True)
-        with locked(folder):
+        with _locked_folder(folder):
             current = self.stat(url)
             if (current.stamp if current else None) != stamp:
                 return False

@@ -35,7 +35,8 @@ def _replace_lock() -> None:
     _connecting = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_replace_lock)
+if hasattr(os, "register_at_fork"):  # Windows does not fork.
+    os.register_at_fork(after_in_child=_replace_lock)
 
 
 def _connect(login: S3Login, stale: object = None) -> Any:

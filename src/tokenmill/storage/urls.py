@@ -1,6 +1,7 @@
 """Locations, which are local paths or URLs, and the records of what lies at one."""
 
 import os
+import posixpath
 import re
 from typing import NamedTuple
 from urllib.parse import urljoin
@@ -39,11 +40,11 @@ def absolute(location: Location, base: str | None = None) -> str:
         return url if is_web(url) or url.endswith("://") else url.rstrip("/")
     url = os.path.expanduser(url)
     if base is None or is_local(base) or os.path.isabs(url):
-        return os.path.abspath(os.path.join(base or "", url))
+        return os.path.abspath(os.path.join(base or "", url)).replace(os.sep, "/")
     if is_web(base):
         return urljoin(base + "/", url)
     prefix, _, path = base.partition("://")
-    return f"{prefix}://{os.path.normpath(os.path.join(path, url))}"
+    return f"{prefix}://{posixpath.normpath(posixpath.join(path, url))}"
 
 
 def join(folder: str, *names: str) -> str:

@@ -18,7 +18,7 @@ from tokenmill.dataset.versions import read_object
 from tokenmill.parallel import prefetch_map
 from tokenmill.storage import urls
 from tokenmill.tokenizer.model import Tokenizer
-from tokenmill.tokenizer.spec import LETTERS, TokenizerSpec, spec_of
+from tokenmill.tokenizer.spec import TokenizerSpec, spec_of, token_bytes
 
 CONTEXTS = (512, 1024, 2048, 4096, 8192, 32768, 131072)
 _CURVE_POINTS = 120
@@ -104,7 +104,6 @@ def frequency_curve(token_counts: NDArray[np.int64]) -> list[tuple[float, float]
     return list(zip(np.log10(ranks).tolist(), np.log10(counts[ranks - 1]).tolist(), strict=True))
 
 
-_BYTE_OF_LETTER = {LETTERS[byte]: byte for byte in range(256)}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -171,8 +170,8 @@ def _token_bytes(spec: TokenizerSpec, ids: Iterable[int]) -> dict[int, bytes]:
         spelling = spec.reference.id_to_token(token) or ""
         if spec.model.get("byte_fallback") and (byte := _FALLBACK_BYTE.fullmatch(spelling)):
             found[token] = bytes.fromhex(byte[1])
-        elif spec.byte_level and _BYTE_OF_LETTER.keys() >= set(spelling):
-            found[token] = bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+        elif spec.byte_level and (spelled := token_bytes(spelling)) is not None:
+            found[token] = spelled
     return found
 
 

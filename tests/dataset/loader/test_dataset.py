@@ -179,3 +179,16 @@ def test_the_documented_way_to_read_with_json_and_numpy(shared, monkeypatch):
     monkeypatch.chdir(shared.folder)
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names := {})
     assert names["document"].tolist() == shared.documents()[7]
+
+
+def test_a_dataset_is_read_without_what_windows_lacks(shared):
+    script = """if True:
+        import ctypes, mmap, os, sys, filelock, numpy
+        sys.modules["fcntl"] = None
+        del os.pread, os.pwrite, os.register_at_fork, os.geteuid, mmap.PROT_READ, ctypes.CDLL
+        import tokenmill
+        loader = tokenmill.open_dataset(sys.argv[1])["train"].loader(16, 2)
+        print(next(iter(loader)).inputs.tolist())
+    """
+    printed = subprocess.check_output([sys.executable, "-c", script, shared.folder], text=True)
+    assert json.loads(printed) == next(iter(shared.open()["train"].loader(16, 2))).inputs.tolist()

@@ -1,7 +1,6 @@
 """Loading from S3: the cache, what is downloaded, and faults on the way."""
 
 import multiprocessing
-import sys
 
 import numpy as np
 import pytest
@@ -93,9 +92,3 @@ def test_a_batch_mixes_many_places(gigabytes, page):
     layout = StripeLayout.for_items(gigabytes * 10**9 // 4096, 4096, page)
     batches = windows_at(np.arange(64 * 100), layout, key_of(0)).reshape(100, 64)
     assert min(len(set(batch * 1000 // layout.total)) for batch in batches) >= 24
-
-
-def test_a_job_without_tenacity_reads_and_is_told_that_it_cannot_retry(remote, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tenacity", None)
-    with pytest.warns(UserWarning, match="tenacity is not installed"):
-        assert len(tokenmill.open_dataset(remote)["train"].document(0))

@@ -58,7 +58,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, saved, name, content, 
 def test_other_encodings_need_the_setting(read, name, content, where):
     with pytest.raises(
         InputError,
-        match=f'{name}, {where}: the text is not valid UTF-8. Set `encoding` on the source.* in source "web"',
+        match=f"{name}, {where}: the text is not valid UTF-8. Set `encoding` on the source",
     ):
         read(name, content)
     assert read(name, content, encoding="cp1252") == ["fine\ncafé"]

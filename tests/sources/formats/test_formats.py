@@ -24,7 +24,7 @@ from support.corpora import (
     st.sampled_from([1, 7, 1 << 20]),
 )
 def test_any_text_comes_back_from_any_container(read, monkeypatch, documents, name, suffix, chunk):
-    for module in ("stream", "compression", "json_values"):
+    for module in ("stream", "archives", "json"):
         monkeypatch.setattr(f"tokenmill.sources.formats.{module}.CHUNK_BYTES", chunk)
     assert (
         read(name + suffix, COMPRESSIONS[suffix](CONTAINERS[name](documents)), keep_crlf=True)

@@ -232,7 +232,9 @@ def test_a_field_that_may_belong_to_the_chat_is_not_passed_over(name):
 @pytest.mark.parametrize(("name", "write"), [("a.jsonl", jsonl), ("a.parquet", parquet)])
 def test_such_a_field_stops_a_build_that_skips_bad_records(read, name, write):
     content = write([PLAIN | {"backstory": None}, UNREAD["backstory"]])
-    message = rf'{name}, \w+ 2: "backstory" .*`chat: {{ignore: \["backstory"\]}}` on source "web"'
+    message = (
+        rf'{name}, \w+ 2: "backstory" .*`chat: {{ignore: \["backstory"\]}}` on .* source "web"'
+    )
     with pytest.raises(InputError, match=message):
         read(name, content, max_bad_records=9, chat=True)
     assert read(name, content, chat={"ignore": ["backstory"]}) == [ASKED] * 2

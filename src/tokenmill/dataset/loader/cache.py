@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
-from tokenmill.storage.local import locked
+from filelock import FileLock
 
 DEFAULT_SIZE = 20 * 10**9
 # The folder that a user names may hold anything, so the cache stays in this subfolder of it.
@@ -15,6 +15,7 @@ _SUBFOLDER = "tokenmill-cache-v2"
 _SUFFIX = ".tokenmill"
 _CACHE_FILE = re.compile(r"([0-9a-f]{64}(-\d+-\d+)?|draft)" + re.escape(_SUFFIX))
 _LOCK_COUNT = 256
+_POLL_SECONDS = 0.002
 _EVICT_TO = 0.85  # A full cache shrinks to this share of its size, so that it is seldom listed.
 _first_faults: dict[str, OSError] = {}  # This process has warned about these folders.
 
@@ -64,13 +65,11 @@ class DiskCache:
     def read(self, name: str, start: int, stop: int) -> bytes:
         """Returns a range of a file's bytes, or no bytes if the cache cannot give them."""
         try:
-            handle = os.open(self._path(name), os.O_RDONLY)
-            try:
+            with open(self._path(name), "rb") as file:
                 with suppress(OSError):  # The file may be read-only, or belong to another user.
-                    os.utime(handle)
-                return os.pread(handle, stop - start, start)
-            finally:
-                os.close(handle)
+                    os.utime(file.name)
+                file.seek(start)
+                return file.read(stop - start)
         except OSError:
             return b""
 
@@ -119,22 +118,20 @@ class DiskCache:
     def _lock_path(self, name: str) -> str:
         return self._path(os.path.join("locks", name))
 
-    def _lock(self, name: str) -> AbstractContextManager[int]:
-        path = self._lock_path(name)
-        if not os.path.exists(path):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            open(path, "ab").close()
-        return locked(path)
+    def _lock(self, name: str) -> AbstractContextManager[object]:
+        return FileLock(self._lock_path(name), poll_interval=_POLL_SECONDS)
 
     def _put(self, name: str, data: bytes | memoryview) -> None:
-        """Stores a file. The lock file named "size" also holds the number of bytes in the cache."""
-        with self._lock("size"), open(self._lock_path("size"), "r+b") as counter:
+        """Stores a file. The file named "used" holds the number of bytes in the cache."""
+        with self._lock("size"), open(self._lock_path("used"), "a+b", buffering=0) as counter:
+            counter.seek(0)
             recorded = counter.read(8)
             used = int.from_bytes(recorded) if recorded else self._evict(self._size)
             if used + len(data) > self._size:
                 used = self._evict(int(self._size * _EVICT_TO))
             # The count is written first, so that a crash can only leave it too high.
-            os.pwrite(counter.fileno(), (used + len(data)).to_bytes(8), 0)
+            counter.truncate(0)  # Left empty by a crash, it is counted anew.
+            counter.write((used + len(data)).to_bytes(8))
             self._write(name, data)
 
     def _write(self, name: str, data: bytes | memoryview) -> None:

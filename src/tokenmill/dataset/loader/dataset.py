@@ -16,19 +16,13 @@ from tokenmill.dataset.loader.mixture import Mixture, recipe_mixture
 from tokenmill.dataset.loader.order import require_int
 from tokenmill.dataset.loader.split import Split
 from tokenmill.dataset.loader.stream import TokenStream
+from tokenmill.dataset.log import DatasetFolder
 from tokenmill.dataset.roles import SpecialTokens, token_byte_counts, with_added_tokens
 from tokenmill.dataset.summary import dataset_html
-from tokenmill.dataset.versions import (
-    DatasetFolder,
-    locate,
-    read_manifest,
-    version_named_by,
-    version_url,
-)
+from tokenmill.dataset.versions import locate, read_manifest, version_named_by, version_url
 from tokenmill.display import listed, quoted
 from tokenmill.errors import DatasetError, UsageError
 from tokenmill.storage import S3Login, urls
-from tokenmill.storage.faults import warn_if_retries_are_unavailable
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer.model import Tokenizer
@@ -145,8 +139,6 @@ def open_dataset(
         raise UsageError("An anonymous reader cannot pay. Give anonymous or requester_pays.")
     login = S3Login(anonymous=anonymous, requester_pays=requester_pays)
     folder, url = locate(where, login)
-    if not urls.is_local(folder):
-        warn_if_retries_are_unavailable()
     named = version_named_by(url)
     if named and version is not None and not named.startswith(str(version)):
         raise UsageError(f"{url} is not the version {version}. Give the dataset's folder.")

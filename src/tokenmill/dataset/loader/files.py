@@ -24,6 +24,7 @@ from tokenmill.dataset import details
 from tokenmill.dataset.details import CHUNK_HASH_SIZE, Origins, decode_index, index_size
 from tokenmill.dataset.hashing import sha256
 from tokenmill.dataset.loader.cache import DiskCache
+from tokenmill.dataset.log import DatasetFolder
 from tokenmill.dataset.manifest import (
     Manifest,
     MaskRecord,
@@ -33,7 +34,7 @@ from tokenmill.dataset.manifest import (
     detail_object,
     mask_size,
 )
-from tokenmill.dataset.versions import REPAIR, DatasetFolder, read_object
+from tokenmill.dataset.versions import REPAIR, read_object
 from tokenmill.errors import DatasetError, MissingError, UsageError
 from tokenmill.storage import DEFAULT_LOGIN, S3Login, urls
 from tokenmill.storage.faults import with_retries
@@ -316,22 +317,27 @@ class VersionFiles:
         return details.decode(self.read(detail_object(shard.origins_path)), Origins, url)
 
 
-# Maps a file into memory without keeping it open. Before Python 3.13, `mmap` holds a descriptor for
-# each mapping, and a mixture can have more shards in use than a process may have open files.
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
-_libc.mmap.restype = c_void_p
-_libc.munmap.argtypes = [c_void_p, c_size_t]
-_FAILED = c_void_p(-1).value
-
-
 def map_file(handle: int, size: int) -> memoryview:
-    """Maps an open file for reading. The mapping ends when the last view of it is dropped."""
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, handle, 0)
-    if address == _FAILED:
+    """Maps an open file for reading. The mapping ends when the last view of it is dropped.
+
+    On POSIX, `mmap` holds a descriptor for each mapping before Python 3.13, and a job may map more
+    shards than it may open files. So there this calls the C library itself.
+    """
+    if not hasattr(mmap, "PROT_READ"):
+        return memoryview(mmap.mmap(handle, size, access=mmap.ACCESS_READ))
+    address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, handle, 0)
+    if address == c_void_p(-1).value:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     array = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(array, _libc.munmap, address, size).atexit = False
+    weakref.finalize(array, _libc().munmap, address, size).atexit = False
     return memoryview(array).cast("B").toreadonly()
+
+
+@functools.cache
+def _libc() -> "ctypes.CDLL":
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.argtypes = [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
+    libc.mmap.restype = c_void_p
+    libc.munmap.argtypes = [c_void_p, c_size_t]
+    return libc

@@ -18,15 +18,7 @@ _TARGET_PAGE_COUNT = 8192
 _LARGEST_PAGE = 512 << 10
 
 
-class _OriginTuple(NamedTuple):
-    source: str
-    file: str
-    member: str | None
-    record: int
-    document: int
-
-
-class Origin(_OriginTuple):
+class Origin(NamedTuple):
     """Where a document came from.
 
     Attributes:
@@ -36,9 +28,14 @@ class Origin(_OriginTuple):
             otherwise None.
         record: The number of the line or row, from 1.
         document: The document's number in the split.
-        id: The value of the source's `id_field`, or None. It is not one of the tuple's five items.
+        id: The value of the source's `id_field`, or None.
     """
 
+    source: str
+    file: str
+    member: str | None
+    record: int
+    document: int
     id: str | None = None
 
 
@@ -183,6 +180,5 @@ class TokenStream:
         file, member, record = origins.find(in_shard)
         source = next(source for source in self.manifest.sources if source.name == shard.source)
         path = source.files[shard.first_file + file].path
-        origin = Origin(source.name, path, member, record, document)
-        origin.id = origins.ids[in_shard] if origins.ids else None
-        return origin
+        ids = origins.ids
+        return Origin(source.name, path, member, record, document, ids[in_shard] if ids else None)

@@ -116,6 +116,7 @@ FREE_EXPANSION = 512 << 20
 WACZ_DATA = re.compile(r"archive/.+\.w?arc(\.gz|\.zst)?|[^/]+\.wacz")
 
 _WORTH_A_THREAD = 1 << 20
+_TAR_BUFFER_BYTES = 64 << 10
 _CHUNKS_AHEAD = 8
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError)
 
@@ -247,7 +248,7 @@ def _tar_members(stream: ByteStream) -> Iterator[ArchiveMember]:
     source: Any = stream
     options: Any = {"tarinfo": StrictTarInfo, "ignore_zeros": True, "encoding": "utf-8"}
     try:
-        with tarfile.open(None, "r|", source, CHUNK_BYTES // 16, **options) as archive:
+        with tarfile.open(None, "r|", source, _TAR_BUFFER_BYTES, **options) as archive:
             while info := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]
                 if info.isfile():

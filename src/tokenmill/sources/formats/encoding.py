@@ -34,12 +34,6 @@ def as_utf8(stream: ByteStream, settings: ReadSettings) -> ByteStream:
     return ByteStream(_transcoded(stream, encoding))
 
 
-def decoded(data: bytes, errors: str = "strict") -> str:
-    """Decodes a small file that has no `encoding`, or raises UnicodeDecodeError."""
-    mark = _byte_order_mark(data)
-    return data[len(mark) :].decode(_BYTE_ORDER_MARKS.get(mark, "utf-8"), errors)
-
-
 def is_binary(head: bytes, encoding: str | None) -> bool:
     """Says whether a file among source code is something other than text."""
     return head.startswith(b"%PDF-") or (b"\0" in head and not has_wide_characters(head, encoding))

@@ -1,6 +1,7 @@
 """Reads JSON: one record on each line, an array of records, or records one after another."""
 
 import codecs
+import functools
 import itertools
 import json
 import re
@@ -9,11 +10,12 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenmill.corpus.batch import MAX_RECORD_BYTES, TOO_LARGE
 from tokenmill.corpus.fields import LENIENT_DECODER, RECORD, SURROGATE, Absent, value_below
 from tokenmill.corpus.ledger import Drop, bad, missing_field
-from tokenmill.corpus.texts import is_utf8, texts_of
+from tokenmill.corpus.texts import Texts, is_utf8, texts_of
 from tokenmill.display import listed, quoted
 from tokenmill.sources.formats.reader import (
     FieldSample,
@@ -195,7 +197,7 @@ class _JsonWindow:
         return UnreadableFile(cause, line or self._line(self._offset))
 
 
-_WORTH_A_KERNEL = 512 << 10
+_WORTH_A_BATCH = 64 << 10
 _SAMPLED_RECORDS = 100
 _DEEPEST_LISTED_FIELD = 4
 _TYPE_NAMES = {
@@ -219,20 +221,15 @@ class JsonReader(Reader):
     def read(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record | RecordColumns]:
         is_simple = _has_plain_lines(spec) and not (spec.fields or spec.settings.encoding)
         lines_before = 0
-        if is_simple and len(stream.peek(_WORTH_A_KERNEL)) == _WORTH_A_KERNEL:
-            from tokenmill.sources.formats.json_scan import scan_lines  # Loads Numba.
-
+        if is_simple and len(stream.peek(_WORTH_A_BATCH)) == _WORTH_A_BATCH:
             for lines in whole_lines(stream):
-                count = int(np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n")))
-                if found := is_utf8(texts_of([lines])) and scan_lines(
-                    lines, count, spec.text_field
-                ):
-                    texts, numbers = found
-                    yield RecordColumns(numbers + lines_before, texts)
-                else:
+                ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
+                if (texts := texts_on_lines(lines, ends, spec.text_field)) is None:
                     yield from _records(ByteStream([lines]), spec, lines_before)
-                lines_before += count
-        # After the kernel, this is a last line without an end, or all from a line that is too long.
+                else:
+                    yield RecordColumns(np.arange(len(ends)) + lines_before + 1, texts)
+                lines_before += len(ends)
+        # What is left is a last line without an end, or all from a line that is too long.
         yield from _records(stream, spec, lines_before)
 
     def sample_fields(self, stream: ByteStream, spec: ReadSpec) -> FieldSample | None:
@@ -277,6 +274,32 @@ def _records(stream: ByteStream, spec: ReadSpec, lines_before: int = 0) -> Itera
             why = f"the record is {_type_name(value)}, not an object. Fix it."
             record.drop = bad("not_an_object", why)
         yield record
+
+
+def texts_on_lines(lines: bytes, ends: NDArray[np.intp], name: str) -> Texts | None:
+    """Parses whole lines at once, if each is one object with a text. Returns None otherwise.
+
+    The decoder would let a record span lines. But inside a record, a line that ends with } cannot
+    come before one that starts with {.
+    """
+    data = np.frombuffer(lines, np.uint8)
+    lasts = np.where(data[ends - 1] == ord("\r"), ends - 2, ends - 1)
+    if (data[np.append(0, ends[:-1] + 1)] != ord("{")).any() or (data[lasts] != ord("}")).any():
+        return None
+    try:
+        records = _text_decoder(name).decode_lines(lines)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None
+    if len(records) != len(ends) or not is_utf8(texts_of([lines])):
+        return None
+    return texts_of([record.text.encode() for record in records])
+
+
+@functools.lru_cache(maxsize=16)
+def _text_decoder(name: str) -> msgspec.json.Decoder[Any]:
+    """Returns a decoder that checks the other fields of a record, and builds none of them."""
+    only_text = msgspec.defstruct("Line", [("text", str)], rename={"text": name}, gc=False)
+    return msgspec.json.Decoder(only_text)
 
 
 def _has_plain_lines(spec: ReadSpec) -> bool:

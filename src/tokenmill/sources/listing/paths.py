@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import webencodings
 from fsspec.utils import glob_translate
 
 from tokenmill import storage
@@ -16,7 +17,6 @@ from tokenmill.errors import InputError, StorageError, TransientError
 from tokenmill.parallel import prefetch_map
 from tokenmill.sources import filenames
 from tokenmill.sources.formats.archives import compression_of, decompressed
-from tokenmill.sources.formats.encoding import decoded
 from tokenmill.sources.formats.stream import UnreadableFile
 from tokenmill.storage import FileInfo, FolderListing, S3Login, access, urls
 
@@ -209,7 +209,7 @@ def read_url_list(url: str, base: str | None, login: S3Login) -> dict[str, str |
             raise InputError(f"{url}: {error}") from None
     base = base.rstrip("/") if base else urls.split(url)[0]
     try:
-        text = decoded(data)
+        text, _ = webencodings.decode(data, "utf-8", "strict")
     except UnicodeDecodeError:
         raise InputError(f"{url} is not text. url_list wants one URL on each line.") from None
     listed: dict[str, str | None] = {}

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 import msgspec
+import webencodings
 from msgspec import Struct
 
 from tokenmill import storage
 from tokenmill.display import quoted, redact
 from tokenmill.errors import DatasetError, InputError
-from tokenmill.sources.formats.encoding import decoded
 from tokenmill.storage import access
 
 _MAX_BYTES = 64 * 10**6
@@ -26,7 +26,7 @@ def read_list(location: str) -> dict[str, int]:
     """Returns each hash, in lower case, and each name, with the number of its line."""
     access.require("SOURCES", location)
     data = storage.read_small(location, _MAX_BYTES, "list to exclude")
-    text, entries = decoded(data, "replace"), dict[str, int]()
+    text, entries = webencodings.decode(data, "utf-8")[0], dict[str, int]()
     for number, line in enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1):
         if line and not line.startswith("#"):
             if (entry := _entry_in(line)) is None:

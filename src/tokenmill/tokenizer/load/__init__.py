@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tokenizers
+import webencodings
 
 from tokenmill.dataset.hashing import sha256
 from tokenmill.dataset.roles import ROLES, Role, spelling_rank
@@ -97,7 +98,7 @@ def extended(kept: Tokenizer, settings: TokenizerSettings) -> Tokenizer:
 def _parse(file: bytes, where: str) -> tuple[bytes, TokenizerSpec]:
     """Returns a tokenizer.json in UTF-8, together with its parsed form."""
     try:
-        utf8 = file.decode(json.detect_encoding(file)).encode()
+        utf8 = webencodings.decode(file, "utf-8", "strict")[0].encode()
         return utf8, spec_of(utf8)
     except (KeyboardInterrupt, SystemExit):
         raise

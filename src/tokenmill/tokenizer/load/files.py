@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+import webencodings
 from msgspec import Struct
 
 from tokenmill import storage
@@ -267,6 +268,6 @@ def template_named_by(chat: Chat) -> ChatTemplates:
 
 def _text(data: bytes, name: str) -> str:
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return str(webencodings.decode(data, "utf-8", "strict")[0]).replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise InputError(f"The chat template {name} is not UTF-8. Save it as UTF-8.") from None
