@@ -1,8 +1,11 @@
 """The same text in other layouts: short documents, one large file, small files, small shards."""
 
+import hashlib
 import json
 import os
 import shutil
+import timeit
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +19,8 @@ from contenders import batches, files
 from measure import Run, contender, medians, megabytes, row, table
 from support import web
 from tokenmill import storage
-from tokenmill.corpus.texts import buffers
+from tokenmill.corpus.blocks import BLOCK_ROWS
+from tokenmill.corpus.texts import buffers, hash_prefixes
 
 
 def _compare(title: str, runs: dict[str, Run], stage: str = "") -> None:
@@ -51,6 +55,19 @@ def short(bench: Bench) -> None:
         "tokenmill": partial(bench.build, server=bench.prefect_url, sources=[str(folder)]),
     }
     _compare(f"{3 * 10**6 - left:,} documents of 200 bytes", medians(cases, bench.repeats))
+    _hashing(batches(files(folder)[:1]))
+
+
+def _hashing(parts: Iterable[pa.Array]) -> None:
+    """Shows what the kernel for SHA-256 gains on short documents."""
+    short = pa.concat_arrays(list(parts)).cast(pa.large_binary())[:BLOCK_ROWS]
+    ways = {
+        "tokenmill's kernel": lambda: hash_prefixes(short),
+        "hashlib": lambda: [hashlib.sha256(text).digest() for text in short.to_pylist()],
+    }
+    table("Hashing one block of them", "by", "milliseconds")
+    for name, way in ways.items():
+        row(name, f"{1000 * min(timeit.repeat(way, number=1, repeat=5)):.0f}")
 
 
 def as_json_lines(bench: Bench) -> Path:

@@ -11,11 +11,20 @@ import msgspec
 
 from bench import Bench
 from measure import megabytes, row, table
-from tokenmill.corpus.blocks import BLOCK_BYTES, Block
+from tokenmill.corpus.batch import ORIGIN
+from tokenmill.corpus.blocks import (
+    BLOCK_BYTES,
+    HASH,
+    LENGTH,
+    AccountedBlock,
+    Block,
+    Columns,
+    TextLayer,
+)
 from tokenmill.corpus.job import Job, share_out
 from tokenmill.corpus.ledger import Ledger
 from tokenmill.corpus.runner import Runner
-from tokenmill.corpus.selection import BlockChanges, BlockSlice, ShardPlan
+from tokenmill.corpus.selection import BlockChanges, BlockSlice, ShardPlan, SplitColumn
 from tokenmill.corpus.store import Blob, Partitions, Store
 from tokenmill.dataset.hashing import key
 from tokenmill.dataset.manifest import encode_manifest
@@ -26,15 +35,15 @@ from tokenmill.pipeline.extract import ExtractResult, extract
 from tokenmill.pipeline.fetch import FetchResult, fetch
 from tokenmill.pipeline.select import select
 from tokenmill.pipeline.shard import shard
+from tokenmill.pipeline.train import train
 from tokenmill.pipeline.validate import ValidateResult, validate
 from tokenmill.recipe import load_recipe
 from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.formats.reader import FilePart
 from tokenmill.sources.listing import Listing, SourceFile
 from tokenmill.sources.notes import ReadingNotes
-from tokenmill.steps.dedup import FoundCopies
+from tokenmill.steps.dedup import FoundDuplicates
 from tokenmill.storage import FileInfo
-from tokenmill.tokenizer.training import train
 
 _WORKERS_FOR_A_TERABYTE = 10  # A thousand workers would have 100 TB.
 _PARTS, _BLOCKS_IN_A_PART, _DOCUMENTS_IN_A_BLOCK = 16, 8, 3400
@@ -51,9 +60,9 @@ class MadeUpRunner(Runner):
         self._numbers = itertools.count()
         self._documents: dict[Blob, int] = {}
 
-    def execute(self, jobs: Sequence[Job[Any]], task: JobTask | None) -> list[Any]:
+    def execute(self, jobs: Sequence[Job[Any]]) -> list[Any]:
         if jobs[0].stage == "train":
-            return super().execute(jobs, task)
+            return super().execute(jobs)
         # A Dask cluster is given two tasks for each of its threads.
         self.tasks[jobs[0].stage] += len(share_out(jobs, 2 * self.workers))
         return list(map(self._result_of, jobs))
@@ -61,60 +70,71 @@ class MadeUpRunner(Runner):
     def _blob(self, path: str = "work/blobs/{}", size: int = 1000) -> Blob:
         return Blob(path.format(f"{next(self._numbers):064x}"[::-1]), size)
 
+    def _block(self) -> Block:
+        names = (HASH, LENGTH), tuple(ORIGIN.names)
+        return Block(
+            rows=_DOCUMENTS_IN_A_BLOCK,
+            documents=_DOCUMENTS_IN_A_BLOCK,
+            size=BLOCK_BYTES,
+            layers=(TextLayer(self._blob(), 1536, key(next(self._numbers))[:32]),),
+            columns=tuple(Columns(own, self._blob()) for own in names),
+        )
+
     def _partitions(self, count: int) -> Partitions:
         return Partitions(self._blob(), list(range(count + 1)), [f"{n:032}" for n in range(count)])
 
     def _result_of(self, job: Any) -> Any:
-        match type(job).__name__.removesuffix("Job"):
-            case "Fetch":
+        match job.kind:
+            case "fetch":
                 name = job.files[0].identity
                 raw, chunks = self._blob("raw/{}", _FILE_TEXT // 3), self._blob()
                 return FetchResult({name: raw}, {name: chunks})
-            case "SplitFile":
+            case "split file":
                 return [FilePart(n, n + 1, n, _FILE_TEXT // 3 // _PARTS) for n in range(_PARTS)]
-            case "ExtractPart":
-                figures = _DOCUMENTS_IN_A_BLOCK, BLOCK_BYTES
-                blocks = [
-                    Block(self._blob(), self._blob(), [], *figures, FrameTable(1536, key(n)[:32]))
-                    for n in range(_BLOCKS_IN_A_PART)
-                ]
-                return ExtractResult(blocks, 1, False, Ledger(), ReadingNotes(), [])
-            case "Holdout":
+            case "extract":
+                blocks = [AccountedBlock(self._block(), Ledger()) for _ in range(_BLOCKS_IN_A_PART)]
+                return ExtractResult(blocks, ReadingNotes(), is_complete=True)
+            case "holdout":
                 documents = {0: _DOCUMENTS_IN_A_BLOCK - 34, 1: 34}
                 sizes = {split: count * _DOCUMENT_BYTES for split, count in documents.items()}
                 numbers = range(len(job.blocks))
                 return BlockChanges(
-                    {n: BlockVerdicts(dict(documents), dict(sizes), self._blob()) for n in numbers}
+                    {
+                        n: SplitColumn(
+                            dict(documents), dict(sizes), Columns(("split",), self._blob())
+                        )
+                        for n in numbers
+                    }
                 )
-            case "PartitionHashes":
+            case "partition hashes":
                 return self._partitions(job.partitions)
-            case "FindCopies":
-                return FoundCopies(BlockChanges(), self._partitions(len(job.group_starts)), [])
-            case "FindCandidates":
+            case "find duplicates":
+                return FoundDuplicates(BlockChanges(), self._partitions(len(job.group_starts)), [])
+            case "cut candidates":
                 count = sum(block.splits.documents[job.split] for block in job.blocks)
                 self._documents[blob := self._blob()] = count
                 return blob
-            case "ChooseCuts":
+            case "choose cuts":
                 count = sum(map(self._documents.__getitem__, job.candidates))
                 step = job.shard_size // 2 // _DOCUMENT_BYTES  # Shards average half of the limit.
                 return [*range(step, count, step), count]
-            case "ShardRun":
+            case "plan shards":
                 return [self._plan(job, *span) for span in itertools.pairwise(job.cuts)]
-            case "Encode":
+            case "encode":
                 tokens, index = self._blob("shards/{}.bin"), self._blob("shards/{}.idx")
                 size = job.plan.text_bytes
                 counts = size // 4, job.plan.document_count, size
                 return EncodeResult(
                     ShardFiles(tokens, index, key(1), key(2), *counts), [], {}, None
                 )
-            case "Validate":
+            case "validate":
                 paths = "details/{}.chunks", "details/{}.statistics.json"
                 return ValidateResult(*map(self._blob, paths))
 
     def _plan(self, job: Any, start: int, stop: int) -> ShardPlan:
         each = job.blocks[0].splits.documents[job.split]
         blocks = job.blocks[start // each : -(-stop // each)]
-        slices = [BlockSlice(block, job.split, 0, block.block.count) for block in blocks]
+        slices = [BlockSlice(block, job.split, 0, block.block.rows) for block in blocks]
         # A worker's result is a copy, which shares no object with what the flow holds.
         slices = msgspec.json.decode(msgspec.json.encode(slices), type=list[BlockSlice])
         origins, count = self._blob("details/{}.origins.json"), stop - start
@@ -142,7 +162,8 @@ def planner(bench: Bench, terabytes: Sequence[float] = (1, 3)) -> None:
         workers, started = round(size * _WORKERS_FOR_A_TERABYTE), time.process_time()
         runner = MadeUpRunner(Store(str(bench.empty("store"))), workers)
         build, corpus = Build(recipe, runner), Corpus([Listing(recipe.sources[0], key(), files)])
-        extract(build, cursors := corpus.unfinished(), fetch(build, cursors))
+        fetch(build, cursors := corpus.unfinished())
+        extract(build, cursors)
         selection = select(build, corpus)
         tokenizer = train(build, selection, None)
         shards = encode(build, shard(build, selection), tokenizer)

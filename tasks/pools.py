@@ -22,7 +22,7 @@ from tokenmill.storage import access, urls
 _WORKER_MEMORY = 512 << 20
 # Jobs hold the GIL for an eighth of their time, and Prefect needs it too. So threads fill about
 # this many cores.
-_MOST_THREADS = 6
+_MAX_THREADS = 6
 _DASK_SECONDS = 60
 
 
@@ -35,7 +35,7 @@ class Executor(NamedTuple):
 
 class WorkerPool(NamedTuple):
     runner: TaskRunner[Any]
-    most_submitted: int
+    max_submitted: int
     refill_after: int = 1  # More tasks are submitted once this many have finished.
 
 
@@ -44,7 +44,7 @@ def choose_executor(executor: str, workers: int | None) -> Executor:
     if workers is not None and (type(workers) is not int or workers < 1):
         raise UsageError(f"workers must be a whole number, at least 1. It is {workers!r}.")
     if executor == "auto":
-        executor = "threads" if (workers or _default_workers()) <= _MOST_THREADS else "processes"
+        executor = "threads" if (workers or _default_workers()) <= _MAX_THREADS else "processes"
     if urls.scheme(str(executor)) in ("tcp", "tls"):
         access.require("EXECUTORS", executor)
         return Executor(executor, workers)

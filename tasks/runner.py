@@ -26,8 +26,8 @@ from tokenmill.tasks.stages import RunStopped, task_for
 
 R = TypeVar("R")
 
-_MOST_DEATHS_IN_A_ROW = 3
-_MOST_EDGES_INTO_A_TASK = 50
+_MAX_DEATHS_IN_A_ROW = 3
+_MAX_EDGES_INTO_A_TASK = 50
 
 
 class PrefectRunner(Runner):
@@ -38,7 +38,7 @@ class PrefectRunner(Runner):
         self._executor, self._meter = executor, meter
         self._pool: WorkerPool | None = None
         self._pool_stack, self._stopped = ExitStack(), threading.Event()
-        self._writers: dict[str, UUID] = {}  # This has the task run that wrote each blob.
+        self._writers: dict[str, UUID] = {}  # Has the task run that wrote each blob.
         self._running: dict[PrefectFuture[list[Any]], Sequence[Job[Any]]] = {}
 
     def close(self, error: BaseException | None = None) -> None:
@@ -67,7 +67,7 @@ class PrefectRunner(Runner):
                 if not _is_worker_death(error):
                     raise
                 deaths = 1 if len(results) > len(jobs) - len(unfinished) else deaths + 1
-                if deaths == _MOST_DEATHS_IN_A_ROW:
+                if deaths == _MAX_DEATHS_IN_A_ROW:
                     raise TokenmillError(
                         f"Workers keep dying in the {stage} stage, most likely for lack of "
                         "memory. Use fewer workers; finished work is reused."
@@ -78,10 +78,10 @@ class PrefectRunner(Runner):
     def _run(self, jobs: Sequence[Job[R]], results: dict[str, R]) -> None:
         """Runs jobs, and puts each result into `results` as soon as it comes."""
         pool = self._pool = self._pool or self._pool_stack.enter_context(open_pool(self._executor))
-        waiting = deque(share_out(jobs, pool.most_submitted))
+        waiting = deque(share_out(jobs, pool.max_submitted))
         reporters: dict[PrefectFuture[list[Any]], TaskProgress] = {}
         while waiting or self._running:
-            while waiting and len(self._running) < pool.most_submitted:
+            while waiting and len(self._running) < pool.max_submitted:
                 reporter = TaskProgress(self._meter, sum(map(_weight, waiting[0])))
                 reporters[self._submit(pool, waiting.popleft(), reporter)] = reporter
             with closing(as_completed(list(self._running))) as finished:
@@ -105,7 +105,7 @@ class PrefectRunner(Runner):
 
         paths = (path for job in jobs for path in job.input_paths())
         upstream = {self._writers[path] for path in paths if path in self._writers}
-        shown = itertools.islice(upstream, _MOST_EDGES_INTO_A_TASK)
+        shown = itertools.islice(upstream, _MAX_EDGES_INTO_A_TASK)
         edges: Any = {"jobs": {TaskRunResult(id=task_run) for task_run in shown}}
         # A thread inherits the watcher. A process reports only its end.
         with progress.watched(on_progress):

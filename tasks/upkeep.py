@@ -16,7 +16,7 @@ from tokenmill.tasks.parameters import failing_clearly
 def verify_version(folder: str, manifest: Manifest, quick: bool) -> Verification:
     found = versions.audit(folder, manifest, quick)
     announce_verification(manifest.name, found)
-    found.require_whole(folder)
+    found.require_intact(folder)
     return found
 
 

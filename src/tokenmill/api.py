@@ -131,8 +131,8 @@ def train_tokenizer(texts: Iterable[str | Iterable[str]], **settings: Any) -> "T
     outer = {name: value for name, value in settings.items() if name in _BESIDE_TRAIN}
     inner = {name: value for name, value in settings.items() if name not in outer}
     checked = validated(TokenizerSettings, outer | {"train": inner}, "train_tokenizer")
-    most_bytes = checked.training.sample_bytes if "sample_bytes" in inner else None
-    tokenizer = train(_text_batches(texts, most_bytes), checked)
+    max_bytes = checked.training.sample_bytes if "sample_bytes" in inner else None
+    tokenizer = train(_text_batches(texts, max_bytes), checked)
     check_tokenizer(tokenizer, checked, "none")
     if tokenizer.vocab_size < checked.training.vocab_size:
         warnings.warn(
@@ -144,7 +144,7 @@ def train_tokenizer(texts: Iterable[str | Iterable[str]], **settings: Any) -> "T
 _BESIDE_TRAIN = TokenizerSettings.model_fields.keys() - {"train", "load"}
 
 
-def _text_batches(texts: Iterable[Any], most_bytes: int | None) -> Iterator["Texts"]:
+def _text_batches(texts: Iterable[Any], max_bytes: int | None) -> Iterator["Texts"]:
     from tokenmill.corpus.texts import texts_of
 
     def strings() -> Iterator[Any]:
@@ -166,7 +166,7 @@ def _text_batches(texts: Iterable[Any], most_bytes: int | None) -> Iterator["Tex
                 f"Text {number:,} holds a lone surrogate. Remove or replace it."
             ) from None
         total += len(held[-1])
-        if most_bytes and total >= most_bytes:
+        if max_bytes and total >= max_bytes:
             break
         if total - flushed >= _BATCH_BYTES:
             yield texts_of(held)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 _PASSWORD = re.compile(r"(\b\w+://)[^/\s:@]*:[^/\s]*@|(\b(?:https?|ftp)://)[^/\s]+@", re.I)
 _QUERY = re.compile(r"(\b(?:https?|abfss?|az|gs)://[^\s?]+)\?\S*?(?=[\"'):,.]*(?:\s|$))", re.I)
-# This matches control characters (except tab and newline), direction overrides and surrogates.
+# Matches control characters (except tab and newline), direction overrides and surrogates.
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

@@ -73,7 +73,7 @@ Phases = Annotated[
 ]
 
 
-MOST_SPLITS = 100
+MAX_SPLITS = 100
 
 
 _CORPUS_STEPS = [step for step in STEPS if issubclass(step, CorpusStep)]
@@ -112,8 +112,8 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if len(self.requested_splits) > MOST_SPLITS:
-            raise ValueError(f"a dataset can have at most {MOST_SPLITS} splits")
+        if len(self.requested_splits) > MAX_SPLITS:
+            raise ValueError(f"a dataset can have at most {MAX_SPLITS} splits")
         for role in ("bos", "eos"):
             may_have_role = self.tokenizer.load or role in self.tokenizer.spellings
             if role in self.framing and not may_have_role:

@@ -147,9 +147,9 @@ def test_build_in_python_refreshes_repairs_guards_against_shrinking_and_holds(cl
 
     (shard,) = Path(store).glob("datasets/small/shards/*.bin")
     shard.write_bytes(b"\x09\x00" + shard.read_bytes()[2:])
-    mended = tokenmill.build(recipe, store=store, retrain=True, refresh=True, repair=True)
-    assert (mended.version, mended.stages["fetch"]["ran"]) == (first.version, 1)
-    assert texts(mended) == ["A document of some length."]
+    fixed = tokenmill.build(recipe, store=store, retrain=True, refresh=True, repair=True)
+    assert (fixed.version, fixed.stages["fetch"]["ran"]) == (first.version, 1)
+    assert texts(fixed) == ["A document of some length."]
 
     (data / "a.txt").write_text("Less.")
     with pytest.raises(tokenmill.InputError):

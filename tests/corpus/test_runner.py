@@ -1,4 +1,4 @@
-"""The runner reuses a result only while its receipt and its blobs are sound."""
+"""The runner reuses a result only while its cache entry and its blobs are sound."""
 
 import os
 
@@ -39,7 +39,7 @@ def test_equal_jobs_run_once_and_a_later_runner_reuses_them(place):
     assert (counts(first), counts(second)) == ((2, 0), (1, 1))
 
 
-def test_the_roots_are_the_receipts_and_blobs_of_this_pass(place):
+def test_the_roots_are_the_cache_entries_and_blobs_of_this_pass(place):
     runner = Runner(place)
     runner.map([PutJob("a")])
     runner.restart()
@@ -61,7 +61,7 @@ def test_a_job_runs_again(place, harm):
     assert (counts(runner), place.get(blob)) == ((1, 0), b"text")
 
 
-def test_reading_a_damaged_blob_deletes_nothing_and_its_job_mends_it(place):
+def test_reading_a_damaged_blob_deletes_nothing_and_its_job_fixes_it(place):
     runner = Runner(place)
     (blob,) = runner.map([PutJob("text")])
     flip(place.url_of(blob.path), 0)

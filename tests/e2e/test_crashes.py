@@ -73,8 +73,8 @@ class Scene:
         manifest = read_manifest(f"{folder}/manifest.json")
         assert manifest.version in (self.old.version, self.new.version)
         assert verify(folder, manifest).damaged == []
-        receipts = [name for name in storage.walk(f"{store}/work/encode") if name.endswith(".json")]
-        finished = len(receipts) - self.old.ran["encode"]
+        entries = [name for name in storage.walk(f"{store}/work/encode") if name.endswith(".json")]
+        finished = len(entries) - self.old.ran["encode"]
         resumed = build_recipe(store, self.recipe)
         assert resumed.ran.get("encode", 0) == self.new.ran["encode"] - finished
         assert published(folder) == self.after

@@ -199,7 +199,7 @@ def test_text_that_does_not_decode_back_fails(refused, monkeypatch):
     refused("does not decode to its text")
 
 
-def test_verify_names_every_damaged_object_and_repair_mends_them(any_store, data):
+def test_verify_names_every_damaged_object_and_repair_fixes_them(any_store, data):
     write(data, {"a.jsonl": jsonl(texts(200)) + b"bad\n"})
     settings = {"shard_size": "40kB", "max_bad_records": 1}
     built = build(any_store, data, **settings)

@@ -125,7 +125,7 @@ def test_a_manifest_keeps_the_fields_of_a_later_release(cli, store, data):
 
 
 @pytest.mark.parametrize("held", [False, True])
-def test_a_repair_mends_the_earlier_version_that_it_builds(cli, any_store, data, held):
+def test_a_repair_fixes_the_earlier_version_that_it_builds(cli, any_store, data, held):
     first = build(any_store, write(data, {"a.jsonl": jsonl(texts(20))}))
     second = build(any_store, data, framing="bos+eos")
     if held:
@@ -138,7 +138,7 @@ def test_a_repair_mends_the_earlier_version_that_it_builds(cli, any_store, data,
     assert "is whole" in cli("verify", f"{first.folder}/versions/{first.version}.json").out
 
 
-def test_a_repair_says_what_it_could_not_mend(cli, store, data):
+def test_a_repair_says_what_it_could_not_fix(cli, store, data):
     first = build(store, write(data, {"a.txt": "a"}))
     cli("rollback", first.folder, first.version, "--hold")
     flip(f"{first.folder}/{first.shards()[0]['path']}", 0)

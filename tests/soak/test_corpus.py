@@ -12,6 +12,7 @@ import pytest
 from support import shapes
 from support.building import build, new_build, recipe_of
 from support.corpora import jsonl, write
+from support.shapes import trained_by_tokenizers
 from tokenmill.corpus import texts
 from tokenmill.dataset.versions import read_manifest
 from tokenmill.flows.build import read_corpus
@@ -68,11 +69,9 @@ def test_from_s3_to_s3_every_document_has_the_ids_of_tokenizers(s3, files, model
 )
 def test_both_trainers_write_the_same_file(files, settings):
     checked = TokenizerSettings(train=settings)
-    ours, theirs = (
-        train((batch.cast(pa.large_binary()) for batch in batches(files)), checked)
-        for train in (training.train, training.train_with_reference)
-    )
-    assert ours.sha256 == theirs.sha256
+    ours = training.train((batch.cast(pa.large_binary()) for batch in batches(files)), checked)
+    documents = (text for batch in batches(files) for text in batch.to_pylist())
+    assert ours.file.decode() == trained_by_tokenizers(documents, checked)
 
 
 def test_each_shape_of_tokenizer_gives_the_ids_of_tokenizers(files):

@@ -1,4 +1,4 @@
-"""Exact copies are dropped or counted, across sources and splits."""
+"""Exact duplicates are dropped or counted, across sources and splits."""
 
 import random
 
@@ -7,7 +7,7 @@ import pytest
 
 from support.building import build
 from support.corpora import jsonl, texts, write
-from tokenmill.steps.dedup.duplicates import ENTRY, find_copies
+from tokenmill.steps.dedup.duplicates import ENTRY, find_duplicates
 
 
 @pytest.fixture
@@ -82,4 +82,4 @@ def test_with_dedup_a_new_file_re_encodes_only_the_shards_that_it_affects(store,
 
 def test_documents_that_share_only_half_of_their_hash_are_not_copies():
     entries = np.array([(1, 2, 0), (1, 3, 1), (4, 2, 2), (1, 2, 3)], ENTRY)
-    assert find_copies(entries).redundant.tolist() == [3]
+    assert find_duplicates(entries).redundant.tolist() == [3]

@@ -62,7 +62,7 @@ def test_a_held_out_copy_wins_and_the_report_shows_both(store, data):
     assert (built.texts(), built.texts("test")) == ([edited(1, 0)], [edited(0, 1)])
     assert built.source["dropped"] == {"near_duplicate": 1}
     report = html.unescape(storage.read(built.result.report).decode())
-    assert "It is a near copy of source-2, b.jsonl, record 1." in report
+    assert "It is a near-duplicate of source-2, b.jsonl, record 1." in report
     assert report.partition('class="pair"')[2].count(edited(0, 0)[:20]) >= 2
 
 
@@ -88,8 +88,8 @@ def test_groups_give_the_same_version_and_signatures_are_reused(deduplicated, st
     monkeypatch.setattr("tokenmill.corpus.blocks.BLOCK_ROWS", 20)
     monkeypatch.setattr("tokenmill.corpus.selection.GROUP_DOCUMENTS", 600)
     assert deduplicated(documents, **settings).version == whole.version
-    signed, sign = [], jobs.SignJob.run
-    monkeypatch.setattr(jobs.SignJob, "run", lambda job, s: signed.append(job) or sign(job, s))
+    signed, sign = [], jobs.SignatureJob.run
+    monkeypatch.setattr(jobs.SignatureJob, "run", lambda job, s: signed.append(job) or sign(job, s))
     deduplicated([*documents, "One more."], **settings)
     assert [job.block.rows for job in signed] == [1]
 

@@ -17,7 +17,7 @@ _DOWNLOAD = re.compile(rf"(/datasets)?/{_REPOSITORY}/resolve/.*")
 class Hub(Files):
     """The real Hub has pages of 1,000 entries, and names at most 100,000 files as `siblings`."""
 
-    PAGE, MOST_SIBLINGS, TOKEN = 50, 4, "hf_reader"
+    PAGE, MAX_SIBLINGS, TOKEN = 50, 4, "hf_reader"
 
     def __init__(self):
         super().__init__()
@@ -75,7 +75,7 @@ class Hub(Files):
         if call["call"] == "tree":
             return self._list(request, entries, unquote(call["path"]), query)
         files = [path for path, entry in entries.items() if entry["type"] == "file"]
-        siblings = [{"rfilename": path} for path in files[: self.MOST_SIBLINGS]]
+        siblings = [{"rfilename": path} for path in files[: self.MAX_SIBLINGS]]
         info = {"id": call["name"], "sha": sha, "siblings": siblings, "cardData": card}
         return reply(request, 200, json.dumps(info).encode())
 

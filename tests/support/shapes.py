@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, trainers
 
 from tokenmill.tokenizer import spec as patterns
+from tokenmill.tokenizer import training
 from tokenmill.tokenizer.settings import TokenizerSettings
 from tokenmill.tokenizer.spec import LETTERS, token_bytes
 from tokenmill.tokenizer.training import train
@@ -119,3 +120,18 @@ def shaped(name, merges):
     tokenizer.add_special_tokens([SPECIAL, *["<unk>"] * (name in SENTENCEPIECE)])
     tokenizer.add_tokens(shape.get("added", []))
     return tokenizer.to_str().encode()
+
+
+def trained_by_tokenizers(documents, settings):
+    wanted = settings.training
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=wanted.vocab_size,
+        min_frequency=wanted.min_frequency,
+        special_tokens=[*settings.spellings.values(), *settings.extra_special_tokens],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        max_token_length=wanted.max_token_length and wanted.max_token_length + 1,  # Exclusive.
+        show_progress=False,
+    )
+    tokenizer = training._assemble(wanted, tokenizers.models.BPE())
+    tokenizer.train_from_iterator(documents, trainer)
+    return tokenizer.to_str(pretty=True)

@@ -273,7 +273,7 @@ def test_the_fast_engine_gives_the_ids_of_tokenizers(pattern, normalizer):
 
 def test_the_fast_engine_is_renewed_only_when_memory_has_grown(small_tokenizer, monkeypatch):
     file = tokenmill.load_tokenizer(small_tokenizer["load"]).file
-    monkeypatch.setattr(engines, "_LEAST_SECONDS_OF_USE", -1)
+    monkeypatch.setattr(engines, "_MIN_SECONDS_OF_USE", -1)
     first = engines.engine(file)
     assert engines.engine(file) is first
     grown = np.ones(400 << 20, np.uint8)

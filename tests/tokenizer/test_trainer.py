@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import tokenmill
 from support.building import build
 from support.corpora import jsonl, texts, write
+from support.shapes import trained_by_tokenizers
 from tokenmill.corpus.texts import buffers, texts_of
 from tokenmill.kernels import read_only
 from tokenmill.tokenizer import engines, training
@@ -70,21 +71,6 @@ def test_every_code_point_splits_alike_in_every_place(pattern):
             f"a{c}1{c}.{c} {c}\n'{c}e'l{c}'{c}l'r{c}" for c in points[start : start + 200]
         )
         assert our_words(text, pattern) == their_words(text, pattern)
-
-
-def trained_by_tokenizers(documents, settings):
-    wanted = settings.training
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=wanted.vocab_size,
-        min_frequency=wanted.min_frequency,
-        special_tokens=[*settings.spellings.values(), *settings.extra_special_tokens],
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
-        max_token_length=wanted.max_token_length and wanted.max_token_length + 1,  # Exclusive.
-        show_progress=False,
-    )
-    tokenizer = training._assemble(wanted, tokenizers.models.BPE())
-    tokenizer.train_from_iterator(documents, trainer)
-    return tokenizer.to_str(pretty=True)
 
 
 def both(documents, special=("<eos>",), **settings):
@@ -173,7 +159,7 @@ def test_a_build_gives_one_version_however_many_jobs_count_its_words(tmp_path, d
     write(data, {f"{n}.jsonl": jsonl(texts(200, n)) for n in range(3)})
     monkeypatch.setattr("tokenmill.corpus.blocks.BLOCK_BYTES", 20_000)
     one = build(tmp_path / "a", data)
-    monkeypatch.setattr("tokenmill.pipeline.train._LEAST_COUNT_BYTES", 50_000)
+    monkeypatch.setattr("tokenmill.pipeline.train._MIN_COUNT_BYTES", 50_000)
     several = build(tmp_path / "b", data)
     assert (several.version, one.ran["train"]) == (one.version, 2)
     assert several.ran["train"] > 3

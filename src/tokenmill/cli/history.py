@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tokenmill.manage.gc import GcResult
     from tokenmill.manage.versions import Change, VersionDiff
 
-_MOST_LINES = 20
+_MAX_LINES = 20
 
 
 def _folder(dataset: str) -> str:
@@ -118,10 +118,10 @@ def _token_change(change: "Change") -> str:
 
 
 def _say_first_lines(lines: list[str]) -> None:
-    for line in lines[:_MOST_LINES]:
+    for line in lines[:_MAX_LINES]:
         say(line)
-    if len(lines) > _MOST_LINES:
-        say(f"  and {len(lines) - _MOST_LINES:,} more; --json lists all")
+    if len(lines) > _MAX_LINES:
+        say(f"  and {len(lines) - _MAX_LINES:,} more; --json lists all")
 
 
 def _say_state(entry: "LogEntry", json: bool) -> None:

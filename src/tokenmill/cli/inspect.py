@@ -43,9 +43,9 @@ def verify(
         for damage in found.damaged:
             say(f"{damage.path} {damage.problem}")
     else:
-        verdict, how = ("seems", "are there") if quick else ("is", "passed every check")
-        say(f"Version {found.version[:12]} {verdict} whole: its {found.objects:,} objects {how}.")
-    found.require_whole(folder, named=0)
+        verb, how = ("seems", "are there") if quick else ("is", "passed every check")
+        say(f"Version {found.version[:12]} {verb} intact: its {found.objects:,} objects {how}.")
+    found.require_intact(folder, named=0)
 
 
 def inspect(

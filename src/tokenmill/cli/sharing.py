@@ -78,7 +78,7 @@ def copy(
         say_json(result)
     else:
         amount = f"{counted(result.copied, 'object')}; {result.reused:,} were there already"
-        say(f"Version {result.version[:12]} is whole in {redact(destination)}. Copied {amount}.")
+        say(f"Version {result.version[:12]} is intact in {redact(destination)}. Copied {amount}.")
 
 
 def card(dataset: Dataset, version: Version = None, json: Json = False) -> None:

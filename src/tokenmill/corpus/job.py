@@ -20,10 +20,10 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 _COST_OF_OPENING = 8 << 10  # A small file takes about as long as this many bytes of a large one.
-_LEAST_JOB_BYTES = 512 << 10
+_MIN_JOB_BYTES = 512 << 10
 _USUAL_TASK_BYTES = 128 << 20
-_LEAST_TASKS_FOR_A_WORKER = 6
-_MOST_TASKS_FOR_A_WORKER = 16
+_MIN_TASKS_FOR_A_WORKER = 6
+_MAX_TASKS_FOR_A_WORKER = 16
 
 
 class Job(Struct, Generic[R_co], frozen=True, dict=True):
@@ -115,10 +115,10 @@ def share_out(jobs: Sequence[Job[R]], workers: int) -> list[list[Job[R]]]:
     A task costs Prefect about as much as some megabytes of text cost a job, and one process pays
     that for the whole cluster. So beyond some size, a build gets larger tasks and not more of them.
     """
-    sizes = [max(job.input_bytes(), _LEAST_JOB_BYTES) for job in jobs]
+    sizes = [max(job.input_bytes(), _MIN_JOB_BYTES) for job in jobs]
     share = sum(sizes) // workers
-    limit = min(_USUAL_TASK_BYTES, share // _LEAST_TASKS_FOR_A_WORKER)
-    limit = max(limit, share // _MOST_TASKS_FOR_A_WORKER)
+    limit = min(_USUAL_TASK_BYTES, share // _MIN_TASKS_FOR_A_WORKER)
+    limit = max(limit, share // _MAX_TASKS_FOR_A_WORKER)
     tasks: list[list[Job[R]]] = []
     totals: list[int] = []
     for job, size in zip(jobs, sizes, strict=True):
@@ -149,9 +149,9 @@ def put_cached(store: Store, entry: str, result: object) -> None:
     storage.write(store.url_of(entry), data, durable=False)
 
 
-def load_cached(store: Store, receipt: str, result_type: type[R]) -> R | None:
-    """Returns a job's cached result, or None if its receipt is missing or damaged."""
-    data = storage.read_if_present(store.url_of(receipt)) or b""
+def load_cached(store: Store, entry: str, result_type: type[R]) -> R | None:
+    """Returns a job's cached result, or None if its cache entry is missing or damaged."""
+    data = storage.read_if_present(store.url_of(entry)) or b""
     try:
         found = msgspec.json.decode(data, type=_CacheEntry)
         if sha256(memoryview(found.result)) != found.sha256:
@@ -162,7 +162,7 @@ def load_cached(store: Store, receipt: str, result_type: type[R]) -> R | None:
 
 
 class CacheFolders:
-    """Reads whole folders of receipts, and each receipt only once while it stays unchanged.
+    """Reads whole folders of cache entries, and each only once while it stays unchanged.
 
     Sources that lie side by side share a folder, and each of them asks for all of it.
     """
@@ -172,7 +172,7 @@ class CacheFolders:
         self._results: dict[storage.FileInfo, Any] = {}
 
     def load(self, folder: str, result_type: type[R]) -> dict[str, R]:
-        """Returns the result in each intact receipt of a folder, by its path, oldest first."""
+        """Returns the result in each intact cache entry of a folder, by its path, oldest first."""
         files = storage.walk(self._store.url_of(folder))
         names = sorted(files, key=lambda name: files[name].modified)
 
@@ -187,5 +187,5 @@ class CacheFolders:
 
 
 def forget(job: Job[Any], store: Store) -> None:
-    """Removes a job's receipt, so that the next build runs it again."""
+    """Removes a job's entry, so that the next build runs it again."""
     storage.remove(store.url_of(job.cache_entry))

@@ -33,7 +33,7 @@ def missing_field(name: str, present: str, remedy: str = "Correct its name") -> 
     return bad("missing_field", f"no field {quoted(name)} (it has {present}). {remedy}.")
 
 
-class KeptCopy(Struct, frozen=True):
+class KeptDuplicate(Struct, frozen=True):
     """Where the document lies that a duplicate copies. Its source and file are numbers."""
 
     source: int
@@ -56,7 +56,7 @@ class DropRecord(Struct, frozen=True, gc=False, kw_only=True):
     excerpt: str = ""
     length: int | None = None  # The bytes from the excerpt's start to the text's end.
     evaluation_file: int | None = None  # The evaluation file that it overlaps.
-    copy_of: KeptCopy | None = None
+    copy_of: KeptDuplicate | None = None
 
 
 class StepTally(Struct):

@@ -1,4 +1,4 @@
-"""The runner reuses the jobs that have receipts, runs the rest, and keeps account of both."""
+"""The runner reuses the jobs that have cache entries, runs the rest, and keeps account of both."""
 
 import itertools
 import time
@@ -30,7 +30,7 @@ class Runner:
     def __init__(self, store: Store, workers: int = 1) -> None:
         self.store, self.workers = store, workers
         self.statistics = {stage: StageStatistics() for stage in STAGES}
-        self.roots: set[str] = set()  # gc must keep these receipts and blobs for this version.
+        self.roots: set[str] = set()  # gc must keep these cache entries and blobs for this version.
         self.cache_folders = CacheFolders(store)
         self.damaged: set[str] = set()
 
@@ -72,7 +72,7 @@ class Runner:
         return [run_and_cache(job, self.store) for job in jobs]
 
     def _cached_results(self, jobs: Sequence[Job[R]]) -> dict[str, R]:
-        """Returns, by receipt, the results whose blobs are all still in the store."""
+        """Returns, by entry, the results whose blobs are all still in the store."""
 
         def load(job: Job[R]) -> R | None:
             return load_cached(self.store, job.cache_entry, job.result_type())

@@ -24,7 +24,13 @@ from tokenmill.corpus.blocks import (
     TextLayer,
     hashes_in,
 )
-from tokenmill.corpus.ledger import EXAMPLES_PER_REASON, DropRecord, KeptCopy, Ledger, excerpt_of
+from tokenmill.corpus.ledger import (
+    EXAMPLES_PER_REASON,
+    DropRecord,
+    KeptDuplicate,
+    Ledger,
+    excerpt_of,
+)
 from tokenmill.corpus.store import Blob, Store
 from tokenmill.corpus.texts import Texts, hash_prefixes, lengths_of, texts_of
 from tokenmill.parallel import prefetch_map
@@ -130,7 +136,7 @@ class OpenBlock:
         reason: str,
         start: int = 0,
         evaluation_file: int | None = None,
-        copy_of: KeptCopy | None = None,
+        copy_of: KeptDuplicate | None = None,
     ) -> None:
         """Keeps an excerpt from the byte `start` on, unless the ledger has enough of its kind."""
         if self.ledger.wants_example(reason, evaluation_file):
@@ -201,18 +207,18 @@ GROUP_BLOCKS = 512
 
 
 # Where every group sends something to every partition, requests grow with the square of this.
-MOST_PARTITIONS = 1024
+MAX_PARTITIONS = 1024
 
 
 def block_groups(
-    blocks: Sequence[CorpusBlock], most_groups: int | None = None, entries: int = 1
+    blocks: Sequence[CorpusBlock], max_groups: int | None = None, entries: int = 1
 ) -> list[slice]:
     """Returns groups of consecutive blocks. They are larger if there may be only so many.
 
     A job that holds several `entries` for each document gets fewer documents.
     """
     sizes = [max(entries * found.block.rows, GROUP_DOCUMENTS // GROUP_BLOCKS) for found in blocks]
-    limit = max(GROUP_DOCUMENTS, sum(sizes) // most_groups + 1 if most_groups else 0)
+    limit = max(GROUP_DOCUMENTS, sum(sizes) // max_groups + 1 if max_groups else 0)
     groups, start, total = [], 0, 0
     for number, size in enumerate(sizes, 1):
         total += size

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 Texts: TypeAlias = pa.LargeBinaryArray
 
-# This matches the UTF-8 of any run of the characters that `str.isspace` accepts.
+# Matches the UTF-8 of any run of the characters that `str.isspace` accepts.
 BLANK = re.compile(
     rb"(?:[\t-\r\x1c- ]|\xc2[\x85\xa0]|\xe1\x9a\x80|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]"
     rb"|\xe2\x81\x9f|\xe3\x80\x80)*+"

@@ -15,8 +15,8 @@ from tokenmill.errors import DatasetError
 T = TypeVar("T")
 
 CHUNK_HASH_SIZE = 8
-_LEAST_CHUNK = 4096
-_MOST_CHUNKS = 4096
+_MIN_CHUNK = 4096
+_MAX_CHUNKS = 4096
 
 
 def chunk_size(file_size: int) -> int:
@@ -24,7 +24,7 @@ def chunk_size(file_size: int) -> int:
 
     It is the smallest power of two that keeps the shard's list of hashes short.
     """
-    return max(_LEAST_CHUNK, 1 << ((file_size - 1) // _MOST_CHUNKS).bit_length())
+    return max(_MIN_CHUNK, 1 << ((file_size - 1) // _MAX_CHUNKS).bit_length())
 
 
 def chunk_hashes(data: bytes | memoryview, size: int) -> bytes:
@@ -48,8 +48,8 @@ class Origins(Struct, frozen=True, omit_defaults=True):
     """Says where a shard's documents came from. Each entry is a run of consecutive records."""
 
     file: list[int]  # The source's files are numbered from the shard's `first_file`.
-    member: list[str | None]  # This is the name inside the file, if that is an archive.
-    record: list[int]  # This is the run's first line or row, counted from 1.
+    member: list[str | None]  # The name inside the file, if that is an archive.
+    record: list[int]  # The run's first line or row, counted from 1.
     count: list[int]
     ids: list[str | None] = []  # With `id_field`, this has an entry for each document.
 
@@ -92,10 +92,10 @@ class DropExample(Struct, frozen=True):
 class DropNote(Struct, frozen=True, omit_defaults=True):
     """What the report says of a `DropExample` beyond that. It is not part of a version."""
 
-    length: int | None = None  # This counts the bytes from the excerpt's start to the text's end.
+    length: int | None = None  # Counts the bytes from the excerpt's start to the text's end.
     failed_test: str = ""
     copy_of: str = ""  # This names the source, file and record of the copy that was kept.
-    copy_excerpt: str = ""  # This is the start of that copy, if it is only a near one.
+    copy_excerpt: str = ""  # The start of that copy, if it is only a near one.
     is_cut: bool | None = None  # The excerpt ends before the text does.
 
 

@@ -21,7 +21,9 @@ _PLACEHOLDERS = {
     "token": "[0-9a-f]{32}",
     "number": r"[1-9]\d*",
     "dataset": "[^/]+",
-    "stage": "|".join(STAGES[1:-1]),  # fetch has receipts of its own kind, and publish has none.
+    "stage": "|".join(
+        STAGES[1:-1]
+    ),  # fetch has cache entries of its own kind, and publish has none.
     "detail": r"chunks|statistics\.json|origins\.json|examples\.json|rejects\.jsonl",
     "tokenizer_file": r"tokenizer\.json|tokenizer_config\.json|generation_config\.json",
 }

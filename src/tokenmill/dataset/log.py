@@ -50,7 +50,7 @@ class LogEntry(Struct, frozen=True, kw_only=True):
     tokenizer_sha256: Hash
     held: bool
     pinned: list[Hash]
-    returns: int  # This counts how often the version was replaced and then made current again.
+    returns: int  # Counts how often the version was replaced and then made current again.
 
 
 def entry_files(folder: str) -> dict[int, storage.FileInfo]:
@@ -196,7 +196,7 @@ def sync_current_manifest(folder: str, touch: bool = False) -> None:
     raise DatasetError(f"{url} keeps changing, and could not be brought up to date. Run again.")
 
 
-LEAST_PREFIX = 4
+MIN_PREFIX = 4
 
 
 _START_OF_A_JOB = timedelta(hours=1)  # All ranks are taken to open a dataset within this time.
@@ -229,7 +229,7 @@ class DatasetFolder(NamedTuple):
             with suppress(StorageError, UsageError):
                 known.update(list_files(self.url, layout.VERSION_MANIFEST, "version"))
         found = [version for version in known if version.startswith(prefix)]
-        if len(prefix) < LEAST_PREFIX or len(found) != 1:
+        if len(prefix) < MIN_PREFIX or len(found) != 1:
             problem = "is too short to name a version" if found else "is not a version"
             raise UsageError(
                 f"{quoted(prefix)} {problem} of {redact(self.url)}. See `tokenmill versions`."

@@ -79,7 +79,7 @@ class StepRecord(Struct, frozen=True):
     """What went into one of a source's cleaning steps, and what came out."""
 
     name: str
-    sha256: Hash | None  # This is the hash of its model or its code.
+    sha256: Hash | None  # The hash of its model or its code.
     documents_before: Count
     bytes_before: Count
     documents_after: Count
@@ -91,7 +91,7 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
     """A source's files and its accounts. Every record read is either published or dropped."""
 
     name: str
-    revision: str | None  # This is the commit, if the source is on the Hub.
+    revision: str | None  # The commit, if the source is on the Hub.
     records_read: Count
     text_bytes_read: Count
     documents_published: Count

@@ -62,7 +62,7 @@ class SpecialTokens:
 
     ids: Mapping[str, int]
     spellings: Mapping[str, str]
-    # These are the ids of the added tokens that have no role, by their spelling.
+    # The ids of the added tokens that have no role, by their spelling.
     _others: Mapping[str, int] = field(default_factory=dict, repr=False)
 
     def id(self, role: str) -> int:

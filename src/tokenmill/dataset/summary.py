@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tokenmill.dataset.loader.dataset import Dataset
 
 TOKEN_COUNT = r"\s*([0-9][0-9_]{0,18}(?:\.[0-9]{1,9})?)\s*([kKmMbBgGtT]?)\s*"
-MOST_EPOCHS = 4  # Beyond this, repeated text is worth much less than new text.
+MAX_EPOCHS = 4  # Beyond this, repeated text is worth much less than new text.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 

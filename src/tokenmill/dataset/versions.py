@@ -9,7 +9,7 @@ from tokenmill.dataset.manifest import Manifest, StoredObject, decode_manifest
 from tokenmill.errors import DatasetError, MissingError
 from tokenmill.storage import DEFAULT_LOGIN, S3Login, urls
 
-REPAIR = "Run `tokenmill verify` on the dataset, and `tokenmill build --repair` to mend it."
+REPAIR = "Run `tokenmill verify` on the dataset, and `tokenmill build --repair` to fix it."
 
 _REMOTE_ATTEMPTS = 3  # A download can be damaged on its way.
 

@@ -1,4 +1,4 @@
-"""Copies one version into another folder or bucket, where it appears only once it is whole."""
+"""Copies one version into another folder or bucket, where it appears only once complete."""
 
 from collections.abc import Iterable
 
@@ -25,7 +25,7 @@ class CopyResult(Struct, frozen=True):
     """What `tokenmill copy --json` prints."""
 
     version: str
-    manifest: str  # This is the URL of the version in its new place.
+    manifest: str  # The URL of the version in its new place.
     copied: int  # These two count objects.
     reused: int
 
@@ -41,7 +41,7 @@ def copy_version(folder: str, manifest_url: str, destination: urls.Location) -> 
     with lease(store_containing(path), urls.split(path)[1]) as held:
         head = log.head(target)
         objects = {stored.path: stored for stored in manifest.objects()}
-        copied = _copy_until_whole(folder, target, manifest, objects)
+        copied = _copy_until_intact(folder, target, manifest, objects)
         _copy_report(folder, target, manifest)
         try:
             held.check()
@@ -98,7 +98,7 @@ def _copy_report(folder: str, target: str, manifest: Manifest) -> None:
         storage.write(report_url(target, manifest.version), report)
 
 
-def _copy_until_whole(
+def _copy_until_intact(
     folder: str, target: str, manifest: Manifest, objects: dict[str, StoredObject]
 ) -> set[str]:
     """Returns the paths that it copied. What an earlier attempt left is checked, and kept."""

@@ -128,7 +128,7 @@ class _Scope(NamedTuple):
     """The datasets of one store, and which of them gc was asked to collect."""
 
     store: str
-    folders: dict[str, str]  # This has the folder of every dataset, by its name.
+    folders: dict[str, str]  # Has the folder of every dataset, by its name.
     chosen: set[str]
 
 

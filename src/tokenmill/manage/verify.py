@@ -47,7 +47,7 @@ class Verification(Struct, frozen=True):
     objects: int
     damaged: list[Damage]
 
-    def require_whole(self, folder: str, named: int = 20) -> None:
+    def require_intact(self, folder: str, named: int = 20) -> None:
         """Raises DatasetError if anything is damaged, and names up to `named` objects in it."""
         if not self.damaged:
             return
@@ -57,7 +57,7 @@ class Verification(Struct, frozen=True):
             message += ": " + "; ".join(f"{d.path} {d.problem}" for d in self.damaged[:named])
         if all(layout.LOG_ENTRY.parse(damage.path) for damage in self.damaged):
             raise DatasetError(f"{message}.")  # A repair cannot make log entries again.
-        raise DatasetError(f"{message}. Mend it with `tokenmill build RECIPE --repair`.")
+        raise DatasetError(f"{message}. Fix it with `tokenmill build RECIPE --repair`.")
 
 
 def verify(folder: str, manifest: Manifest, quick: bool = False) -> Verification:
@@ -194,7 +194,7 @@ class ShardScan(NamedTuple):
 
     problems: dict[str, str]  # The keys are the URLs of the shard and of its index.
     offsets: NDArray[np.int64]  # These say where each document starts, and where the last ends.
-    chunks: bytes  # These are the chunk hashes with which a loader checks its reads.
+    chunks: bytes  # The chunk hashes with which a loader checks its reads.
     statistics: Statistics
 
 

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from tokenmill.dataset import layout, log
-from tokenmill.dataset.log import LEAST_PREFIX
+from tokenmill.dataset.log import MIN_PREFIX
 from tokenmill.dataset.manifest import Manifest
 from tokenmill.dataset.versions import list_files, read_manifest, version_url
 from tokenmill.display import quoted
@@ -41,7 +41,7 @@ def find_version(entries: list[log.LogEntry], prefix: str | None) -> str:
     if prefix is None:
         return _previous_version(entries)
     found = {entry.version for entry in entries if entry.version.startswith(prefix)}
-    if len(prefix) < LEAST_PREFIX or len(found) != 1:
+    if len(prefix) < MIN_PREFIX or len(found) != 1:
         problem = "is too short to name a version" if found else "is not a version of this dataset"
         raise UsageError(f"{quoted(prefix)} {problem}. `tokenmill versions` lists them.")
     return found.pop()
@@ -136,7 +136,7 @@ def rollback(
 
     def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
         last, manifest = entries[-1], manifest_of(folder, find_version(entries, name))
-        verify(folder, manifest, quick).require_whole(folder)
+        verify(folder, manifest, quick).require_intact(folder)
         if manifest.version != last.version:
             if not allow_restore:
                 _require_no_later_takedown(folder, entries, manifest)

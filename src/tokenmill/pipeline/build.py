@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Status = Literal["published", "unchanged", "held"]
 R = TypeVar("R")
-MOST_ATTEMPTS = 25
+MAX_ATTEMPTS = 25
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ class Restarts:
                 "store's disks or server, and that nothing else changes its files."
             )
         self._reasons.append(str(reason))
-        if len(self._reasons) == MOST_ATTEMPTS:
+        if len(self._reasons) == MAX_ATTEMPTS:
             raise StorageError(
-                f"The build started over {MOST_ATTEMPTS} times, and gave up. {reason}"
+                f"The build started over {MAX_ATTEMPTS} times, and gave up. {reason}"
             )
         self._build.warn(f"{reason} The build started over.")
         if isinstance(reason, DamagedBlobError):
@@ -125,12 +125,12 @@ class Repair:
         return f"The repair found {damage} to make again in version {manifest.version[:12]}."
 
     def report_what_is_left(self) -> None:
-        """Names the damage that this build could not mend, since its recipe gives other objects."""
+        """Names the damage that this build could not fix, since its recipe gives other objects."""
         for manifest in self._damaged_versions:
             if left := verify(self._build.folder, manifest).damaged:
                 message = (
                     f"Version {manifest.version[:12]} still has "
-                    f"{counted(len(left), 'damaged object')}. Mending it takes the recipe and the "
+                    f"{counted(len(left), 'damaged object')}. Fixing it takes the recipe and the "
                     "sources that it was built from."
                 )
                 head = log.head(self._build.folder)
@@ -157,7 +157,7 @@ def run_with_restarts(build: Build, stages: Callable[[Build, Lease, Repair], R])
 class BuildResult:
     """The result of `tokenmill.build`, with the fields of `tokenmill build --json`."""
 
-    manifest: str  # This is the URL of manifest.json.
+    manifest: str  # The URL of manifest.json.
     version: str  # This version is now current.
     status: Status
     report: str

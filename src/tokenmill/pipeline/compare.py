@@ -22,7 +22,7 @@ from tokenmill.tokenizer.settings import TokenizerSettings
 from tokenmill.tokenizer.spec import lost_bytes, spec_of
 from tokenmill.web.warnings import too_few_tokens
 
-_MOST_BLOCKS = 256
+_MAX_BLOCKS = 256
 _LONGEST_DOCUMENT = 64 << 10  # One long document must not decide a source's figure.
 
 
@@ -38,7 +38,7 @@ class SampleSize(Struct, frozen=True):
 
 
 class TokenizerFigures(Struct, frozen=True):
-    tokenizer: str  # This is the argument that named it.
+    tokenizer: str  # The argument that named it.
     sha256: str
     vocab_size: int
     bytes_per_token: dict[str, float | None]  # It is None for a source that gives no token.
@@ -73,7 +73,7 @@ def draw_samples(store: Store, selection: Selection, size: int) -> dict[str, Tex
 
 def _sample_of(store: Store, blocks: list[CorpusBlock], held_out: bool, size: int) -> list[bytes]:
     """Takes the documents with the lowest hashes in evenly spaced blocks, which is a fair draw."""
-    blocks, found = blocks[:: -(-len(blocks) // _MOST_BLOCKS)], []
+    blocks, found = blocks[:: -(-len(blocks) // _MAX_BLOCKS)], []
     for number, selected in enumerate(blocks):
         splits, table = selected.read_splits(store), selected.block.read_hashes(store)
         rows = np.flatnonzero((splits != DROPPED) & ((splits != TRAIN) == held_out))

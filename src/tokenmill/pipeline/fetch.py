@@ -30,8 +30,8 @@ from tokenmill.storage import S3Login, access, urls
 
 _JOB_BYTES = 8 << 20
 _JOB_FILES = 2000
-_MOST_DOWNLOADS = 8
-_LEAST_PACKED_FILES = 100
+_MAX_DOWNLOADS = 8
+_MIN_PACKED_FILES = 100
 _LARGEST_PACKED_FILE = 256 << 10
 _RAW_FOLDER = layout.RAW_FILE.folder()
 
@@ -93,7 +93,7 @@ class StoredCopy(NamedTuple):
 class FetchResult(Struct, frozen=True):
     blobs: dict[str, Blob]  # The keys are the files' identities.
     chunks: dict[str, Blob] = {}  # Each large file has a `ChunkTable`.
-    packed: list[str] = []  # These are the identities of the files in the pack.
+    packed: list[str] = []  # The identities of the files in the pack.
     pack: Pack | None = None
 
     def copies(self) -> dict[str, StoredCopy]:
@@ -126,10 +126,10 @@ class FetchJob(Job[FetchResult], frozen=True):
 
     def run(self, store: Store) -> FetchResult:
         concurrency = max(store.io_concurrency, storage.io_concurrency(self.files[0].info.url))
-        concurrency = min(concurrency, len(self.files), _MOST_DOWNLOADS)
+        concurrency = min(concurrency, len(self.files), _MAX_DOWNLOADS)
         small = [file for file in self.files if _size_of(file) <= _LARGEST_PACKED_FILE]
         result, alone = FetchResult({}), self.files
-        if len(small) >= _LEAST_PACKED_FILES:
+        if len(small) >= _MIN_PACKED_FILES:
             contents, hashes = zip(*prefetch_map(self._read, small, concurrency), strict=True)
             pack = put_pack(store, contents, list(hashes))
             result = FetchResult({}, {}, [file.identity for file in small], pack)
@@ -216,18 +216,18 @@ def _reuse_stored_copies(
     """Returns, by identity, the copies that a pinned hash or an unchanged stamp vouches for."""
     folder = layout.FETCH_ENTRY.folder(location=listing.location_key)
     latest: dict[str, tuple[StoredCopy, str]] = {}
-    for receipt, result in runner.cache_folders.load(folder, FetchResult).items():
-        latest |= {identity: (copy, receipt) for identity, copy in result.copies().items()}
+    for entry, result in runner.cache_folders.load(folder, FetchResult).items():
+        latest |= {identity: (copy, entry) for identity, copy in result.copies().items()}
     vouched = {}
     for file in files:
-        copy, receipt = latest.get(file.identity, (None, ""))
+        copy, entry = latest.get(file.identity, (None, ""))
         if copy and (file.sha256 == copy.blob.sha256 if file.sha256 else file.info.stamp):
-            vouched[file.identity] = copy, receipt
+            vouched[file.identity] = copy, entry
     intact = runner.intact({blob for copy, _ in vouched.values() for blob in copy.stored_blobs()})
     copies = {}
-    for identity, (copy, receipt) in vouched.items():
+    for identity, (copy, entry) in vouched.items():
         if intact.issuperset(blobs := copy.stored_blobs()):
-            runner.record_reuse("fetch", receipt, [receipt, *(blob.path for blob in blobs)])
+            runner.record_reuse("fetch", entry, [entry, *(blob.path for blob in blobs)])
             copies[identity] = copy
     return copies
 

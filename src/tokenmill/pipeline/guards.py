@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tokenmill.pipeline.train import BuildTokenizer
 
 # A kept tokenizer is doubted once a token covers less than this share of the text that it did.
-_LEAST_COMPRESSION = 0.8
+_MIN_COMPRESSION = 0.8
 
 
 def location_hash(source: Source) -> str:
@@ -56,7 +56,7 @@ def require_known_text(build: Build, new: Manifest) -> None:
 
 
 def _usable(source: SourceRecord) -> int:
-    """Counts the documents that passed the source's own settings, whatever a selector then said."""
+    """Counts the documents that passed the source's own settings, whatever select then did."""
     selected = ("excluded", "contaminated", "duplicate", "near_duplicate")
     return source.documents_published + sum(source.dropped.get(why, 0) for why in selected)
 
@@ -142,7 +142,7 @@ def check_kept_tokenizer(
     if tokenizer.settings.load or not tokenizer.is_kept:
         return
     was, now = _bytes_per_token(old), _bytes_per_token(new)
-    if now >= _LEAST_COMPRESSION * was:
+    if now >= _MIN_COMPRESSION * was:
         return
     fall = f"bytes per token fell from {was:.2f} to {now:.2f}"
     if tokenizer.is_for_other_documents:

@@ -21,7 +21,7 @@ from tokenmill.sources.settings import Source
 from tokenmill.storage import urls
 
 _TEXT_BYTES_PER_TOKEN = 400  # A vocabulary gets about one token for this much text.
-_MOST_SEPARATE_PATHS = 8  # With more, a shell has probably expanded a glob.
+_MAX_SEPARATE_PATHS = 8  # With more, a shell has probably expanded a glob.
 _SHOWN_DOCUMENTS = 3
 _SHOWN_CHARACTERS = 160
 
@@ -92,7 +92,7 @@ def draft_recipe(paths: list[str], output: str | None, given: Mapping[str, Any])
         f"    vocab_size: {vocab_size}  # chosen for the size of the data",
         "# holdout: {validation: 0.01}  # the default, unless a source has a split; {} for none",
         "framing: eos  # or bos, bos+eos, none",
-        "# dedup: true  # drops exact copies; by default, only those of held-out documents go",
+        "# dedup: true  # drops exact duplicates; by default, only those of held-out documents go",
         *bad_record_lines,
     ]
     report = [line for source in sources for line in _report_lines(source)]
@@ -105,7 +105,7 @@ def _list(name: str, paths: list[str]) -> Listing:
 
 def _source_groups(locations: list[str]) -> list[list[str]]:
     """Gives each path a source of its own. Of many, those with one folder and suffix share one."""
-    if len(locations) <= _MOST_SEPARATE_PATHS:
+    if len(locations) <= _MAX_SEPARATE_PATHS:
         return [[location] for location in locations]
     groups = defaultdict(list)
     for location in locations:

@@ -77,7 +77,7 @@ class PlannedEncoding(Struct, frozen=True):
 
 class BuildPlan(Struct, frozen=True, omit_defaults=True):
     dataset: str
-    version: str | None  # This is the current version.
+    version: str | None  # The current version.
     held: bool
     fetch: list[PlannedFetch]
     extract: list[PlannedExtraction]

@@ -77,7 +77,7 @@ class WriteVersionJob(Job[None], frozen=True):
             examples_url, private_report_url = _private_urls(store, manifest)
             storage.write(examples_url, msgspec.json.encode(examples))
             storage.write(private_report_url, render(examples).encode())
-        if manifest_path in files:  # It comes last, since it says that the version is whole.
+        if manifest_path in files:  # It comes last, since it says that the version is complete.
             storage.write(urls.join(folder, manifest_path), files[manifest_path])
 
 
@@ -114,7 +114,7 @@ class DatasetState(NamedTuple):
 
 class Outcome(NamedTuple):
     status: Status
-    manifest: Manifest  # This is the version that is now current.
+    manifest: Manifest  # The version that is now current.
     replaced: Manifest | None = None  # This was current until the build published.
 
 
@@ -195,7 +195,7 @@ def _publish(
         require_unchanged(listing, build.store.url)
     if build.options.repair:
         repair.check_new_version(version)
-        _write(build, version)  # A repair mends its version even if the dataset is held.
+        _write(build, version)  # A repair fixes its version even if the dataset is held.
     if held := held_outcome(build, before, version.manifest):
         return held
     require_nothing_restored(build, before.manifest, version)

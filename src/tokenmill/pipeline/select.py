@@ -8,7 +8,7 @@ from tokenmill.display import quoted
 from tokenmill.errors import InputError
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.guards import past_of
-from tokenmill.recipe import MOST_SPLITS, Recipe
+from tokenmill.recipe import MAX_SPLITS, Recipe
 from tokenmill.sources.corpus import Corpus, SourceBlock, describe_accounts
 from tokenmill.steps.corpus_step import Selection
 from tokenmill.steps.dedup import Dedup
@@ -56,8 +56,8 @@ def _initial_selection(build: Build, corpus: Corpus) -> Selection:
             f"The corpus has no documents: {describe_accounts(sources)}. Check the sources."
         )
     splits = Holdout.taken_from(recipe).split_names(sources)
-    if len(splits) > MOST_SPLITS:
-        raise InputError(f"The sources bring over {MOST_SPLITS} splits, the limit. Set hub.split.")
+    if len(splits) > MAX_SPLITS:
+        raise InputError(f"The sources bring over {MAX_SPLITS} splits, the limit. Set hub.split.")
 
     def placed(source: int, found: SourceBlock) -> CorpusBlock:
         split, block = splits.index(found.split or "train"), found.block

@@ -297,7 +297,7 @@ def _planning_jobs(
 
 
 def _between_cuts(tables: Iterator[_DocumentTable], cuts: list[int]) -> Iterator[_DocumentTable]:
-    table, first = next(tables), 0  # This is the number of the table's first document.
+    table, first = next(tables), 0  # The number of the table's first document.
     for start, stop in itertools.pairwise(cuts):
         parts = [table.between(start - first, stop - first)]
         while first + len(table.rows) < stop:

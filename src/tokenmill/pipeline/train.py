@@ -44,11 +44,11 @@ from tokenmill.tokenizer.model import Tokenizer, check_tokenizer
 from tokenmill.tokenizer.rendering import Rendering, plan_rendering, rendering_warnings
 from tokenmill.tokenizer.settings import TokenizerSettings, Training
 
-_MOST_COUNT_JOBS = 16
-_LEAST_COUNT_BYTES = 32 << 20
-_LEAST_DOCUMENTS = 16  # A sample of a few long documents must not come out empty by chance.
-_LEAST_BLOCKS = 1024
-_MOST_READ_PER_SAMPLED_BYTE = 64
+_MAX_COUNT_JOBS = 16
+_MIN_COUNT_BYTES = 32 << 20
+_MIN_DOCUMENTS = 16  # A sample of a few long documents must not come out empty by chance.
+_MIN_BLOCKS = 1024
+_MAX_READ_PER_SAMPLED_BYTE = 64
 
 
 class TrainingSample(Struct, frozen=True):
@@ -198,14 +198,14 @@ def _chat_templates(recipe: Recipe, own: ChatTemplates) -> ChatTemplates:
 def count_jobs(selection: Selection, training: Training) -> list[CountWordsJob]:
     """Samples every block, or evenly spaced ones if the corpus is very large."""
     blocks, size = selection.blocks_in(TRAIN), selection.bytes_in(TRAIN)
-    share = max(training.sample_bytes / size, _LEAST_DOCUMENTS / selection.documents_in(TRAIN))
+    share = max(training.sample_bytes / size, _MIN_DOCUMENTS / selection.documents_in(TRAIN))
     share = min(1.0, share)
-    stride = min(int(1 / (share * _MOST_READ_PER_SAMPLED_BYTE)), len(blocks) // _LEAST_BLOCKS)
+    stride = min(int(1 / (share * _MAX_READ_PER_SAMPLED_BYTE)), len(blocks) // _MIN_BLOCKS)
     stride = max(1, stride)
     blocks = blocks[training.seed % stride :: stride]
     chats = [n for n, source in enumerate(selection.sources) if source.listing.source.chat]
     read = sum(selected.block.size for selected in blocks)
-    count = min(_MOST_COUNT_JOBS, len(blocks), 1 + read // _LEAST_COUNT_BYTES)
+    count = min(_MAX_COUNT_JOBS, len(blocks), 1 + read // _MIN_COUNT_BYTES)
     # The counts depend on these settings alone, so another vocab_size reuses them.
     counting = training.model_dump(include={"normalizer", "split_pattern", "split_digits"})
     samples = (

@@ -31,7 +31,7 @@ from tokenmill.steps.running import step_records
 
 JOB_BYTES = 8 << 20
 _FIRST_EXPANSION_GUESS = 32  # Until some text has been read, a raw byte may give this many.
-_LEAST_MISJUDGED = 3
+_MIN_MISJUDGED = 3
 
 
 class SourceBlock(NamedTuple):
@@ -228,7 +228,7 @@ class ExtractedSource:
         """Refuses a step that drops more for their language than it keeps."""
         for step in step_records(self.listing.steps, self.ledger, self.documents, 0):
             lost = self.ledger.counted.get(f"{step.name}:{OTHER_LANGUAGE}", 0)
-            if lost >= _LEAST_MISJUDGED and lost > step.documents_after:
+            if lost >= _MIN_MISJUDGED and lost > step.documents_after:
                 raise InputError(
                     f"Source {quoted(self.name)} keeps {step.documents_after:,} of "
                     f"{step.documents_before:,} documents in the step {step.name}, whose rules are "

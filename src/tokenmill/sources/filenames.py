@@ -1,7 +1,7 @@
 """What a file's name suggests: its format, its split, or that it is not data.
 
-Litter is what tools leave behind, such as hidden files and checksums. Paperwork is what describes
-data, such as a README or a licence.
+System files are what tools leave behind, such as hidden files and checksums. Metadata files
+describe data, such as a README or a licence.
 """
 
 import re
@@ -33,16 +33,16 @@ _LANGUAGE_CODES = ("cs", "el", "ml", "pl", "sh", "ts")
 # tokenmill does not undo these, and they may have no signature to be known by.
 COMPRESSIONS_BY_SUFFIX = {"br": "Brotli", "snappy": "Snappy", "lz4": "LZ4", "deflate": "DEFLATE"}
 _PROJECT_FILES = {"package", "package-lock", "tsconfig", "jsconfig", "composer"}
-_LITTER_FOLDER = re.compile(
+_SYSTEM_FOLDER = re.compile(
     r"\.[^.].*|__MACOSX|__pycache__|_temporary|_delta_log|tokenmill-store", re.S
 )
-_LITTER_FILE = re.compile(
+_SYSTEM_FILE = re.compile(
     r"\..*|_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini|~\$.*|.*~"
     r"|.*\.(crc|(md5|sha\d+)(sums?)?)|((md5|sha\d+)sums?|checksums?)(\.txt)?|.*_\$folder\$"
     r"|.*\.(bak|orig)|#.*#|recipe\.ya?ml|.*\.cdxj?(\.gz|\.idx)?",
     re.I | re.S,
 )
-_PAPERWORK = re.compile(
+_METADATA_FILE = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog)([.-](md|txt|rst|cff))?"
     r"|(dataset_infos?|dataset_dict|state)\.json",
     re.I,
@@ -142,22 +142,22 @@ def promises_binary(name: str) -> bool:
     return name.lower().endswith(_COMPRESSED_SUFFIXES) or hint(name) in ("table", "archive")
 
 
-def is_litter_folder(name: str) -> bool:
-    return any(map(_LITTER_FOLDER.fullmatch, name.split("/")))
+def is_system_folder(name: str) -> bool:
+    return any(map(_SYSTEM_FOLDER.fullmatch, name.split("/")))
 
 
-def is_litter(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     folder, _, last = name.rpartition("/")
-    return is_litter_folder(folder) or bool(_LITTER_FILE.fullmatch(last))
+    return is_system_folder(folder) or bool(_SYSTEM_FILE.fullmatch(last))
 
 
-def may_be_paperwork(name: str) -> bool:
-    return bool(_PAPERWORK.fullmatch(name.rpartition("/")[2]))
+def may_be_metadata(name: str) -> bool:
+    return bool(_METADATA_FILE.fullmatch(name.rpartition("/")[2]))
 
 
-def paperwork(names: Collection[str]) -> set[str]:
-    """Returns the names that are paperwork. A state.json is so only if `datasets` saved it."""
-    found = set(filter(may_be_paperwork, names))
+def metadata_files(names: Collection[str]) -> set[str]:
+    """Returns the names of metadata files. A state.json is one only if `datasets` saved it."""
+    found = set(filter(may_be_metadata, names))
     return {
         name
         for name in found
@@ -171,8 +171,8 @@ def holds_records(name: str) -> bool:
 
 
 def mostly_records(sizes: Mapping[str, int | None]) -> bool:
-    """Says whether files of records hold over three quarters of the bytes, paperwork aside."""
-    rest = {name: sizes[name] or 1 for name in sizes.keys() - paperwork(sizes)}
+    """Says whether files of records hold over three quarters of the bytes, metadata aside."""
+    rest = {name: sizes[name] or 1 for name in sizes.keys() - metadata_files(sizes)}
     return 4 * sum(rest[name] for name in rest if holds_records(name)) > 3 * sum(rest.values())
 
 

@@ -19,10 +19,10 @@ from tokenmill.sources.settings import Source
 T = TypeVar("T")
 
 
-_MOST_WARNINGS = 20
+_MAX_WARNINGS = 20
 
 
-_MOST_MEMBERS = 1000
+_MAX_MEMBERS = 1000
 
 
 _FORMAT_KEYS = sorted({key for reader in READERS.values() for key in reader.keys})
@@ -53,7 +53,7 @@ class ReadingNotes(Struct, frozen=True):
         for message in spec.warnings:
             self._add_warning(message, AffectedFiles(file, member, 1))
         may_be_held_out = member and spec.format != "code" and filenames.may_name_a_split(member)
-        if member and may_be_held_out and len(self.split_members) < _MOST_MEMBERS:
+        if member and may_be_held_out and len(self.split_members) < _MAX_MEMBERS:
             self.split_members.append(member)
 
     def merge(self, other: "ReadingNotes", first_file: int) -> None:
@@ -63,7 +63,7 @@ class ReadingNotes(Struct, frozen=True):
         self.packages.update(other.packages)
         for message, affected in other.warnings.items():
             self._add_warning(message, affected._replace(file=first_file + affected.file))
-        self.split_members.extend(other.split_members[: _MOST_MEMBERS - len(self.split_members)])
+        self.split_members.extend(other.split_members[: _MAX_MEMBERS - len(self.split_members)])
 
     def update(self, later: "ReadingNotes") -> None:
         """Adds the notes on a later piece of the same files, which repeat much of these."""
@@ -74,7 +74,7 @@ class ReadingNotes(Struct, frozen=True):
     def _add_warning(self, message: str, affected: AffectedFiles) -> None:
         if known := self.warnings.get(message):
             self.warnings[message] = known._replace(total=known.total + affected.total)
-        elif len(self.warnings) < _MOST_WARNINGS:
+        elif len(self.warnings) < _MAX_WARNINGS:
             self.warnings[message] = affected
 
     def require_no_doubt(self, settings: Source, goes_to_train: bool) -> None:

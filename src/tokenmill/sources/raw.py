@@ -28,7 +28,7 @@ from tokenmill.storage.faults import with_retries
 
 CHUNK_BYTES = 1 << 20
 _CHUNKS_IN_A_DOWNLOAD = 8
-_MOST_DOWNLOADS_AHEAD = 3
+_MAX_DOWNLOADS_AHEAD = 3
 
 
 class ChunkTable(NamedTuple):
@@ -134,7 +134,7 @@ class ChunkedFile(io.RawIOBase):
         count = _CHUNKS_IN_A_DOWNLOAD
         firsts = range(first, len(self._table.newlines), count)
         for data in prefetch_map(
-            lambda number: self._read_chunks(number, count), firsts, _MOST_DOWNLOADS_AHEAD
+            lambda number: self._read_chunks(number, count), firsts, _MAX_DOWNLOADS_AHEAD
         ):
             yield from (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
 

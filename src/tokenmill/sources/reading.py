@@ -35,8 +35,8 @@ from tokenmill.sources.formats.archives import (
     UnpackedFile,
     Unpacker,
     is_packed,
-    without_litter,
-    without_litter_and_paperwork,
+    only_data_files,
+    without_system_files,
 )
 from tokenmill.sources.formats.detect import detect
 from tokenmill.sources.formats.encoding import has_wide_characters
@@ -214,8 +214,8 @@ class DocumentReader:
         if not self._unpack and filenames.hint(name) != "code":
             return [UnpackedFile(None, stream)]
         if self._settings.format == "code":
-            return Unpacker(size, without_litter, unpack_members=False).unpack(stream)
-        return Unpacker(size, without_litter_and_paperwork).unpack(stream)
+            return Unpacker(size, without_system_files, unpack_members=False).unpack(stream)
+        return Unpacker(size, only_data_files).unpack(stream)
 
 
 class _BatchBuilder:

@@ -14,11 +14,9 @@ from tokenmill.settings import PathText, Section, Text, checked_location
 from tokenmill.sources.formats import READERS
 from tokenmill.sources.formats.reader import ReadSettings, Record
 from tokenmill.sources.join import Join
-from tokenmill.tokenizer.chat import BadChat
+from tokenmill.tokenizer.chat import BadChat, has_details
 from tokenmill.tokenizer.chat.records import is_labelled_bad, read_conversation
 from tokenmill.tokenizer.chat.template import CHATML, compile_template
-
-_PLAIN_KEYS = {"role", "content"}  # A message with any other has tool calls or reasoning.
 
 
 def _parts(template: str) -> list[tuple[str, str | None]]:
@@ -124,7 +122,7 @@ class ChatText:
             return
         if unread:
             record.drop = self._unread(unread)
-        elif not any(m["content"].strip() or m.keys() - _PLAIN_KEYS for m in conversation.messages):
+        elif not any(m["content"].strip() or has_details(m) for m in conversation.messages):
             record.drop = Drop("empty")
         else:
             record.set_text(conversation.as_text())

@@ -35,10 +35,10 @@ from tokenmill.sources.reading import DocumentReader, FileRecords, describe_bad_
 from tokenmill.sources.settings import Source
 from tokenmill.storage import urls
 
-_MOST_LARGE_FILES = 12
+_MAX_LARGE_FILES = 12
 _SMALL_FILE_BYTES = 64 << 10
-_LEAST_TEXT_BYTES = 256 << 10  # With less, the bytes read ahead would spoil the estimate.
-_MOST_TEXT_BYTES = 64 << 20
+_MIN_TEXT_BYTES = 256 << 10  # With less, the bytes read ahead would spoil the estimate.
+_MAX_TEXT_BYTES = 64 << 20
 _PIECE_BYTES = 16 << 10
 
 
@@ -50,7 +50,7 @@ class WeightedBatch(NamedTuple):
 class SourceSample(NamedTuple):
     files: int
     batches: list[WeightedBatch]
-    ledger: Ledger  # This has the drops of reading.
+    ledger: Ledger  # Has the drops of reading.
     warnings: list[str]
 
 
@@ -59,7 +59,7 @@ def sample_files(listing: Listing, documents: int, fields: Sequence[str]) -> Sou
     are_small = 2 * sum(size is not None and size < _SMALL_FILE_BYTES for size in sizes) > len(
         sizes
     )
-    count = min(len(sizes), documents, documents if are_small else _MOST_LARGE_FILES)
+    count = min(len(sizes), documents, documents if are_small else _MAX_LARGE_FILES)
     numbers = ((2 * np.arange(count) + 1) * len(sizes) // (2 * count)).tolist()
     sample, left = SourceSample(count, [], Ledger(), []), documents
     reader = _reader_of(listing, fields)
@@ -122,7 +122,7 @@ def _read_start(
             for batch in reader.batches(map(noting_count, parts)):
                 batches.append(batch)
                 size, count = size + _text_bytes(batch), count + int(is_kept(batch).sum())
-                if (count >= wanted and size >= _LEAST_TEXT_BYTES) or size > _MOST_TEXT_BYTES:
+                if (count >= wanted and size >= _MIN_TEXT_BYTES) or size > _MAX_TEXT_BYTES:
                     if records:
                         return batches, sum(map(len, batches)) / records
                     return batches, file.info.size and bytes_read() / file.info.size
@@ -162,9 +162,9 @@ def opened(listing: Listing, file: SourceFile) -> Iterator[tuple[ByteStream, Cal
         yield ByteStream(pieces()), lambda: given
 
 
-_MOST_FILES = 20
-_MOST_BYTES = 16 << 20
-_MOST_RECORDS = 20_000
+_MAX_FILES = 20
+_MAX_BYTES = 16 << 20
+_MAX_RECORDS = 20_000
 _REASONS = {
     "text_field": "a guess: it holds clearly the most text",
     "chat": "a guess: the records are conversations",
@@ -184,7 +184,7 @@ class Survey:
 
     source: Source
     notes: ReadingNotes = field(default_factory=ReadingNotes)
-    sizes: Counter[str] = field(default_factory=Counter)  # This is the text in each file or member.
+    sizes: Counter[str] = field(default_factory=Counter)  # The text in each file or member.
     texts: list[bytes] = field(default_factory=list)
     bad_records: list[str] = field(default_factory=list)
     undecodable: list[str] = field(default_factory=list)
@@ -204,7 +204,7 @@ class Survey:
             self.text_bytes += _text_bytes(batch)
             self.sizes[part.member or part.name] += _text_bytes(batch)
             records = len(self.texts) + len(self.bad_records)
-            if self.text_bytes > _MOST_BYTES or records > _MOST_RECORDS:
+            if self.text_bytes > _MAX_BYTES or records > _MAX_RECORDS:
                 return False
         return True
 
@@ -286,7 +286,7 @@ def survey_source(listing: Listing, settings: Mapping[str, Any]) -> Survey:
     source = Source.model_validate({"name": listing.source.name, "path": "-", **settings})
     reader = _reader_of(listing := listing._replace(source=source))
     survey = Survey(source, reader.notes)
-    for number in range(0, len(listing.files), -(-len(listing.files) // _MOST_FILES)):
+    for number in range(0, len(listing.files), -(-len(listing.files) // _MAX_FILES)):
         name, info = listing.files[number].name, listing.files[number].info
         with opened(listing, listing.files[number]) as (stream, _):
             try:
@@ -297,5 +297,5 @@ def survey_source(listing: Listing, settings: Mapping[str, Any]) -> Survey:
             except InputError as error:
                 survey.failure = error
                 return survey
-    survey.is_complete = len(listing.files) <= _MOST_FILES
+    survey.is_complete = len(listing.files) <= _MAX_FILES
     return survey

@@ -51,7 +51,7 @@ class Selection:
     evaluation_sources: "list[ExtractedSource]"
     splits: list[str]  # The column `split` has numbers in this list, which starts with train.
     blocks: list[CorpusBlock]
-    ledgers: list[Ledger]  # These are the accounts of each source, from its readers on.
+    ledgers: list[Ledger]  # The accounts of each source, from its readers on.
     overlaps: list[Overlap] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     near: "NearDedup | None" = None

@@ -14,7 +14,7 @@ from tokenmill.settings import Text
 from tokenmill.steps.step import Step
 from tokenmill.tokenizer.chat import RenderedText, pattern_of
 
-# These are the spellings of Qwen and StarCoder. A tokenizer that we train gets the first.
+# The spellings of Qwen and StarCoder. A tokenizer that we train gets the first.
 USUAL_FIM_TOKENS = (
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),

@@ -10,7 +10,7 @@ from tokenmill.corpus.blocks import IDENTITY
 from tokenmill.corpus.job import Job
 from tokenmill.corpus.selection import (
     DROPPED,
-    MOST_PARTITIONS,
+    MAX_PARTITIONS,
     BlockChanges,
     OpenBlock,
     block_groups,
@@ -106,7 +106,7 @@ def join_equal_texts(selection: Selection) -> None:
     blocks, map_jobs = selection.blocks, selection.runner.map
     if not any(found.block.holder_of(IDENTITY) and found.split is None for found in blocks):
         return
-    numbers, groups = DocumentNumbers(blocks), block_groups(blocks, MOST_PARTITIONS)
+    numbers, groups = DocumentNumbers(blocks), block_groups(blocks, MAX_PARTITIONS)
     starts = [numbers.first_in(group) for group in groups]
     draws = map_jobs([ListDrawsJob(blocks[g], numbers.first_in(g), len(groups)) for g in groups])
     moves = map_jobs([FindMovesJob(ranges_of(draws, n), starts) for n in range(len(groups))])

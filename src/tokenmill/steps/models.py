@@ -26,7 +26,7 @@ Score = Annotated[float, Field(ge=0, le=1)]
 _LABEL = "__label__"
 _EXCERPTS = 4
 _MIN_STORED_SCORE = 0.01  # A hundred languages get a trace, which would swell the column.
-_MOST_LOADED = 4
+_MAX_LOADED = 4
 _loaded: dict[str, Any] = {}
 _loading = threading.Lock()
 
@@ -46,7 +46,7 @@ def _load(file: StepFile) -> Any:
                     model.predict("a")
                 except (ValueError, RuntimeError, MemoryError):
                     raise UsageError("its model is not a fastText classifier.") from None
-            if len(_loaded) == _MOST_LOADED:
+            if len(_loaded) == _MAX_LOADED:
                 del _loaded[next(iter(_loaded))]
             _loaded[file.sha256] = model
         return _loaded[file.sha256]
@@ -94,7 +94,7 @@ class Language(_ModelStep):
     model: Location | None = None
     """A fastText file. Default: lid.176.ftz, which knows 176 languages."""
     max_characters: Annotated[Positive, Field(ge=100)] | None = 2000
-    """A longer document is judged by four excerpts of this size in all. With null, by its whole."""
+    """A longer document is scored by four excerpts of this size in all. With null, by its whole."""
 
     def others_than_english(self) -> list[str]:
         names = (name.removeprefix(_LABEL) for name in self.keep)

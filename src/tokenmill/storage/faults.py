@@ -51,7 +51,7 @@ _NETWORK_ERRORS = {
 }
 _WRONG_ADDRESS_ERRORS = {"SSLCertVerificationError", "InvalidURL", "UnsupportedProtocol"}
 _SECRET_VARIABLES = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID")
-# This matches the parts of a signature, an access key, and the base64 of a secret key or a token.
+# Matches the parts of a signature, an access key, and the base64 of a secret key or a token.
 _SECRET = re.compile(
     r"(?i:credential|signature|token)=[^\s,&]+|\bA[KS]IA[A-Z0-9]{16}\b"
     r"|(?=[a-z0-9+/]*[A-Z])[A-Za-z0-9+/]{40,}=*"

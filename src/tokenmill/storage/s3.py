@@ -23,7 +23,7 @@ R = TypeVar("R")
 
 _READ_SIZE = 8 << 20
 _PART_SIZE = 16 << 20
-_MOST_PARTS = 10_000
+_MAX_PARTS = 10_000
 
 _filesystems: dict[object, Any] = {}
 _connecting = threading.Lock()
@@ -209,7 +209,7 @@ class S3Backend:
 
     def _upload_in_parts(self, url: str, size: int, read: Callable[[int, int], bytes]) -> None:
         """Uploads `size` bytes, which `read` gives by their count and their offset."""
-        part_size = max(_PART_SIZE, -(-size // _MOST_PARTS))
+        part_size = max(_PART_SIZE, -(-size // _MAX_PARTS))
         upload = self._call("create_multipart_upload", url)["UploadId"]
 
         def send_part(number: int) -> dict[str, object]:

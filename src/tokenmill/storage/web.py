@@ -14,7 +14,7 @@ from tokenmill.errors import StorageError
 from tokenmill.storage import access, urls
 from tokenmill.storage.urls import FileInfo
 
-_MOST_REDIRECTS = 10
+_MAX_REDIRECTS = 10
 _REFUSES_HEAD = (400, 403, 405, 501)  # A signed URL, for one, is valid for GET alone.
 
 # httpx logs the URL of each request, and ours may be signed.
@@ -31,7 +31,7 @@ def _client(process_id: int) -> httpx.Client:
         timeout=60,
         limits=httpx.Limits(max_connections=None),
         follow_redirects=True,
-        max_redirects=_MOST_REDIRECTS,
+        max_redirects=_MAX_REDIRECTS,
         event_hooks={"response": [_check_redirect]},
     )
 
@@ -58,7 +58,7 @@ def _request(
         response = client.send(request, stream=True)
     except httpx.TooManyRedirects:
         raise StorageError(
-            f"{url} redirects more than {_MOST_REDIRECTS} times. Check the URL."
+            f"{url} redirects more than {_MAX_REDIRECTS} times. Check the URL."
         ) from None
     finally:
         _is_our_request.reset(token)

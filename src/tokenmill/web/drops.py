@@ -46,7 +46,7 @@ class ExplainedExample(NamedTuple):
     why: str
     excerpt: str
     is_cut: bool
-    kept_excerpt: str = ""  # This is the start of the near copy that was kept.
+    kept_excerpt: str = ""  # The start of the near-duplicate that was kept.
 
 
 class ReasonDrops(NamedTuple):

@@ -34,10 +34,10 @@ from tokenmill.web.figures import DecodedToken, decode_masked, token_labels
 from tokenmill.web.warnings import warnings_of
 
 _EXCERPT_TOKENS = 160
-_MOST_EXCERPTS = 12
+_MAX_EXCERPTS = 12
 _LISTED_TOKENS = 24
 _LISTED_SPECIAL = 10
-_LEAST_LENGTH_BARS = 14
+_MIN_LENGTH_BARS = 14
 
 
 class DocumentExcerpt(NamedTuple):
@@ -48,7 +48,7 @@ class DocumentExcerpt(NamedTuple):
     length: int
     start: list[DecodedToken]
     end: list[DecodedToken]  # This is empty if `start` is the whole document.
-    left_out: int  # This counts the tokens between the two.
+    left_out: int  # Counts the tokens between the two.
 
 
 def report_renderer(folder: str, manifest: Manifest) -> Callable[[Examples], str]:
@@ -56,7 +56,7 @@ def report_renderer(folder: str, manifest: Manifest) -> Callable[[Examples], str
     files = VersionFiles(folder, manifest, True, None)
     tokenizer = Tokenizer(files.tokenizer_file(), manifest.roles)
     totals = figures.train_totals(folder, manifest)
-    length_bars = max(_LEAST_LENGTH_BARS, np.flatnonzero(totals.length_counts)[-1] + 1)
+    length_bars = max(_MIN_LENGTH_BARS, np.flatnonzero(totals.length_counts)[-1] + 1)
     warnings = warnings_of(manifest)
     render = partial(
         page_template().render,
@@ -107,8 +107,8 @@ def _token_lists(tokenizer: Tokenizer, counts: NDArray[np.int64]) -> dict[str, A
 
 def _excerpts(version_files: VersionFiles, tokenizer: Tokenizer) -> Iterator[DocumentExcerpt]:
     """Yields the documents a third and two thirds of the way through each source of each split."""
-    parts = figures.split_parts(version_files.manifest)[:_MOST_EXCERPTS]
-    thirds = (1, 2) if 2 * len(parts) <= _MOST_EXCERPTS else (1,)
+    parts = figures.split_parts(version_files.manifest)[:_MAX_EXCERPTS]
+    thirds = (1, 2) if 2 * len(parts) <= _MAX_EXCERPTS else (1,)
     for part in parts:
         stream = TokenStream(version_files, part.split, part.source)
         for document in sorted({stream.document_starts[-1] * third // 3 for third in thirds}):

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from tokenmill.dataset.manifest import Manifest
-from tokenmill.dataset.summary import MOST_EPOCHS, PhaseShare, shares_in
+from tokenmill.dataset.summary import MAX_EPOCHS, PhaseShare, shares_in
 from tokenmill.display import counted, quoted
 
-_NEARLY_ALL, _LEAST_JUDGED = 0.95, 10
+_NEARLY_ALL, _MIN_JUDGED = 0.95, 10
 # Each counter in a source's `counted` has the noun that it counts and the rest of its sentence.
 _CONCERNS = {
-    "also_in_train": ("held-out document", "with a copy in train. Set dedup: true."),
-    "contaminated": ("train document", "that overlap evaluation data and were kept."),
+    "also_in_train": ("held-out document", "with a duplicate in train. Set dedup: true."),
+    "contaminated": ("train document", "in overlap with evaluation data, and not dropped."),
     "left_out_by_template": (
         "chat",
         "of which the template leaves out some reasoning, or the text beside a tool call.",
@@ -44,15 +44,13 @@ def _source_warnings(manifest: Manifest) -> Iterator[str]:
             yield f"{name} has {counted(bad, 'bad record')}, listed in {manifest.rejects_path}."
         for step in source.steps:
             before, after = step.documents_before, step.documents_after
-            if before >= _LEAST_JUDGED and after <= (1 - _NEARLY_ALL) * before:
+            if before >= _MIN_JUDGED and after <= (1 - _NEARLY_ALL) * before:
                 yield (
                     f"{name} loses {before - after:,} of {before:,} documents in the step "
                     f"{step.name}. Check its settings with `tokenmill preview`."
                 )
         for what, (noun, remark) in _CONCERNS.items():
             if count := source.counted.get(what):
-                if count == 1:
-                    remark = remark.replace("overlap ", "overlaps ").replace("were", "was")
                 yield f"{name} has {counted(count, noun)} {remark}"
 
 
@@ -74,10 +72,10 @@ def _dataset_warnings(manifest: Manifest) -> Iterator[str]:
 def epoch_warnings(shares: list[PhaseShare]) -> Iterator[str]:
     for source in dict.fromkeys(share.source for share in shares):
         epochs = sum(share.epochs or 0 for share in shares if share.source == source)
-        if epochs > MOST_EPOCHS:
+        if epochs > MAX_EPOCHS:
             yield (
                 f"The mixture repeats source {quoted(source)} for {epochs:,.2f} epochs. Past "
-                f"{MOST_EPOCHS}, a repeat is worth much less. Lower its weight, or add data."
+                f"{MAX_EPOCHS}, a repeat is worth much less. Lower its weight, or add data."
             )
 
 

@@ -75,7 +75,7 @@ def test_a_cache_of_a_fifth_downloads_little_more_than_the_dataset(
     s3, proxy, data, tmp_path, small_tokenizer, monkeypatch
 ):
     monkeypatch.setattr(
-        "tokenmill.dataset.loader.order._LEAST_STRIPES", 2
+        "tokenmill.dataset.loader.order._MIN_STRIPES", 2
     )  # as in a dataset of 13 MB or more
     write(data, {"a.jsonl": jsonl(texts(6000))})
     built = build(s3, data, tokenizer=small_tokenizer, shard_size="500kB")

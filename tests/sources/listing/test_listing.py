@@ -16,7 +16,7 @@ def names(built):
     return [file["path"] for file in built.source["files"]]
 
 
-def test_litter_is_passed_over(any_store):
+def test_system_files_are_passed_over(any_store):
     litter = [
         ".DS_Store",
         "._a.jsonl",
@@ -46,7 +46,7 @@ def test_litter_is_passed_over(any_store):
     ],
     ids=["state", "articles", "repository"],
 )
-def test_data_with_the_name_of_paperwork_is_read(store, data, files):
+def test_data_with_the_name_of_metadata_files_is_read(store, data, files):
     assert names(build(store, write(data, files))) == list(files)
 
 

@@ -47,7 +47,7 @@ def test_chats_are_deduplicated_decontaminated_and_held_out(tmp_path):
     assert all("mask" in shard for shard in built.shards("validation"))
     vocabulary = built.reference().get_vocab()
     assert "assistant" in vocabulary
-    assert not any("âĲŀ" in token for token in vocabulary)  # This is the mark of a heading.
+    assert not any("âĲŀ" in token for token in vocabulary)  # The mark of a heading.
 
 
 def test_the_format_and_its_counts(mixed, shared):

@@ -57,7 +57,7 @@ def test_a_template_cannot_fill_the_memory(source):
 
 
 def test_a_template_cannot_run_for_ever(monkeypatch):
-    monkeypatch.setattr(sandbox, "_LEAST_SECONDS", 0.05)
+    monkeypatch.setattr(sandbox, "_MIN_SECONDS", 0.05)
     with pytest.raises(InputError, match="seconds on one chat, the limit"):
         render("{% for _ in range(99999) %}" * 3 + "{% endfor %}" * 3)
 

@@ -223,7 +223,7 @@ class Prefetcher:
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[_Window | None] = queue.SimpleQueue()
-        self._wanted: dict[_Window, set[int]] = {}  # These are the pages of each queued window.
+        self._wanted: dict[_Window, set[int]] = {}  # The pages of each queued window.
         self._lock = threading.Lock()
         self._closed = False
         for _ in range(_THREADS):

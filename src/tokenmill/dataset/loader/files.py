@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from tokenmill.tokenizer.model import Tokenizer
 
 WINDOW_PAGES = 32
-_MOST_OPEN_SHARDS = 30_000  # Linux lets a process have about twice as many mappings.
+_MAX_OPEN_SHARDS = 30_000  # Linux lets a process have about twice as many mappings.
 _DOWNLOAD_ATTEMPTS = 3
 _STAT_SECONDS = 0.1  # Asking for a file's status at every read would halve a loader's speed.
 
@@ -245,7 +245,7 @@ class VersionFiles:
         """Keeps as many more shards open as each of these streams reads from at a time."""
         if shard_counts.keys() - self._room.keys():
             self._room |= shard_counts
-            count = min(_MOST_OPEN_SHARDS, sum(self._room.values()))
+            count = min(_MAX_OPEN_SHARDS, sum(self._room.values()))
             self.shard = functools.lru_cache(count)(self._shard)
             self.mask = functools.lru_cache(count)(self._mask)
             self.offsets = functools.lru_cache(count)(self._offsets)

@@ -22,7 +22,7 @@ from tokenmill.dataset.loader.stream import Origin
 from tokenmill.errors import UsageError
 
 _PLANNED_ROWS = 4096  # This many rows are planned at once, to spread the cost of calling NumPy.
-_MOST_PREFETCHED_ROWS = 32768
+_MAX_PREFETCHED_ROWS = 32768
 WORKER_SLOTS = 64
 
 # A batch that has not been read yet is its `consumed`, this rank's rows and each stream's epoch.
@@ -65,7 +65,7 @@ class Loader:
         self._rows, self._wants_boundaries = rows, boundaries
         self._follow(source, source.order(rows))
         self._draws, self._ran_out, self._start = 0, False, 0
-        # These are the furthest positions that it has given out, by worker.
+        # The furthest positions that it has given out, by worker.
         self._reached: Any = np.zeros(WORKER_SLOTS, np.int64)
         self.start = start
 
@@ -165,7 +165,7 @@ class Loader:
         begun = copy.copy(self)
         planned = begun._plan_batches(first, stride)
         if any(stream.files.cache for stream in self._order.streams):
-            depth = min(self._order.lookahead // stride, _MOST_PREFETCHED_ROWS // self._rank_rows)
+            depth = min(self._order.lookahead // stride, _MAX_PREFETCHED_ROWS // self._rank_rows)
             planned = _prefetched(planned, depth)
         passes = self._new_passes()
         latest_epochs = [0] * len(passes)

@@ -120,7 +120,7 @@ Weights = Mapping[Split, float] | Iterable[tuple[Split, float]]
 Phase = Mapping[str, Any]
 
 _Pairs = list[tuple[Split, float]]
-_MOST_TOKENS = 10**16
+_MAX_TOKENS = 10**16
 
 
 def mix(weights: Weights | Phase | Iterable[Phase]) -> "Mixture":
@@ -139,7 +139,7 @@ def mix(weights: Weights | Phase | Iterable[Phase]) -> "Mixture":
     if any(item.keys() != {"tokens", "weights"} for item in items):
         raise UsageError('A phase has the keys "tokens" and "weights", and no others.')
     budgets = [
-        require_int("A phase's tokens", token_count(item["tokens"]), 1, _MOST_TOKENS)
+        require_int("A phase's tokens", token_count(item["tokens"]), 1, _MAX_TOKENS)
         for item in items
     ]
     phases = [_pairs(item["weights"]) for item in items]

@@ -54,7 +54,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _STRIPE_PAGES = 12
 # An epoch has this many groups, as long as the stripes in a group stay within the bounds below.
 _GROUPS = 16
-_LEAST_STRIPES, _MOST_STRIPES = 16, 256
+_MIN_STRIPES, _MAX_STRIPES = 16, 256
 
 
 def key_of(*settings: object) -> Keys:
@@ -110,7 +110,7 @@ class StripeLayout(NamedTuple):
         """Lays out `total` items of `item_bytes` each, to be fetched in pages of `page_bytes`."""
         stripe_size = -(-_STRIPE_PAGES * page_bytes // item_bytes)
         stripes = -(-total // stripe_size)
-        in_group = min(max(stripes // _GROUPS, _LEAST_STRIPES), _MOST_STRIPES)
+        in_group = min(max(stripes // _GROUPS, _MIN_STRIPES), _MAX_STRIPES)
         return cls(total, stripe_size, -(-total // max(1, stripes // in_group)))
 
     def shuffle_stripes(self, positions: Ints, keys: Keys) -> Ints:
@@ -123,11 +123,11 @@ class StripeLayout(NamedTuple):
         return items
 
 
-def most_shards_in_a_group(size: int, shards: int, page_bytes: int) -> int:
+def max_shards_in_a_group(size: int, shards: int, page_bytes: int) -> int:
     """Says how many shards a group of stripes may touch, with a margin for uneven sizes."""
     layout = StripeLayout.for_items(size, 1, page_bytes)
     stripes = layout.group_size // layout.stripe_size + 2
-    return min(shards, _MOST_STRIPES + stripes + 2 * shards * layout.group_size // size)
+    return min(shards, _MAX_STRIPES + stripes + 2 * shards * layout.group_size // size)
 
 
 def windows_at(samples: Ints, layout: StripeLayout, seed: Keys) -> Ints:

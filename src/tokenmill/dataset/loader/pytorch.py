@@ -26,7 +26,7 @@ from tokenmill.errors import UsageError
 Device: TypeAlias = str | int | torch.device | None
 
 _ENDLESS = 2**53
-_MOST_JUMPS = 8
+_MAX_JUMPS = 8
 
 
 class TensorBatch(dict[str, Any]):
@@ -183,7 +183,7 @@ class Samples(data.Dataset):  # type: ignore[misc]
         stride, self._latest = first - self._latest, first
         is_steady = self._batches and (stride, rows) == (self._stride, self._rows)
         self._jumps = 0 if is_steady or first < self._loader.global_batch_size else self._jumps + 1
-        if numbers != list(range(first, first + rows)) or self._jumps > _MOST_JUMPS:
+        if numbers != list(range(first, first + rows)) or self._jumps > _MAX_JUMPS:
             raise UsageError(OUT_OF_ORDER)
         if self._batches is None:
             # Each worker of a fresh run begins with one of the first batches.

@@ -142,7 +142,7 @@ class _PackedGroup(NamedTuple):
 
     starts: Ints
     stops: Ints
-    continues: Ints  # This says whether the document goes on after the span.
+    continues: Ints  # Says whether the document goes on after the span.
     row_bounds: Ints  # Row r holds the spans from row_bounds[r] up to row_bounds[r + 1].
 
 
@@ -157,8 +157,8 @@ def best_fit(lengths: Ints, capacity: int) -> Ints:
     full = np.flatnonzero(lengths == capacity)
     rows[full] = np.arange(len(full))
     count = len(full)
-    by_room: dict[int, list[int]] = defaultdict(list)  # These are the open rows, by free room.
-    rooms: list[int] = []  # These are the keys of `by_room` that have a row, in rising order.
+    by_room: dict[int, list[int]] = defaultdict(list)  # The open rows, by free room.
+    rooms: list[int] = []  # The keys of `by_room` that have a row, in rising order.
     order = np.argsort(-lengths, kind="stable")[len(full) :]
     for span, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         at = bisect_left(rooms, length)

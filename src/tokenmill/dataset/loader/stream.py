@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tokenmill.dataset.details import chunk_size
 from tokenmill.dataset.loader.files import ReadPass, VersionFiles
-from tokenmill.dataset.loader.order import most_shards_in_a_group
+from tokenmill.dataset.loader.order import max_shards_in_a_group
 from tokenmill.dataset.manifest import ShardRecord
 from tokenmill.errors import UsageError
 
@@ -62,7 +62,7 @@ class TokenStream:
         self.page_size = self._choose_page_size()
         self._default_pass = ReadPass()
         size, count = self.token_count * self.token_size, len(self.shards)
-        files.make_room({self.name: most_shards_in_a_group(size, count, self.page_size)})
+        files.make_room({self.name: max_shards_in_a_group(size, count, self.page_size)})
 
     def _choose_page_size(self) -> int:
         """Returns how many bytes a loader fetches at once, which is whole chunks of any shard.

@@ -282,7 +282,7 @@ def megatron(source: ExportSource, folder: Path) -> None:
             f"Megatron splits its list of paths at spaces, and {dataset} has one. "
             "Move the dataset to a path without spaces."
         )
-    verify(dataset, manifest, quick=True).require_whole(dataset)
+    verify(dataset, manifest, quick=True).require_intact(dataset)
     sizes, shares = train_tokens(manifest), shares_in(manifest) if source.is_mixed else []
 
     def write_blend(name: str, split: str, taken: Mapping[str, int]) -> list[str]:

@@ -270,7 +270,7 @@ def name_as_text(name: str) -> str:
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
-_MOST_HELD_BYTES = 16 << 20
+_MAX_HELD_BYTES = 16 << 20
 _MANAGED_FOLDER_MARKERS = {
     "a Delta table": re.compile(r"(^|/)_delta_log/"),
     "an Iceberg table": re.compile(r"(^|/)metadata/[^/]+\.metadata\.json$"),
@@ -279,8 +279,8 @@ _MANAGED_FOLDER_MARKERS = {
 }
 
 
-def without_litter(members: Iterable[ArchiveMember]) -> Iterator[ArchiveMember]:
-    return (member for member in members if not filenames.is_litter(member.name))
+def without_system_files(members: Iterable[ArchiveMember]) -> Iterator[ArchiveMember]:
+    return (member for member in members if not filenames.is_system_file(member.name))
 
 
 def _refuse_managed_folder(member: ArchiveMember) -> ArchiveMember:
@@ -292,18 +292,18 @@ def _refuse_managed_folder(member: ArchiveMember) -> ArchiveMember:
     return member
 
 
-def without_litter_and_paperwork(members: Iterable[ArchiveMember]) -> Iterator[ArchiveMember]:
+def only_data_files(members: Iterable[ArchiveMember]) -> Iterator[ArchiveMember]:
     """Holds READMEs back until the end, when it is known whether they lie beside records."""
     held: list[ArchiveMember] = []
-    room, has_records = _MOST_HELD_BYTES, False
-    for name, chunks in without_litter(map(_refuse_managed_folder, members)):
+    room, has_records = _MAX_HELD_BYTES, False
+    for name, chunks in without_system_files(map(_refuse_managed_folder, members)):
         stream = ByteStream(chunks)
-        if filenames.may_be_paperwork(name) and (size := len(stream.peek(room))) < room:
+        if filenames.may_be_metadata(name) and (size := len(stream.peek(room))) < room:
             held.append(ArchiveMember(name, list(stream)))
             room -= size
         else:
             has_records = has_records or filenames.holds_records(name)
             yield ArchiveMember(name, stream)
-    paperwork = filenames.paperwork([member.name for member in held])
-    data = [member for member in held if member.name not in paperwork]
+    metadata = filenames.metadata_files([member.name for member in held])
+    data = [member for member in held if member.name not in metadata]
     yield from data if has_records or data else held

@@ -41,11 +41,11 @@ class CsvReader(Reader):
             return
         text_column = _column(spec.text_field, layout, spec) if spec.has_text else None
         columns = [_column(name, layout, spec) for name in spec.fields]
-        width, least_width = len(layout.names), _named_width(layout.names)
+        width, min_width = len(layout.names), _named_width(layout.names)
         for line, row in _rows(stream, layout, spec):
             if _is_blank(row, width) or _repeats_header(row, layout):
                 continue
-            if len(row) < least_width or any(row[width:]):
+            if len(row) < min_width or any(row[width:]):
                 standard = "the header" if layout.header_line else "the first row"
                 why = (
                     f"the row has {counted(len(row), 'column')}, but {standard} has {width}. "
@@ -209,7 +209,7 @@ class QuoteChecker:
             problem = "text follows a closing quote"
             if self._delimiter == "\t":
                 suggestion = {"quoting": False}
-        remedy = "Mend it, or set `quoting: false` if quotes are text."
+        remedy = "Fix it, or set `quoting: false` if quotes are text."
         return UnreadableFile(f"not valid CSV: {problem}. {remedy}", line, suggestion)
 
     def _escape_error(self, line: int, more: str = "") -> UnreadableFile:

@@ -22,7 +22,7 @@ from tokenmill.sources.formats.text_field import (
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\ud800"  # A single column is read with this, which decoding never gives.
-_MOST_TITLE_ROWS = 30
+_MAX_TITLE_ROWS = 30
 _MIN_TABLE_ROWS = 3
 _TABLE_HEAD_BYTES = 32 << 10
 _FIRST_TABLE_ROW = re.compile(rb'"?\w[\w ]{0,30}"?[,;|\t]\S')
@@ -52,7 +52,7 @@ class HeaderCandidate(NamedTuple):
     above: list[TopRow]
     row: TopRow
     below: list[TopRow]
-    rows_passed_over: int  # These are the rows above it, and any comments.
+    rows_passed_over: int  # The rows above it, and any comments.
 
 
 def find_header(head: bytes, settings: ReadSettings) -> HeaderCandidate | None:
@@ -68,7 +68,7 @@ def find_header(head: bytes, settings: ReadSettings) -> HeaderCandidate | None:
             if len(candidate.row.cells) > 1:
                 return candidate
             delimiter = settings.delimiter or _NO_DELIMITER
-            rows = itertools.islice(_top_rows(text, delimiter, settings), _MOST_TITLE_ROWS)
+            rows = itertools.islice(_top_rows(text, delimiter, settings), _MAX_TITLE_ROWS)
             below = [row for row in rows if row.line > candidate.row.line]
             return candidate._replace(row=candidate.row._replace(delimiter=delimiter), below=below)
     return None
@@ -107,7 +107,7 @@ def is_table(head: bytes, settings: ReadSettings) -> bool:
     if not _FIRST_TABLE_ROW.match(head) and b"\t" not in head.lstrip()[:4096].partition(b"\n")[0]:
         return False  # This spares nearly every plain text file the work below.
     lines = list(filter(bytes.strip, head[:_TABLE_HEAD_BYTES].splitlines()))
-    lines = (lines[:-1] if len(head) > _TABLE_HEAD_BYTES else lines)[:_MOST_TITLE_ROWS]
+    lines = (lines[:-1] if len(head) > _TABLE_HEAD_BYTES else lines)[:_MAX_TITLE_ROWS]
     if len(lines) < _MIN_TABLE_ROWS:
         return False
     if b"\t" in lines[0] and len({line.count(b"\t") for line in lines}) == 1:
@@ -127,7 +127,7 @@ def tables_by_delimiter(head: bytes, settings: ReadSettings) -> list[list[TopRow
     """Returns the first rows as each possible delimiter cuts them."""
     text = head.decode(errors="replace")
     return [
-        list(itertools.islice(_top_rows(text, delimiter, settings), _MOST_TITLE_ROWS))
+        list(itertools.islice(_top_rows(text, delimiter, settings), _MAX_TITLE_ROWS))
         for delimiter in settings.delimiter or _DELIMITERS
     ]
 

@@ -24,7 +24,7 @@ _SIGNATURE_BYTES = 8192
 _HEAD_BYTES = 64 << 10
 _POINTER_FILES = (b"version https://git-lfs.github.com/spec/", b"/annex/objects/")
 _XML = re.compile(rb"\s*<\?xml\s")
-# This is an object with a quoted key. Prose such as `[Chapter 1]` or `{{Infobox` does not match.
+# An object with a quoted key. Prose such as `[Chapter 1]` or `{{Infobox` does not match.
 _JSON_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 
 

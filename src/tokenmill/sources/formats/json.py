@@ -193,7 +193,7 @@ class _JsonWindow:
         return self._lines_before + self._text.count("\n", 0, offset) + 1
 
     def syntax_error(self, problem: str, line: int | None = None) -> UnreadableFile:
-        cause = f"not valid JSON: {problem}. The file is cut off or malformed; mend it."
+        cause = f"not valid JSON: {problem}. The file is cut off or malformed; fix it."
         return UnreadableFile(cause, line or self._line(self._offset))
 
 

@@ -25,7 +25,7 @@ from tokenmill.sources.raw import ChunkedFile
 class FilePart(Struct, frozen=True):
     start: int  # In a text format these two are bytes, and in Parquet they are row groups.
     stop: int
-    records_before: int  # This counts what the records' numbers count: lines or rows.
+    records_before: int  # Counts what the records' numbers count: lines or rows.
     size: int  # It takes about this many of the file's bytes.
 
 
@@ -110,7 +110,7 @@ class ReadSettings(Section):
 
     @property
     def label(self) -> str:
-        """This is the source's name, which a recipe always fills in."""
+        """The source's name, which a recipe always fills in."""
         return self.name or "source"
 
     def undecodable(self) -> Drop:

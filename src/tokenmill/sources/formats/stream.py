@@ -125,7 +125,7 @@ def without_crlf(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 def split_at(chunks: Iterable[bytes], separator: bytes | None) -> Iterator[bytes | None]:
     """Works like `bytes.split`. A piece that is too large is None, as soon as that is known."""
-    parts: list[bytes] = []  # This is the piece so far, less a tail that may begin a separator.
+    parts: list[bytes] = []  # The piece so far, less a tail that may begin a separator.
     tail, size = b"", 0
     tail_size = len(separator) - 1 if separator else 0
     for chunk in chunks:

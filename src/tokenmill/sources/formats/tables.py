@@ -35,7 +35,7 @@ from tokenmill.sources.formats.reader import (
 from tokenmill.sources.formats.stream import CHUNK_BYTES, ByteStream, UnreadableFile, damaged_file
 from tokenmill.sources.raw import ChunkedFile
 
-# This is a column's name, and then the names of the struct fields below it. The whole record has
+# A column's name, and then the names of the struct fields below it. The whole record has
 # an empty path.
 ColumnPath = list[str]
 
@@ -278,7 +278,7 @@ def texts_in(column: Texts, spec: ReadSpec) -> Texts:
     return texts_of(list(map(text_of, column.to_pylist())))
 
 
-_MOST_ROWS_IN_A_READ = 128  # This bounds what long texts cost when they follow short ones.
+_MAX_ROWS_IN_A_READ = 128  # This bounds what long texts cost when they follow short ones.
 
 
 class ParquetReader(Reader):
@@ -354,7 +354,7 @@ def _tables(
     for table in file.iter_batches(1, list(groups), names, use_threads=False):
         table_size = table.get_total_buffer_size()
         fitting = len(table) * BATCH_BYTES // max(1, table_size)
-        file.reader.set_batch_size(max(1, min(fitting, 4 * len(table), _MOST_ROWS_IN_A_READ)))
+        file.reader.set_batch_size(max(1, min(fitting, 4 * len(table), _MAX_ROWS_IN_A_READ)))
         held.append(table)
         size, rows = size + table_size, rows + len(table)
         if 2 * size >= BATCH_BYTES or rows >= BATCH_RECORDS:

@@ -37,9 +37,9 @@ class Listing(NamedTuple):
     """The files that a source stands for at this moment."""
 
     source: Source
-    location_key: str  # The receipts of its fetched files are kept under this.
+    location_key: str  # The cache entries of its fetched files are kept under this.
     files: list[SourceFile]
-    revision: str | None = None  # This is the commit of a dataset on the Hub.
+    revision: str | None = None  # The commit of a dataset on the Hub.
     remarks: tuple[str, ...] = ()  # Each ends a warning that starts with the source's name.
     pattern: str = ""  # This hashes how the paths pick files, wherever their folders lie.
     folder_split: str | None = None  # Its folder is named for this held-out split.
@@ -206,7 +206,7 @@ def _list_at_paths(source: Source, store: str) -> Listing:
         found = find_files(path, login, store)
         data = ManagedFiles(found.files, {}, [])
         if source.format != "code":
-            data = _without_paperwork_and_scripts(as_their_tools_read_them(found, login))
+            data = _without_metadata_and_scripts(as_their_tools_read_them(found, login))
         if not data.files:
             raise InputError(
                 f"{path}: no file found. Check the path of source {quoted(source.label)}."
@@ -255,8 +255,8 @@ def _split_of_root(roots: list[str], names_a_file: bool) -> str | None:
     return filenames.named_split(folder)
 
 
-def _without_paperwork_and_scripts(data: ManagedFiles) -> ManagedFiles:
-    """Leaves out the paperwork and the scripts beside records, and warns of the scripts."""
+def _without_metadata_and_scripts(data: ManagedFiles) -> ManagedFiles:
+    """Leaves out the metadata files and the scripts beside records, and warns of the scripts."""
     if not filenames.mostly_records({name: info.size for name, info in data.files.items()}):
         return data
     # A large file with such a suffix is data, such as a corpus.pl in Polish.
@@ -266,7 +266,7 @@ def _without_paperwork_and_scripts(data: ManagedFiles) -> ManagedFiles:
             f"is mostly records, so its code is passed over: {listed(scripts)}. Narrow its path "
             "to the data, or set `format: code`."
         )
-    skipped = {*scripts, *filenames.paperwork(data.files)}
+    skipped = {*scripts, *filenames.metadata_files(data.files)}
     return data._replace(files={n: info for n, info in data.files.items() if n not in skipped})
 
 

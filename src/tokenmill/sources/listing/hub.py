@@ -50,8 +50,8 @@ def choose_files(hub: Hub, repository: Repository) -> dict[str, str]:
 
 def _names_in(repository: Repository, folder: str, recursive: bool = True) -> list[str]:
     files = repository.folder(folder.rstrip("/"), recursive).files
-    paperwork = filenames.paperwork(files)
-    return [name for name in files if not (filenames.is_litter(name) or name in paperwork)]
+    metadata = filenames.metadata_files(files)
+    return [name for name in files if not (filenames.is_system_file(name) or name in metadata)]
 
 
 def _matching(repository: Repository, pattern: str, folders: bool) -> list[str]:
@@ -102,7 +102,7 @@ def _config_folder(hub: Hub, repository: Repository) -> str:
     for folder in (hub.config, f"data/{hub.config}"):
         if hub.config and _names_in(repository, f"{folder}/"):
             return f"{folder}/"
-    folders = sorted(filterfalse(filenames.is_litter_folder, repository.folder().folders))
+    folders = sorted(filterfalse(filenames.is_system_folder, repository.folder().folders))
     if hub.config not in (None, "default") or (hub.revision == _CONVERTED and len(folders) > 1):
         raise _which_config(hub, folders)
     return ""
@@ -173,8 +173,8 @@ def _named_splits(name: str) -> list[str | None]:
 def _by_rules(repository: Repository, folder: str) -> dict[str, str]:
     """Follows the first rule that fits any file. Files that it does not fit are not read."""
     data = list(filter(_is_data, _names_in(repository, folder)))
-    verdicts = zip(*(_named_splits(name.removeprefix(folder)) for name in data), strict=True)
-    splits = next(filter(any, verdicts), ["train"] * len(data))
+    by_rule = zip(*(_named_splits(name.removeprefix(folder)) for name in data), strict=True)
+    splits = next(filter(any, by_rule), ["train"] * len(data))
     files = defaultdict(list)
     for name, split in zip(data, splits, strict=True):
         if split:

@@ -22,7 +22,7 @@ from tokenmill.sources.formats.archives import WACZ_DATA
 from tokenmill.sources.listing.paths import FoundFiles
 from tokenmill.storage import FileInfo, S3Login, access, urls
 
-_MOST_METADATA_BYTES = 256 * 10**6
+_MAX_METADATA_BYTES = 256 * 10**6
 _NAME_THE_FILES = "or list the files that you want under the source's path."
 _DELTA_COMMIT = re.compile(r"\d{20}\.json")
 _DATASETS_CACHE_FILE = re.compile(r"cache-[0-9a-f]+\w*\.arrow")
@@ -58,7 +58,7 @@ def as_their_tools_read_them(found: FoundFiles, login: S3Login) -> ManagedFiles:
 
 
 class _Folder:
-    """Everything below a source's root, including what its glob or the rules on litter skip."""
+    """Everything below a source's root, with system files and what its glob skips."""
 
     def __init__(self, found: FoundFiles, login: S3Login) -> None:
         self.root, self.login, self.chosen = found.root, login, found.files
@@ -100,7 +100,7 @@ class _Folder:
 
     def read(self, info: FileInfo) -> bytes:
         access.require("SOURCES", info.url)
-        return storage.read_small(info.url, _MOST_METADATA_BYTES, "table's metadata", self.login)
+        return storage.read_small(info.url, _MAX_METADATA_BYTES, "table's metadata", self.login)
 
 
 @contextmanager

@@ -91,7 +91,7 @@ class FoundFiles(NamedTuple):
 
     root: str
     files: dict[str, FileInfo]
-    everything: dict[str, FileInfo]  # This also has the litter, and what a glob did not match.
+    everything: dict[str, FileInfo]  # Also has system files, and what a glob did not match.
     pattern: str | None = None  # This glob or file name picked them from the root.
     is_one_file: bool = False
     unlisted: Unlisted = Unlisted()  # On S3, `everything` lacks what these folders hold.
@@ -108,10 +108,10 @@ def find_files(path: str, login: S3Login, store: str) -> FoundFiles:
         return FoundFiles(folder, {name: info}, {name: info}, name, is_one_file=True)
     if urls.is_web(path):
         return FoundFiles(path, {}, {})
-    files = _walk(path, login, store, lambda name: not filenames.is_litter_folder(name))
+    files = _walk(path, login, store, lambda name: not filenames.is_system_folder(name))
     root, pattern = (path, None) if files else _split_glob(path, login)
     if pattern is None:
-        data = {name: info for name, info in files.items() if not filenames.is_litter(name)}
+        data = {name: info for name, info in files.items() if not filenames.is_system_file(name)}
         return FoundFiles(path, data, files)
     return _find_by_glob(root, pattern, login, store)
 
@@ -123,7 +123,7 @@ def _find_by_glob(root: str, pattern: str, login: S3Login, store: str) -> FoundF
     hidden_too = any(part.startswith(".") for part in parts)
 
     def enter(name: str) -> bool:
-        if filenames.is_litter_folder(name) and not hidden_too:
+        if filenames.is_system_folder(name) and not hidden_too:
             return False
         return all(map(matches, fixed, name.split("/")))
 
@@ -136,7 +136,9 @@ def _find_by_glob(root: str, pattern: str, login: S3Login, store: str) -> FoundF
     else:
         files, unlisted = _walk(root, login, store, enter), Unlisted()
     chosen = [name for name in files if matches(pattern, name)]
-    data = {name: files[name] for name in chosen if hidden_too or not filenames.is_litter(name)}
+    data = {
+        name: files[name] for name in chosen if hidden_too or not filenames.is_system_file(name)
+    }
     return FoundFiles(root, data, files, pattern, unlisted=unlisted)
 
 

@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from tokenmill.steps.decontaminate.ngrams import NgramIndex
 
 DEFAULT_MIN_WORDS = 6
-_JOB_BYTES = 32 << 20  # This counts the compressed blocks.
+_JOB_BYTES = 32 << 20  # Counts the compressed blocks.
 _BATCH_BYTES = 1 << 20
-_SHORTEST_QUESTION = 3  # This counts words.
+_SHORTEST_QUESTION = 3  # Counts words.
 
 
 class Decontaminate(Section):

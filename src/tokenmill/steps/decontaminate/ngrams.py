@@ -131,7 +131,7 @@ def _runs(flags: Flags, records: NDArray[np.int32]) -> tuple[Ints, Ints]:
 Hashes = NDArray[np.uint64]
 
 _BREAK, _IGNORED = 0, 1
-_WHOLE_WORD = 1 << 21  # This marks the characters of scripts that have no spaces.
+_WHOLE_WORD = 1 << 21  # Marks the characters of scripts that have no spaces.
 _UNSPACED = ((0x3040, 0x30FF), (0x3400, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x3FFFF))
 # Thai, Lao, Myanmar and Khmer have no spaces either, but spell a word with several letters.
 _UNSPACED_LETTERS = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF))

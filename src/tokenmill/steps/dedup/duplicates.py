@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tokenmill.corpus.ledger import EXAMPLES_PER_REASON, KeptCopy, Ledger
+from tokenmill.corpus.ledger import EXAMPLES_PER_REASON, KeptDuplicate, Ledger
 from tokenmill.corpus.selection import (
     DROPPED,
     TRAIN,
@@ -25,10 +25,10 @@ ENTRY = np.dtype([("high", "<u8"), ("low", "<u8"), ("rank", "<i8")])
 IN_TRAIN = 1 << 62  # This is added to a rank, so that a held-out copy wins over any in train.
 
 
-class Copies(NamedTuple):
+class Duplicates(NamedTuple):
     """Documents, by their numbers in the corpus."""
 
-    redundant: NDArray[np.int64]  # These are all copies but the one that is kept.
+    redundant: NDArray[np.int64]  # These are all duplicates but the one that is kept.
     leaked: NDArray[np.int64]  # These are held out, and have a copy in train.
     kept: NDArray[np.int64]  # For each redundant document, this is the copy that is kept.
     is_leak: NDArray[np.bool_]  # For each, whether it is in train and the kept one is held out.
@@ -67,7 +67,7 @@ def starts_a_text(entries: NDArray[np.void]) -> NDArray[np.bool_]:
     return is_first
 
 
-def find_copies(entries: NDArray[np.void]) -> Copies:
+def find_duplicates(entries: NDArray[np.void]) -> Duplicates:
     entries = with_repeated(entries, "high")
     entries = entries[np.lexsort((entries["rank"], entries["low"], entries["high"]))]
     ranks, is_first = entries["rank"], starts_a_text(entries)
@@ -76,7 +76,7 @@ def find_copies(entries: NDArray[np.void]) -> Copies:
     leaked = ~in_train & np.isin(texts, texts[in_train])
     kept = ranks[is_first][texts[~is_first] - 1]
     is_leak = in_train[~is_first] & (kept < IN_TRAIN)
-    return Copies(ranks[~is_first] % IN_TRAIN, ranks[leaked], kept % IN_TRAIN, is_leak)
+    return Duplicates(ranks[~is_first] % IN_TRAIN, ranks[leaked], kept % IN_TRAIN, is_leak)
 
 
 class SourceStarts(Struct, frozen=True):
@@ -94,17 +94,17 @@ class SourceStarts(Struct, frozen=True):
         return pairs[np.arange(len(pairs)) - sources.searchsorted(sources) < EXAMPLES_PER_REASON]
 
 
-class CopyExample(Struct, frozen=True):
+class DuplicateExample(Struct, frozen=True):
     """A dropped document's number, and where the copy lies that is kept."""
 
     document: int
     kept_block: CorpusBlock
     kept_row: int
 
-    def kept(self, store: Store) -> KeptCopy:
+    def kept(self, store: Store) -> KeptDuplicate:
         block = OpenBlock(store, 0, self.kept_block, Ledger())
         origin, excerpt = block.origin(self.kept_row), block.excerpt(self.kept_row)
-        return KeptCopy(source=self.kept_block.source, **origin._asdict(), excerpt=excerpt)
+        return KeptDuplicate(source=self.kept_block.source, **origin._asdict(), excerpt=excerpt)
 
 
 class DocumentNumbers:
@@ -123,11 +123,11 @@ class DocumentNumbers:
     def blocks_of(self, documents: NDArray[np.int64]) -> NDArray[np.intp]:
         return self.starts.searchsorted(documents, "right") - 1
 
-    def examples(self, pairs: NDArray[np.int64]) -> list[CopyExample]:
+    def examples(self, pairs: NDArray[np.int64]) -> list[DuplicateExample]:
         """Chooses among pairs of a dropped document and the copy that is kept."""
         dropped, kept = self.sources.first_few_of_each(pairs).T
         return [
-            CopyExample(int(document), self.blocks[block], int(copy - self.starts[block]))
+            DuplicateExample(int(document), self.blocks[block], int(copy - self.starts[block]))
             for document, copy, block in zip(dropped, kept, self.blocks_of(kept), strict=True)
         ]
 
@@ -138,7 +138,7 @@ class DropListedJob(ChangeJob, frozen=True):
 
     first_document: int
     documents: list[BlobRange]
-    examples: list[CopyExample]
+    examples: list[DuplicateExample]
     reason: str
 
     def run(self, store: Store) -> BlockChanges:

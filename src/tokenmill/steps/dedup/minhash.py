@@ -44,7 +44,7 @@ def _find_minima(words: Hashes, first: int, stop: int, least: NDArray[np.uint32]
 
 
 @kernel
-def _sign(
+def _signatures(
     words: Hashes, bounds: Ints, layers: int, band_rows: int
 ) -> tuple[Hashes, NDArray[np.uint8]]:
     count = (len(bounds) - 1) // layers
@@ -80,7 +80,7 @@ def signatures_of(texts: Texts, band_rows: int, are_chats: bool = False) -> Sign
     if are_chats:
         layers = texts_of([layer for text in texts.to_pylist() for layer in layers_of(text)])
     words, _, bounds = words_of(layers)
-    return Signatures(*_sign(words, bounds, 3 if are_chats else 1, band_rows))
+    return Signatures(*_signatures(words, bounds, 3 if are_chats else 1, band_rows))
 
 
 @kernel
@@ -99,7 +99,7 @@ def count_equal(
 
 @kernel
 def settle(later: Ints, earlier: Ints, is_dropped: NDArray[np.bool_]) -> Ints:
-    """Takes pairs of copies in order, and returns the numbers of those that drop their later one.
+    """Takes pairs of duplicates in order, and returns those that drop their later one.
 
     That happens only if the earlier one is kept, which is certain by then.
     """

@@ -15,7 +15,7 @@ from tokenmill import progress
 from tokenmill.corpus.blocks import Block
 from tokenmill.corpus.job import Job
 from tokenmill.corpus.runner import Runner
-from tokenmill.corpus.selection import DROPPED, MOST_PARTITIONS, TRAIN, CorpusBlock, block_groups
+from tokenmill.corpus.selection import DROPPED, MAX_PARTITIONS, TRAIN, CorpusBlock, block_groups
 from tokenmill.corpus.store import (
     Blob,
     BlobRange,
@@ -41,11 +41,11 @@ from tokenmill.steps.dedup.duplicates import (
 SHINGLE_WORDS = 5
 MINIMA = 256
 BANDS = 16
-_LEAST_CHANCE = 0.9  # A pair right at the threshold becomes a candidate with this chance.
+_MIN_CHANCE = 0.9  # A pair right at the threshold becomes a candidate with this chance.
 
 
 class NearDedup(Section):
-    """Drops exact copies, and near ones too."""
+    """Drops exact duplicates, and near ones too."""
 
     near: Annotated[float, Field(ge=0.5, le=1)]
     """The least share of their runs of five words that two documents must have in common."""
@@ -54,16 +54,16 @@ class NearDedup(Section):
     def band_rows(self) -> int:
         """This many minima make a band. With more, fewer dissimilar pairs are candidates."""
         rows = range(1, MINIMA // BANDS + 1)
-        return max(n for n in rows if 1 - (1 - self.near**n) ** BANDS >= _LEAST_CHANCE)
+        return max(n for n in rows if 1 - (1 - self.near**n) ** BANDS >= _MIN_CHANCE)
 
     @property
-    def least_equal(self) -> int:
+    def min_equal(self) -> int:
         """This many bytes of two signatures must agree. One in 256 of the others does by chance."""
         return math.ceil(MINIMA * (self.near + (1 - self.near) / 256))
 
 
 # The jobs of near-deduplication, in the order in which they run. A document is known by its rank,
-# as in exact dedup: of two copies, the one with the lower is kept.
+# as in exact dedup: of two duplicates, the one with the lower is kept.
 
 _BATCH_BYTES = 1 << 20
 _ACTIVITY = "Finding near-duplicates"
@@ -73,7 +73,7 @@ _REQUEST = np.dtype([("group", "<i8"), ("rank", "<i8")])  # A group asks for a s
 _SIGNATURE = np.dtype([("rank", "<i8"), ("minima", "u1", MINIMA)])
 
 
-class SignJob(Job[list[Blob]], frozen=True):
+class SignatureJob(Job[list[Blob]], frozen=True):
     """Signs every document of a block, whatever its split, so that the result can be reused."""
 
     stage = "select"
@@ -107,7 +107,7 @@ class SignJob(Job[list[Blob]], frozen=True):
         return blobs
 
 
-class SignedGroup(Struct, frozen=True):
+class SignatureGroup(Struct, frozen=True):
     """Consecutive blocks with their signatures."""
 
     first_document: int
@@ -128,7 +128,7 @@ class _GroupJob(Job[Partitions], frozen=True):
     stage = "select"
     activity = _ACTIVITY
 
-    group: SignedGroup
+    group: SignatureGroup
 
     def describe(self) -> str:
         return f"{self.kind} from document {self.group.first_document:,}"
@@ -176,7 +176,7 @@ class PairJob(Job[Candidates], frozen=True):
     group_starts: list[int]
 
     def describe(self) -> str:
-        return f"near copies: pairs in partition {self.partition + 1:,}"
+        return f"near-duplicates: pairs in partition {self.partition + 1:,}"
 
     def input_bytes(self) -> int:
         return sum(part.stop - part.start for part in self.entries)
@@ -198,7 +198,7 @@ def _pairs_in_buckets(entries: NDArray[np.void]) -> NDArray[np.void]:
     """Pairs a document with the first two in its bucket, the one before it, and one between.
 
     So a bucket of up to four gives all its pairs. In a larger one, the document at each power of
-    two stands in for the first ones, which may be dropped as copies of something else.
+    two stands in for the first ones, which may be dropped as duplicates of something else.
     """
     entries = with_repeated(entries, "key")
     entries = entries[np.lexsort((entries["rank"], entries["key"]))]
@@ -250,7 +250,7 @@ class VerifyJob(_GroupJob, frozen=True):
 
     pairs: list[BlobRange]
     signatures: list[BlobRange]
-    least_equal: int
+    min_equal: int
 
     def run(self, store: Store) -> Partitions:
         from tokenmill.steps.dedup.minhash import count_equal  # It loads Numba.
@@ -266,17 +266,17 @@ class VerifyJob(_GroupJob, frozen=True):
             numbers = starts[senders] + np.arange(len(senders)) - senders.searchsorted(senders)
             rows = later[numbers] % IN_TRAIN - self.group.first_document
             equal = count_equal(own, rows, sent["minima"].copy(), senders)
-            is_similar[numbers] = equal >= self.least_equal
+            is_similar[numbers] = equal >= self.min_equal
         similar = _distinct(_PAIR, later[is_similar], earlier[is_similar])
         return put_partitions(store, similar, similar["later"] // IN_TRAIN, 2)
 
 
-class NearCopies(Struct, frozen=True):
-    documents: list[list[BlobRange]]  # These are the numbers of those to drop, for each group.
+class NearDuplicates(Struct, frozen=True):
+    documents: list[list[BlobRange]]  # The numbers of those to drop, for each group.
     examples: list[list[int]]  # Each is a dropped document and the copy that is kept.
 
 
-class SettleJob(Job[NearCopies], frozen=True):
+class SettleJob(Job[NearDuplicates], frozen=True):
     """The one serial pass, over the similar pairs. It drops a document only for a kept one."""
 
     stage = "select"
@@ -289,10 +289,10 @@ class SettleJob(Job[NearCopies], frozen=True):
     sources: SourceStarts
 
     def describe(self) -> str:
-        return "near copies: settle"
+        return "near-duplicates: settle"
 
-    def run(self, store: Store) -> NearCopies:
-        found = NearCopies([[] for _ in self.held_out], [])
+    def run(self, store: Store) -> NearDuplicates:
+        found = NearDuplicates([[] for _ in self.held_out], [])
         examples = np.empty((0, 2), np.int64)
         for group, dropped, kept in self._decisions(store):
             written = put_partitions(store, dropped, np.zeros(len(dropped), np.uint8), 1)
@@ -327,22 +327,22 @@ class SignatureBlobs(NamedTuple):
     minima: list[Blob]
 
 
-def sign_blocks(
+def compute_signatures(
     corpus: Documents, blocks: list[CorpusBlock], settings: NearDedup, runner: Runner
 ) -> SignatureBlobs:
     version = unicodedata.unidata_version
     are_chats = ["chat" in source.settings for source in corpus.sources]
     signed = runner.map(
-        [SignJob(b.block, settings.band_rows, version, are_chats[b.source]) for b in blocks]
+        [SignatureJob(b.block, settings.band_rows, version, are_chats[b.source]) for b in blocks]
     )
     return SignatureBlobs([bands for bands, _ in signed], [minima for _, minima in signed])
 
 
-def drop_near_copies(selection: Selection, settings: NearDedup) -> None:
+def drop_near_duplicates(selection: Selection, settings: NearDedup) -> None:
     blocks, map_jobs = selection.blocks, selection.runner.map
-    bands, minima = sign_blocks(selection.documents(), blocks, settings, selection.runner)
-    numbers, slices = DocumentNumbers(blocks), block_groups(blocks, MOST_PARTITIONS, BANDS)
-    groups = [SignedGroup(numbers.first_in(s), blocks[s], bands[s], minima[s]) for s in slices]
+    bands, minima = compute_signatures(selection.documents(), blocks, settings, selection.runner)
+    numbers, slices = DocumentNumbers(blocks), block_groups(blocks, MAX_PARTITIONS, BANDS)
+    groups = [SignatureGroup(numbers.first_in(s), blocks[s], bands[s], minima[s]) for s in slices]
     starts, count, each = (
         [group.first_document for group in groups],
         len(groups),
@@ -355,12 +355,12 @@ def drop_near_copies(selection: Selection, settings: NearDedup) -> None:
     sent = map_jobs([SendJob(groups[n], ranges_of(requests, n), count) for n in each])
     similar = map_jobs(
         [
-            VerifyJob(groups[n], ranges_of(pairs, n), ranges_of(sent, n), settings.least_equal)
+            VerifyJob(groups[n], ranges_of(pairs, n), ranges_of(sent, n), settings.min_equal)
             for n in each
         ]
     )
     held_out, in_train = ([ranges_of([found], part) for found in similar] for part in (0, 1))
     total = int(numbers.starts[-1])
-    (copies,) = map_jobs([SettleJob(held_out, in_train, total, numbers.sources)])
-    examples = np.array(copies.examples, np.int64).reshape(-1, 2)
-    drop_in_groups(selection, slices, copies.documents, examples, NEAR_DUPLICATE)
+    (duplicates,) = map_jobs([SettleJob(held_out, in_train, total, numbers.sources)])
+    examples = np.array(duplicates.examples, np.int64).reshape(-1, 2)
+    drop_in_groups(selection, slices, duplicates.documents, examples, NEAR_DUPLICATE)

@@ -18,7 +18,7 @@ from tokenmill.display import counted, listed, quoted
 from tokenmill.settings import Location
 from tokenmill.sources.records import DocumentSettings
 from tokenmill.steps.corpus_step import Documents, Selection, SourceFiles
-from tokenmill.steps.dedup.near import sign_blocks
+from tokenmill.steps.dedup.near import compute_signatures
 from tokenmill.steps.exclude import jobs
 from tokenmill.steps.exclude.jobs import HASH_BYTES, Match, Matches, Position
 from tokenmill.steps.exclude.takedowns import (
@@ -216,11 +216,11 @@ class _Search:
                     by_signature[document.signature].append(line)
         if not ((near := self._selection.near) and (signatures := sorted(by_signature))):
             return
-        minima = sign_blocks(corpus, corpus.blocks, near, self._runner).minima
+        minima = compute_signatures(corpus, corpus.blocks, near, self._runner).minima
         joined = b"".join(signatures)
         found = self._run(
             corpus,
-            lambda p: jobs.FindSimilarJob(corpus.blocks[p], minima[p], joined, near.least_equal),
+            lambda p: jobs.FindSimilarJob(corpus.blocks[p], minima[p], joined, near.min_equal),
         )
         self._remember(
             corpus,
@@ -278,7 +278,7 @@ class _Search:
         for block, row in sorted({(match.block, match.row) for match in matches}):
             rows[block].append(row)
         blocks = [corpus.blocks[number] for number in rows]
-        minima = sign_blocks(corpus, blocks, near, self._runner).minima
+        minima = compute_signatures(corpus, blocks, near, self._runner).minima
         found = self._runner.map(list(map(jobs.ReadSignaturesJob, minima, rows.values())))
         places = [(block, row) for block, own in rows.items() for row in own]
         return dict(zip(places, (one for own in found for one in own), strict=True))

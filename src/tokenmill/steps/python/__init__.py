@@ -64,7 +64,7 @@ class Python(Step):
 
     @property
     def module(self) -> str:
-        """This is the location of its file, or the name of its module."""
+        """The location of its file, or the name of its module."""
         return self.call.rpartition(":")[0]
 
     @property

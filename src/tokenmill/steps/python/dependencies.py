@@ -22,7 +22,7 @@ _NOT_FOLLOWED = {*sys.stdlib_module_names, "__main__", "tokenmill"}
 
 class Imports(NamedTuple):
     states: dict[str, str]  # An installed package has its version, and any other module its hash.
-    sources: dict[str, bytes]  # These are the other modules' files, by their real paths.
+    sources: dict[str, bytes]  # The other modules' files, by their real paths.
 
 
 def imports_of(code: bytes, module: str | None, package: str) -> Imports:

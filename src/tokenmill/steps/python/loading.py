@@ -23,7 +23,7 @@ from tokenmill.steps.python.dependencies import Imports, forget_modules, imports
 from tokenmill.steps.step import FetchFile, StepFile
 from tokenmill.storage import access, urls
 
-_MOST_CODE_BYTES = 10**7
+_MAX_CODE_BYTES = 10**7
 _loading = threading.RLock()
 
 
@@ -37,8 +37,8 @@ _loaded: dict[tuple[str, str], Loaded] = {}
 
 
 class UserCode(NamedTuple):
-    place: str  # This is the location of its file, or the name of its module.
-    listed: list[str]  # These are the locations under `files`.
+    place: str  # The location of its file, or the name of its module.
+    listed: list[str]  # The locations under `files`.
 
     @property
     def _is_file(self) -> bool:
@@ -53,7 +53,7 @@ class UserCode(NamedTuple):
     def read(self) -> bytes:
         if self._is_file:
             try:
-                return storage.read_small(self.place, _MOST_CODE_BYTES, "Python file")
+                return storage.read_small(self.place, _MAX_CODE_BYTES, "Python file")
             except MissingError as error:
                 raise UsageError(str(error)) from None
         found = self._module_spec()
@@ -149,7 +149,7 @@ def _module_name(file: StepFile) -> str:
     return f"tokenmill_step_{file.sha256}"
 
 
-_MOST_FILES = 1000
+_MAX_FILES = 1000
 _copying = threading.Lock()
 _copies: set[Path] = set()
 
@@ -164,8 +164,8 @@ def fetch_listed(location: str, fetch: FetchFile) -> dict[str, StepFile]:
     files = {path: file for path, file in found.items() if not _is_hidden(path)}
     if not files:
         raise UsageError(f"there is no file at {location}. Check the path.")
-    if len(files) > _MOST_FILES:
-        raise UsageError(f"{location} has over {_MOST_FILES:,} files. List those that are needed.")
+    if len(files) > _MAX_FILES:
+        raise UsageError(f"{location} has over {_MAX_FILES:,} files. List those that are needed.")
     return {f"{name}/{path}": fetch(file.url) for path, file in sorted(files.items())}
 
 

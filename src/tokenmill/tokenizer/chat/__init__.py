@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Span = tuple[int, int]
@@ -50,6 +50,11 @@ class BadChat(Exception):
     """A record cannot be used as a chat. The message is the cause, with a remedy."""
 
 
+def has_details(message: Mapping[str, Any]) -> bool:
+    """Says whether a message has more than its role and content, such as tool calls."""
+    return bool(message.keys() - {"role", "content"})
+
+
 class Conversation(NamedTuple):
     """Messages in OpenAI's layout. Each has a role and a string as its content."""
 
@@ -60,7 +65,7 @@ class Conversation(NamedTuple):
         parts = [("tools", _as_json(self.tools))] if self.tools else []
         for message in self.messages:
             parts.append((message["role"], message["content"]))
-            if len(message) > 2:
+            if has_details(message):
                 details = {k: v for k, v in message.items() if k not in ("role", "content")}
                 if REASONING in details:
                     parts.append(("reasoning", details.pop(REASONING)))
@@ -143,7 +148,7 @@ def _as_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-# What steps and selectors see of a chat: its text, free of JSON's escapes. A stored chat has JSON
+# What steps see of a chat: its text, free of JSON's escapes. A stored chat has JSON
 # in its tools, in its tool calls, and in any message that is JSON, as most results are. There a
 # newline is spelled `\n`, and a step would take the n for a letter. So each string that has an
 # escape is taken out of its JSON, and put back if a step has changed it.
@@ -155,7 +160,7 @@ _BETWEEN_VALUES = re.compile(r"(?:\s|</?tool_\w+>)*+")
 _DECODER = json.JSONDecoder(parse_int=str)  # A number may be too long for `int`.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _IDENTIFIER = re.compile(r"[A-Za-z_$][\w.$-]*")
-_MOST_LEVELS = 4  # A string in JSON may be JSON too.
+_MAX_LEVELS = 4  # A string in JSON may be JSON too.
 _STRING_HEADING, _JSON_HEADING = "string", "json"
 
 
@@ -175,7 +180,7 @@ def _is_json(text: str) -> bool:
 def _pieces(text: str, level: int) -> Iterator[tuple[str, str | None]]:
     """Cuts a text at the escaped strings of its JSON, each of which comes with its value."""
     at = 0
-    if "\\" in text and level < _MOST_LEVELS and _is_json(text):
+    if "\\" in text and level < _MAX_LEVELS and _is_json(text):
         for found in _STRING.finditer(text):
             if "\\" in found[0]:
                 yield text[at : found.start()], None

@@ -135,7 +135,7 @@ def _prompt(fields: dict[str, Any], name: str, leftovers: Leftovers) -> list[Mes
                 prompt = f"{prompt}\n\n{text}"
     pairs = as_list(fields.pop("history", None) or [], "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise BadChat("its history is not a list of pairs of a prompt and a reply. Mend it.")
+        raise BadChat("its history is not a list of pairs of a prompt and a reply. Fix it.")
     messages = []
     for question, reply in pairs:
         messages += _untrained(_side(question, "user", leftovers))
@@ -241,7 +241,7 @@ _CALL_PARTS = ("tool_call", "tool_use")
 _MEDIA_PART = re.compile(r"(input_)?(image|audio|video|file|document)(_url)?")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_MOST_NESTING = 100
+_MAX_NESTING = 100
 
 
 def _take(fields: dict[str, Any], *names: str) -> Any:
@@ -253,9 +253,7 @@ def read_messages(items: list[Any], leftovers: Leftovers) -> list[Message]:
     messages = []
     for item in items:
         if not isinstance(item, dict):
-            raise BadChat(
-                "one of its messages is not an object with a role and a content. Mend it."
-            )
+            raise BadChat("one of its messages is not an object with a role and a content. Fix it.")
         speaker = item.get("role") or item.get("from")
         role = _ROLE_OF.get(speaker.lower()) if isinstance(speaker, str) else None
         if role is None:
@@ -383,7 +381,7 @@ def read_text(value: Any, role: str, leftovers: Leftovers) -> str:
     if not has_parts:
         if isinstance(value, JsonLiteral):
             return value.spelling
-        raise BadChat("a message's content is neither text nor a list of parts. Mend it.")
+        raise BadChat("a message's content is neither text nor a list of parts. Fix it.")
     for part in value:
         if part["type"] not in _TEXT_PARTS:
             kind = quoted(part["type"])
@@ -395,7 +393,7 @@ def _text_of_part(part: Message, leftovers: Leftovers, in_reply: bool = True) ->
     keys = ("text", "value", "content", part["type"])
     key = next((key for key in keys if isinstance(part.get(key), str)), None)
     if key is None:
-        raise BadChat(f"a part of the type {quoted(part['type'])} has no `text`. Mend it.")
+        raise BadChat(f"a part of the type {quoted(part['type'])} has no `text`. Fix it.")
     if len(part) > 2:
         leftovers.add({name: value for name, value in part.items() if name != key}, in_reply)
     return str(part[key])
@@ -407,10 +405,10 @@ def _tool_call(call: Any, leftovers: Leftovers) -> Message:
     if isinstance(function := _take(fields, "function"), dict):
         fields |= {name: value for name, value in function.items() if value is not None}
     if not isinstance(name := fields.pop("name", None), str):
-        raise BadChat("a tool call has no function with a name. Mend it.")
+        raise BadChat("a tool call has no function with a name. Fix it.")
     arguments = parsed(_take(fields, *_ARGUMENT_KEYS) or {}, "a tool call's arguments")
     if not (isinstance(arguments, dict) and name.strip()):
-        raise BadChat("a tool call needs a name, and a JSON object as its arguments. Mend it.")
+        raise BadChat("a tool call needs a name, and a JSON object as its arguments. Fix it.")
     for key, value in fields.items():  # An object under any other key may be the arguments.
         if not arguments and value and (isinstance(value, dict) or str(value).startswith('{"')):
             leftovers.insist_on(key)
@@ -421,7 +419,7 @@ def _tool_call(call: Any, leftovers: Leftovers) -> Message:
 
 def as_list(value: Any, name: str) -> list[Any]:
     if not isinstance(items := parsed(value, quoted(name)), list):
-        raise BadChat(f"{quoted(name)} is not a list. Mend it, or set chat.field.")
+        raise BadChat(f"{quoted(name)} is not a list. Fix it, or set chat.field.")
     return items
 
 
@@ -430,13 +428,13 @@ def parsed(value: Any, what: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
-        raise BadChat(f"{what} must be JSON, and is {quoted(value, 40)}. Mend it.") from None
+        raise BadChat(f"{what} must be JSON, and is {quoted(value, 40)}. Fix it.") from None
 
 
 def shallow(value: Any, depth: int = 0) -> Any:
     """Returns a JSON value, unless it is nested so deeply that a template could not write it."""
-    if depth > _MOST_NESTING:
-        raise BadChat(f"it has JSON of over {_MOST_NESTING} levels, the limit. Mend it.")
+    if depth > _MAX_NESTING:
+        raise BadChat(f"it has JSON of over {_MAX_NESTING} levels, the limit. Fix it.")
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             shallow(item, depth + 1)

@@ -19,7 +19,14 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tokenmill.errors import InputError
-from tokenmill.tokenizer.chat import NULL_CONTENT, REASONING, BadChat, Conversation, Message
+from tokenmill.tokenizer.chat import (
+    NULL_CONTENT,
+    REASONING,
+    BadChat,
+    Conversation,
+    Message,
+    has_details,
+)
 
 CHATML = "chatml"
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
@@ -145,7 +152,7 @@ class ChatTemplate:
     def render(self, conversation: Conversation, size: int, prompt: bool = False) -> str:
         """Renders a chat of `size` characters. With `prompt`, the next reply's header follows."""
         messages = [
-            self._adapted(message) if len(message) > 2 or self._wants_parts else message
+            self._adapted(message) if has_details(message) or self._wants_parts else message
             for message in conversation.messages
         ]
         given = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": prompt}
@@ -160,7 +167,7 @@ class ChatTemplate:
         except Exception as error:
             cause = " ".join(str(error).split())[:300].rstrip(".!")
             raise BadChat(
-                f"the chat template refuses it: {cause}. Mend it, or set chat.template."
+                f"the chat template refuses it: {cause}. Fix it, or set chat.template."
             ) from None
 
     def _adapted(self, message: Message) -> Message:
@@ -181,8 +188,8 @@ def _with_json_string(call: Message) -> Message:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-_LEAST_SECONDS, _SECONDS_PER_CHARACTER = 5.0, 1e-5
-_LEAST_CHARACTERS, _MOST_GROWTH = 1 << 20, 16
+_MIN_SECONDS, _SECONDS_PER_CHARACTER = 5.0, 1e-5
+_MIN_CHARACTERS, _MAX_GROWTH = 1 << 20, 16
 # These can make a text of any size in one call, or give another result each time.
 _REFUSED_METHODS = {"center", "expandtabs", "ljust", "rjust", "zfill", "translate", "to_bytes"}
 _REFUSED_FILTERS = ("batch", "center", "random", "slice", "wordwrap")
@@ -198,8 +205,8 @@ class TemplateLimitError(InputError):
 
 def start_limits(input_size: int) -> None:
     """Gives this thread the time and the room that a chat of so many characters may take."""
-    _limits.seconds = _LEAST_SECONDS + _SECONDS_PER_CHARACTER * input_size
-    _limits.size = _LEAST_CHARACTERS + _MOST_GROWTH * input_size
+    _limits.seconds = _MIN_SECONDS + _SECONDS_PER_CHARACTER * input_size
+    _limits.size = _MIN_CHARACTERS + _MAX_GROWTH * input_size
     _limits.deadline, _limits.cpu_start = time.monotonic() + _limits.seconds, time.thread_time()
 
 

@@ -33,8 +33,8 @@ from tokenmill.tokenizer.spec import (
     spec_of,
 )
 
-_MOST_GROWTH = 256 << 20
-_LEAST_SECONDS_OF_USE = 2.0  # In less time than this, the cache cannot have grown by that much.
+_MAX_GROWTH = 256 << 20
+_MIN_SECONDS_OF_USE = 2.0  # In less time than this, the cache cannot have grown by that much.
 _PROBE = "It's 12345, WE'LL see:\r\n\n\t  naïve 東京 🙂 (x_y)  \n    z   "
 _this_thread = threading.local()
 _deciding = threading.Lock()
@@ -107,8 +107,8 @@ class GigatokenEngine:
 
         gigatoken does not tell the cache's size, so the growth of the process stands for it.
         """
-        is_old_enough = self._seconds_used > _LEAST_SECONDS_OF_USE
-        return is_old_enough and _resident_bytes() - self._memory_at_start > _MOST_GROWTH
+        is_old_enough = self._seconds_used > _MIN_SECONDS_OF_USE
+        return is_old_enough and _resident_bytes() - self._memory_at_start > _MAX_GROWTH
 
     def encode(self, texts: Texts, parallel: bool) -> EncodedBatch:
         if not self._spec.byte_level:  # Its words end at spaces, on which the engines agree.

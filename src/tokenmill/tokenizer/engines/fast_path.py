@@ -47,7 +47,7 @@ class DigitCuts(NamedTuple):
 
 
 class FastPath(NamedTuple):
-    file: str  # This is the tokenizer.json that gigatoken gets.
+    file: str  # The tokenizer.json that gigatoken gets.
     may_yield_special: bool
     digit_cuts: DigitCuts | None = None
 

@@ -238,7 +238,7 @@ def damaged_file_error(name: str, where: str, error: BaseException) -> InputErro
 ChatTemplates = dict[str, str]
 
 _FILES = {"default": CHAT_TEMPLATE, "tool_use": TOOL_TEMPLATE}
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 
 
 def templates_in(files: Mapping[str, bytes], where: str) -> ChatTemplates:
@@ -261,7 +261,7 @@ def template_named_by(chat: Chat) -> ChatTemplates:
     """Returns the template that a source's `chat.template` gives."""
     if location := chat.template_file:
         access.require("SOURCES", location)
-        data = storage.read_small(location, _MOST_BYTES, "chat template")
+        data = storage.read_small(location, _MAX_BYTES, "chat template")
         return {"default": _text(data, location)}
     return {"default": chatml() if chat.template in (None, CHATML) else chat.template or ""}
 
