@@ -45,7 +45,7 @@ class _EmbeddedServer(NamedTuple):
     output: IO[bytes]
 
     def failure(self) -> StorageError:
-        """Ends the server, so that the next build starts another, and gives its last words."""
+        """Ends the server, so that the next build starts another, and says why it failed."""
         from prefect.settings import get_current_settings
 
         _start.cache_clear()
@@ -56,7 +56,7 @@ class _EmbeddedServer(NamedTuple):
             self.output.read().decode(errors="replace"),
             re.M,
         )
-        cause = errors[-1].rstrip(".") if errors else "it ended"
+        cause = errors[0].rstrip(".") if errors else "it ended"
         return StorageError(
             f"Prefect's embedded server failed: {cause}. "
             f"Its database is in {get_current_settings().home}, and holds runs but no datasets. "

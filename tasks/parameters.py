@@ -139,7 +139,8 @@ def open_build(
             (caller.recipe, caller.recipe.store) if caller else _recipe_from_parameter(recipe)
         )
     with summarizing_failure(checked.name):
-        tag_run(checked.name)
+        if not caller:  # A caller has named the run.
+            tag_run(checked.name)
         for name, value in vars(options).items():
             if not isinstance(value, bool):
                 raise UsageError(f"{name} must be true or false. It is {value!r}.")

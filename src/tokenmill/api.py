@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -91,7 +92,9 @@ def run_flow(
     token = local_caller.set(caller)
     try:
         with embedded.prefect_api():
-            return getattr(flows, name)(_as_parameter(recipe), **parameters)
+            title = f"{recipe.name} {datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
+            flow = getattr(flows, name).with_options(flow_run_name=title)
+            return flow(_as_parameter(recipe), **parameters)
     except Exception as error:
         if not caller.finished:
             raise
@@ -122,8 +125,8 @@ def train_tokenizer(texts: Iterable[str | Iterable[str]], **settings: Any) -> "T
     The settings are those of a recipe's `tokenizer` and `tokenizer.train`. An iterable cannot be
     sampled evenly, so all of it is read unless `sample_bytes` says where to stop.
     """
-    from tokenmill.tokenizer.model import check_tokenizer
     from tokenmill.tokenizer.training import train
+    from tokenmill.tokenizer.validation import check_tokenizer
     from tokenmill.web.warnings import too_few_tokens
 
     if isinstance(texts, str | bytes):
@@ -183,7 +186,7 @@ def load_tokenizer(where: urls.Location, **settings: Any) -> "Tokenizer":
     """
     from tokenmill.tokenizer.load import load
     from tokenmill.tokenizer.load.files import tokenizer_files
-    from tokenmill.tokenizer.model import check_tokenizer
+    from tokenmill.tokenizer.validation import check_tokenizer
 
     checked = validated(TokenizerSettings, settings | {"load": where}, "load_tokenizer")
     tokenizer, doubts = load(tokenizer_files(checked), checked)

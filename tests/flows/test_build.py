@@ -13,7 +13,7 @@ import threading
 
 import psutil
 import pytest
-from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter, LogFilter
 from prefect.client.schemas.sorting import FlowRunSort
 
 import tokenmill
@@ -94,7 +94,7 @@ def test_build_from_paths_and_flags_then_again(cli, data, tmp_path):
         4,
     ).out
     assert again.startswith(f"Nothing new in stories, version {first['version']}")
-    assert "is whole" in cli("verify", first["manifest"]).out
+    assert "is intact" in cli("verify", first["manifest"]).out
 
 
 def test_train_tokenizer_stops_after_train(cli, data, tmp_path):
@@ -116,7 +116,7 @@ def test_a_run_shows_its_tasks_artifacts_and_event_and_no_secret(api, store, sit
     def all_tasks():
         found = api.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
         return (
-            len(found) == 8
+            len(found) == 10
             and all(task.state.is_completed() for task in found)
             and {t.name: t for t in found}
         )
@@ -124,8 +124,8 @@ def test_a_run_shows_its_tasks_artifacts_and_event_and_no_secret(api, store, sit
     tasks = wait_for(all_tasks, "the task runs")
     assert {"fetch: {a}|<b>.jsonl", "encode: source-1/train, shard 1"} < tasks.keys()
     assert {task.task_key.partition("-")[0] for task in tasks.values()} == {
-        *("fetch_files", "extract_files", "run_selector", "train_on_sample", "plan_shards"),
-        *("encode_shard", "validate_shard", "write_version"),
+        *("fetch_files", "extract_files", "run_selector", "count_words", "learn_merges"),
+        *("plan_shards", "encode_shard", "validate_shard", "write_version"),
     }
     upstream = {item.id for item in tasks["validate: source-1/train, shard 1"].task_inputs["jobs"]}
     assert upstream == {tasks["encode: source-1/train, shard 1"].id}
@@ -169,14 +169,32 @@ def test_a_run_whose_shard_fails_validation_reports_no_passed_check(api, store, 
 def test_bad_input_gives_one_line_and_the_run_has_the_same_message(api, start, data):
     process = start("build", write(data, {"03.jsonl": '{"text": "a"}\n{"content": "b"}\n'}))
     out, err = process.communicate()
-    message = (
-        '03.jsonl, line 2: no field "text" (it has "content"). Set text_field on source "source-1".'
-    )
+    message = '03.jsonl, line 2: no field "text" (it has "content"). Set text_field.'
     assert (process.returncode, out) == (1, "")
-    assert re.fullmatch(rf"fetch: .*\nError: {re.escape(message)}.*\n", err)
+    assert re.fullmatch(rf"Error: {re.escape(message)}.* in source \"source-1\".\n", err)
     assert (last_run(api).state.name, f"Error: {last_run(api).state.message}") == (
         "Failed",
         err.splitlines()[-1],
+    )
+
+    def log():
+        found = api.read_logs(LogFilter(flow_run_id={"any_": [last_run(api).id]}))
+        own = [entry.message for entry in found if not entry.task_run_id]
+        return own and own[-1].startswith("Finished in state") and [e.message for e in found]
+
+    lines = wait_for(log, "the run's log")
+    assert "no field" in lines[-1] and not any("Traceback" in line for line in lines)
+
+
+def test_each_stage_gets_one_line(api, start, data):
+    write(data, {"a.jsonl": jsonl(texts(300))})
+    (data.parent / "r.json").write_text(
+        json.dumps(recipe_of(data, holdout=None, dedup={"near": 0.8}))
+    )
+    lines = start("build", data.parent / "r.json").communicate()[1].splitlines()
+    assert [line.split()[0] for line in lines] == list(STAGES)
+    assert re.fullmatch(
+        r"extract +300 documents of 300 records, [\d.]+ kB of text, [\d.]+ s", lines[1]
     )
 
 
@@ -207,7 +225,7 @@ def test_a_terminal_shows_bars_and_only_verbose_shows_prefect(start, data):
         while chunk := os.read(ours, 65536):
             shown += chunk
     os.close(ours)
-    assert re.search(r"encode .*kB.*B/s.*\d:\d\d:\d\d", shown.decode())
+    assert re.search(r"encode .*100%.* s .*[\d,]+ tokens", shown.decode())
     assert b"Flow run" not in shown
     assert re.search(
         r"train +[\d,]+ +\d+ +1 .*manifest +/.*manifest.json", process.communicate()[0], re.S

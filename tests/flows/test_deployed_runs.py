@@ -67,7 +67,7 @@ def test_a_recipe_may_be_pasted_as_text(deployed, corpus, store):
     roles = {"train": {"vocab_size": 300}, "special_tokens": {"eos": "<eos>", "pad": "<pad>"}}
     text = json.dumps(recipe_of(corpus, tokenizer=roles, store=store))
     run = deployed({"recipe": ""}, recipe=text)
-    assert (run.state.name, run.name[:6]) == ("Completed", "test 2")
+    assert (run.state.name, run.tags[1:]) == ("Completed", ["test"])
 
 
 @pytest.mark.parametrize(
@@ -91,12 +91,11 @@ def test_a_mistake_in_pasted_text_is_named(api, deployed, text, message):
 def test_each_run_says_how_it_ended_and_what_changed(api, deployed, corpus, store):
     def run():
         ended = deployed({"recipe": recipe_of(corpus, max_bad_records=1), "store": store})
-        first = artifacts_of(api, ended)[0]
-        assert first.key == "test-summary"
-        return ended, first.data, tokenmill.open_dataset(f"{store}/datasets/test")
+        (summary,) = (a for a in artifacts_of(api, ended) if a.key == "test-summary")
+        return ended, summary.data, tokenmill.open_dataset(f"{store}/datasets/test")
 
     ended, summary, old = run()
-    assert ended.tags == [ended.state.message] == [f"published {old.version[:12]}"]
+    assert ended.tags == [ended.state.message, "test"] == [f"published {old.version[:12]}", "test"]
     assert "no earlier version" in summary
     assert run()[0].tags == [f"unchanged {old.version[:12]}"]
 
@@ -123,7 +122,11 @@ def test_a_retried_run_that_fails_loses_its_outcome_and_keeps_other_tags(
     again = api.read_flow_run(run.id)
     run_flow(build_dataset, flow_run=again, parameters=again.parameters, return_type="state")
     ended = api.read_flow_run(run.id)
-    assert (run.tags[0][:9], ended.state.name, ended.tags) == ("published", "Failed", ["team-a"])
+    assert (run.tags[0][:9], ended.state.name, ended.tags) == (
+        "published",
+        "Failed",
+        ["team-a", "test"],
+    )
 
 
 def test_a_run_that_has_published_completes_though_its_artifacts_are_refused(
@@ -135,4 +138,7 @@ def test_a_run_that_has_published_completes_though_its_artifacts_are_refused(
     monkeypatch.setattr(SyncPrefectClient, "create_artifact", refuse)
     run = deployed({"recipe": recipe_of(corpus), "store": store})
     version = tokenmill.open_dataset(f"{store}/datasets/test").version
-    assert (run.state.name, run.tags) == ("Completed", [f"published {version[:12]}, 1 warning"])
+    assert (run.state.name, run.tags) == (
+        "Completed",
+        [f"published {version[:12]}, 1 warning", "test"],
+    )

@@ -57,7 +57,7 @@ def test_no_page_can_frame_it(prefect_url):
 
 def test_the_password_lasts_until_others_could_read_it(tmp_path):
     first = stored_password(home := tmp_path / "home")
-    (path,) = home.iterdir()
+    path = home / "tokenmill-password"
     assert (stored_password(home), path.stat().st_mode & 0o777) == (first, 0o600)
     path.chmod(0o644)
     assert (stored_password(home) != first, path.stat().st_mode & 0o777) == (True, 0o600)

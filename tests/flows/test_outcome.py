@@ -17,8 +17,8 @@ from tokenmill.dataset import log
 
 SERVER_DIES_AT_THE_COMMIT = """
 from tokenmill.cli import main
-from tokenmill.history import log
-from tokenmill.service import embedded
+from tokenmill.dataset import log
+from tokenmill.deployments import embedded
 
 commit = log.commit
 

@@ -49,7 +49,7 @@ def test_with_dedup_turned_off_copies_are_counted_and_leaks_warned_of(store, cop
         {"also_in_train": 1, "copies": 1},
     ]
     assert (
-        'Source "exam" has 1 held-out document with a copy in train. Set dedup: true.'
+        'Source "exam" has 1 held-out document with a duplicate in train. Set dedup: true.'
         in built.result.warnings
     )
 

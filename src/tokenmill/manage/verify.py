@@ -28,8 +28,9 @@ from tokenmill.display import counted, quoted
 from tokenmill.errors import DatasetError
 from tokenmill.parallel import available_cores, prefetch_map
 from tokenmill.storage import urls
-from tokenmill.tokenizer.model import Tokenizer, misplaced_roles, reserved_ids
+from tokenmill.tokenizer.model import Tokenizer, reserved_ids
 from tokenmill.tokenizer.spec import spec_of
+from tokenmill.tokenizer.validation import misplaced_roles
 
 
 class Damage(Struct, frozen=True):

@@ -18,8 +18,9 @@ from tokenmill.steps.corpus_step import Selection
 from tokenmill.tokenizer import engines
 from tokenmill.tokenizer.chat import without_heading_marks
 from tokenmill.tokenizer.model import Tokenizer, dedicated_unk_id
+from tokenmill.tokenizer.preparing import lost_bytes
 from tokenmill.tokenizer.settings import TokenizerSettings
-from tokenmill.tokenizer.spec import lost_bytes, spec_of
+from tokenmill.tokenizer.spec import spec_of
 from tokenmill.web.warnings import too_few_tokens
 
 _MAX_BLOCKS = 256

@@ -29,8 +29,9 @@ from tokenmill.recipe import Recipe
 from tokenmill.tokenizer import engines
 from tokenmill.tokenizer.chat import BadChat, RenderedText
 from tokenmill.tokenizer.model import Tokenizer, dedicated_unk_id, reserved_id_cause, reserved_ids
+from tokenmill.tokenizer.preparing import lost_bytes
 from tokenmill.tokenizer.rendering import Rendering, SourceRenderer, renderer_for
-from tokenmill.tokenizer.spec import lost_bytes, spec_of
+from tokenmill.tokenizer.spec import spec_of
 
 _Engine = engines.GigatokenEngine | engines.ReferenceEngine
 _Unusable = dict[int, Drop]  # By row.

@@ -40,9 +40,10 @@ from tokenmill.tokenizer.load.files import (
     templates_in,
     tokenizer_files,
 )
-from tokenmill.tokenizer.model import Tokenizer, check_tokenizer
+from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.rendering import Rendering, plan_rendering, rendering_warnings
 from tokenmill.tokenizer.settings import TokenizerSettings, Training
+from tokenmill.tokenizer.validation import check_tokenizer
 
 _MAX_COUNT_JOBS = 16
 _MIN_COUNT_BYTES = 32 << 20

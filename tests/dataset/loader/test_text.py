@@ -60,3 +60,10 @@ def test_a_training_image_without_tokenizers_is_told_what_it_lacks(mixed):
     done = subprocess.run([sys.executable, "-c", script, mixed.folder], capture_output=True)
     assert b"line 4" in done.stderr
     assert b"UsageError" in done.stderr.splitlines()[-1]
+
+
+def test_text_needs_only_tokenizers_beside_the_readers_packages(shared):
+    script = "import sys; sys.modules.update(dict.fromkeys(['pyarrow', 'pydantic', 'numba']))\n"
+    script += "import tokenmill; print(ascii(tokenmill.open_dataset(sys.argv[1])['train'].text(0)))"
+    printed = subprocess.check_output([sys.executable, "-c", script, shared.folder], text=True)
+    assert printed == f"{shared.texts()[0]!a}\n"

@@ -25,13 +25,8 @@ from tokenmill.tokenizer.engines.fast_path import (
     disputed_rows,
     fast_path,
 )
-from tokenmill.tokenizer.spec import (
-    TokenizerSpec,
-    lacking_byte_counts,
-    normalization_changes,
-    normalized,
-    spec_of,
-)
+from tokenmill.tokenizer.preparing import lacking_byte_counts, normalization_changes, normalized
+from tokenmill.tokenizer.spec import TokenizerSpec, spec_of
 
 _MAX_GROWTH = 256 << 20
 _MIN_SECONDS_OF_USE = 2.0  # In less time than this, the cache cannot have grown by that much.

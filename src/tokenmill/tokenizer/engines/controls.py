@@ -20,7 +20,8 @@ from tokenmill.dataset.roles import token_byte_counts
 from tokenmill.tokenizer.chat import RenderedText, Span
 from tokenmill.tokenizer.engines import EncodedBatch
 from tokenmill.tokenizer.model import Tokenizer
-from tokenmill.tokenizer.spec import normalization_changes, spec_of
+from tokenmill.tokenizer.preparing import normalization_changes
+from tokenmill.tokenizer.spec import spec_of
 
 _ALIAS = "\U0010fffdcontrol{}\U0010fffd"
 

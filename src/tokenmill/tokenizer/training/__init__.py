@@ -12,8 +12,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from tokenmill.corpus.texts import Texts, batches, buffers, texts_of
 from tokenmill.tokenizer.load.added_tokens import AddedTokens, could_split_a_word
 from tokenmill.tokenizer.model import Tokenizer
+from tokenmill.tokenizer.preparing import normalized
 from tokenmill.tokenizer.settings import NAMED_PATTERNS, TokenizerSettings, Training
-from tokenmill.tokenizer.spec import GPT4, LETTERS, normalized, spec_of, token_bytes
+from tokenmill.tokenizer.spec import GPT4, LETTERS, spec_of, token_bytes
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer.training.count import WordCounts
