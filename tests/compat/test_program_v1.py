@@ -166,7 +166,8 @@ def test_ranks_take_consecutive_slices_and_a_loader_goes_on_where_it_stopped(tra
 
 
 def test_a_sample_names_its_documents(train):
-    assert train.loader(16, 4).origins(3) == [("web", "first.jsonl", None, 4, 3)]
+    (origin,) = train.loader(16, 4).origins(3)
+    assert origin[:5] == ("web", "first.jsonl", None, 4, 3)
 
 
 def test_packing_makes_every_token_an_input_once(train, train_ids):

@@ -97,11 +97,12 @@ def test_each_run_says_how_it_ended_and_what_changed(api, deployed, corpus, stor
     ended, summary, old = run()
     assert ended.tags == [ended.state.message, "test"] == [f"published {old.version[:12]}", "test"]
     assert "no earlier version" in summary
-    assert run()[0].tags == [f"unchanged {old.version[:12]}"]
+    assert run()[0].tags == [f"unchanged {old.version[:12]}", "test"]
 
     write(corpus, {"b.jsonl": jsonl(texts(20, 1)), "c.jsonl": '{"text": "a"}\n{"text": 1}\n'})
     ended, summary, new = run()
-    assert ended.tags == [ended.state.message] == [f"published {new.version[:12]}, 1 warning"]
+    assert ended.state.message == f"published {new.version[:12]}, 1 warning"
+    assert ended.tags == [ended.state.message, "test"]
     grown = sum(s.token_count for s in new.values()) - sum(s.token_count for s in old.values())
     assert f"Since version {old.version[:12]}" in summary
     assert f"| source-1 | 2 | 0 | 0 | +{grown:,} |" in summary
@@ -122,7 +123,7 @@ def test_a_retried_run_that_fails_loses_its_outcome_and_keeps_other_tags(
     again = api.read_flow_run(run.id)
     run_flow(build_dataset, flow_run=again, parameters=again.parameters, return_type="state")
     ended = api.read_flow_run(run.id)
-    assert (run.tags[0][:9], ended.state.name, ended.tags) == (
+    assert (run.tags[0][:9], ended.state.name, sorted(ended.tags)) == (
         "published",
         "Failed",
         ["team-a", "test"],

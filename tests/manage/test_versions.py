@@ -135,7 +135,7 @@ def test_a_repair_fixes_the_earlier_version_that_it_builds(cli, any_store, data,
     repaired = build(any_store, data, repair=True)
     assert "1 damaged object to make again" in repaired.result.warnings[0]
     assert current(first) == (second if held else first).version
-    assert "is whole" in cli("verify", f"{first.folder}/versions/{first.version}.json").out
+    assert "is intact" in cli("verify", f"{first.folder}/versions/{first.version}.json").out
 
 
 def test_a_repair_says_what_it_could_not_fix(cli, store, data):

@@ -171,7 +171,7 @@ STEPS = [{"language": {"keep": "en"}}, words(40), "gopher_repetition", {"c4": {"
     [
         (0, {"language": {"keep": ["en"], "min_score": 0.3}}),
         (1, words(100)),
-        (2, {"gopher_repetition": {"max_top_2_gram": 0.05}}),
+        (2, {"gopher_repetition": {"max_top_2_gram": 0.08}}),
         (3, {"c4": {"min_sentences": 8}}),
     ],
 )

@@ -202,7 +202,7 @@ def test_a_duplicate_names_the_copy_that_was_kept(store, data, monkeypatch):
         {"name": "c", "path": str(data / "c.jsonl"), "split": "test"},
     ]
     text = report_text(build(store, sources, dedup=True))
-    assert re.findall(r"(.*)\nIt is a copy of (.*?, record \d+)", text) == [
+    assert re.findall(r"(.*)\nIt is a duplicate of (.*?, record \d+)", text) == [
         ("a, 1.jsonl, record 4", "c, c.jsonl, record 1"),
         ("b, b.jsonl, record 1", "a, 2.jsonl, record 3"),
         ("b, b.jsonl, record 2", "a, 1.jsonl, record 2"),

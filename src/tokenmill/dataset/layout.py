@@ -21,9 +21,8 @@ _PLACEHOLDERS = {
     "token": "[0-9a-f]{32}",
     "number": r"[1-9]\d*",
     "dataset": "[^/]+",
-    "stage": "|".join(
-        STAGES[1:-1]
-    ),  # fetch has cache entries of its own kind, and publish has none.
+    # fetch has cache entries of its own kind, and publish has none.
+    "stage": "|".join(STAGES[1:-1]),
     "detail": r"chunks|statistics\.json|origins\.json|examples\.json|rejects\.jsonl",
     "tokenizer_file": r"tokenizer\.json|tokenizer_config\.json|generation_config\.json",
 }
@@ -70,7 +69,7 @@ CURRENT_MANIFEST = "manifest.json"
 LOG_ENTRY = PathTemplate("log/{number}.json")
 VERSION_MANIFEST = PathTemplate("versions/{version}.json")
 REPORT = PathTemplate("reports/{version}.html")
-REPORT_NOTES = PathTemplate("reports/{version}.notes.json")  # Only release 0.1.0 wrote these.
+REPORT_NOTES = PathTemplate("reports/{version}.notes.json")  # Read, and never written.
 SHARD_TOKENS = PathTemplate("shards/{sha256}.bin")
 SHARD_INDEX = PathTemplate("shards/{sha256}.idx")
 SHARD_MASK = PathTemplate("shards/{sha256}.mask")

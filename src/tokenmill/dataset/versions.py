@@ -85,8 +85,3 @@ def read_object(folder: str, stored: StoredObject, login: S3Login = DEFAULT_LOGI
     raise DatasetError(
         f"{url} has the SHA-256 {found}, but the manifest says {stored.sha256}. {REPAIR}"
     )
-
-
-# Finds a dataset's other versions, and says when it matters which one a job has opened. A training
-# job may be allowed to read objects and not to list them. So the log is read by its entries'
-# numbers, and an object that is denied counts as missing, which S3 does not tell apart.

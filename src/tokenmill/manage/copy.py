@@ -74,7 +74,7 @@ def _require_room(folder: str, target: str, manifest: Manifest) -> None:
 
 
 def _require_nothing_private(folder: str, manifest: Manifest) -> None:
-    """Release 0.1.0 published excerpts of what steps dropped, and their `args`, in the version."""
+    """A stored version may hold excerpts of what steps dropped, and their `args`."""
     cleaned = {source.name for source in manifest.sources if source.steps}
     examples = published_examples(folder, manifest) if cleaned else []
     steps = [step for source in manifest.recipe["sources"] for step in source.get("steps", ())]

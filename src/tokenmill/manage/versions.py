@@ -18,7 +18,6 @@ from tokenmill.display import quoted
 from tokenmill.errors import DatasetError, MissingError, UsageError
 from tokenmill.manage.leases import lease, path_in_store, private_url, store_containing
 from tokenmill.manage.verify import Damage, Verification, verify
-from tokenmill.steps.exclude.takedowns import read_takedowns
 from tokenmill.storage import urls
 
 
@@ -151,6 +150,8 @@ def rollback(
 
 
 def _require_no_later_takedown(folder: str, entries: list[log.LogEntry], target: Manifest) -> None:
+    from tokenmill.steps.exclude.takedowns import read_takedowns  # Steps load pyarrow.
+
     takedowns = read_takedowns(private_url(folder, layout.TAKEDOWNS))
     if takedowns is None:  # Only the counts can tell.
         is_older = False

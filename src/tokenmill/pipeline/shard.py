@@ -1,4 +1,8 @@
-"""shard: cuts each source's part of each split into shards, where the documents' hashes say."""
+"""shard: cuts each source's part of each split into shards, where the documents' hashes say.
+
+Each group of blocks finds its candidates for a cut, one job chooses among those, and each run of
+shards is then planned by a job of its own.
+"""
 
 import itertools
 from bisect import bisect_left, bisect_right
@@ -106,11 +110,6 @@ def shard_ends(parts: Iterable[CutCandidates], shard_size: int) -> Iterator[int]
             hashes, ends, documents = hashes[taken:], ends[taken:], documents[taken:]
     if size > done:
         yield count
-
-
-# shard: cuts each source's part of each split into shards, where the documents' hashes say. One job
-# does it for a small part. For a large one, each group of blocks finds its candidates for a cut,
-# one job chooses among those, and each run of shards is then planned by a job of its own.
 
 
 class _DocumentTable(NamedTuple):

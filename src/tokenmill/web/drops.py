@@ -86,7 +86,7 @@ def _explain(manifest: Manifest, example: DropExample, note: DropNote) -> Explai
         length = shown
     why = note.failed_test or _why(manifest.recipe, example, length)
     if note.copy_of:
-        why = f"It is a {'near ' if note.copy_excerpt else ''}copy of {note.copy_of}."
+        why = f"It is a {'near-' if note.copy_excerpt else ''}duplicate of {note.copy_of}."
     is_cut = length != shown if note.is_cut is None else note.is_cut
     return ExplainedExample(example, why, example.text, is_cut, note.copy_excerpt)
 

@@ -23,7 +23,7 @@ from tokenmill.tokenizer.engines.fast_path import (
     NoFastPath,
     cut_between_words,
     disputed_rows,
-    fast_path,
+    fast_path_for,
 )
 from tokenmill.tokenizer.preparing import lacking_byte_counts, normalization_changes, normalized
 from tokenmill.tokenizer.spec import TokenizerSpec, spec_of
@@ -93,7 +93,7 @@ class GigatokenEngine:
         import gigatoken
 
         self._spec, self._reference = spec, ReferenceEngine(spec)
-        file, self.may_yield_special, self._digit_cuts = fast_path(spec)
+        file, self.may_yield_special, self._digit_cuts = fast_path_for(spec)
         self._encoder = gigatoken.Tokenizer.from_json(file)
         self._seconds_used, self._memory_at_start = 0.0, _resident_bytes()
 

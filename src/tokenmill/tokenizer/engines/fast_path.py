@@ -53,7 +53,7 @@ class FastPath(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4)
-def fast_path(spec: TokenizerSpec) -> FastPath:
+def fast_path_for(spec: TokenizerSpec) -> FastPath:
     """Returns how gigatoken can give a tokenizer's ids, or raises NoFastPath."""
     model = spec.model
     if model["type"] != "BPE":
