@@ -109,7 +109,7 @@ def test_each_run_says_how_it_ended_and_what_changed(api, deployed, corpus, stor
 
     write(corpus, {"<img>.jsonl": '{"text": "a"}\n{"text": 1}\n'})
     ended, summary, _ = run()
-    assert (ended.state.name, ended.tags, "<img>" in summary) == ("Failed", [], False)
+    assert (ended.state.name, ended.tags, "<img>" in summary) == ("Failed", ["test"], False)
     assert ended.state.message in html.unescape(summary)
 
 

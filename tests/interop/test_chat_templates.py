@@ -97,7 +97,7 @@ class Template:
         document = read_conversation(record, None, set()).as_text().encode()
         ids = np.concatenate(list(encoder.encode(texts_of([document]))))
         if encoder.drops:
-            return encoder.drops[0].cause
+            return encoder.drops[0].why
         theirs = self.their_ids(record)
         if re.match("glm(?!.*training)", self.name):  # It writes nothing after the last reply.
             theirs.append(self.tokenizer.id("<|user|>"))

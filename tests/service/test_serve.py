@@ -108,7 +108,7 @@ def test_an_edited_schedule_builds_into_the_served_store_and_a_click_opens_the_r
             page.get_by_role("link", name=f"/runs/{run.id}/report").click()
         assert "test" in opened.value.locator("h1").inner_text()
         page.get_by_role("tab", name="Artifacts").click()
-        page.get_by_test_id("flow-run-artifacts-grid").get_by_role("link").first.click()
+        page.get_by_test_id("flow-run-artifacts-grid").get_by_text("test-summary").click()
         page.get_by_text(f"{store}/datasets/test/versions/").first.wait_for()
         page.get_by_role("link", name="Open the report").click()
         page.locator("svg[role=img]").first.wait_for()

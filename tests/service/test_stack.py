@@ -201,8 +201,8 @@ def test_the_documented_automation_starts_a_run_from_the_event(stack, api, tmp_p
     done = stack.run(["prefect", "automation", "create", "--from-file", tmp_path / "a.yaml"])
     assert done.returncode == 0, done.stdout
     ended(api, submit(api, "build-dataset/adhoc", recipe=recipe_of(corpus("f"), name="followed")))
-    named = FlowRunFilter(name={"like_": "verify followed"})
-    (run,) = wait_for(lambda: api.read_flow_runs(flow_run_filter=named), "the automation's run")
+    tagged = FlowRunFilter(deployment_id={"any_": [follower]}, tags={"all_": ["followed"]})
+    (run,) = wait_for(lambda: api.read_flow_runs(flow_run_filter=tagged), "the automation's run")
     assert run.parameters["dataset"] == tokenmill.open_dataset(f"{DATASETS}/followed").url
     assert ended(api, run.id).name == "Completed"
 

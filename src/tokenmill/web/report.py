@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -139,6 +139,7 @@ _UNIT = re.compile(r"(\S{20,}|\d[\d,]* (?:too short|too long|no tokens),?)")
 _NAME_PART = re.compile(r"[0-9a-f]{32}|[^-_./]+[-_./]*|[-_./]+")
 
 
+@cache
 def page_template() -> jinja2.Template:
     """Returns the page's template, which escapes HTML and spells out control characters."""
     environment = jinja2.Environment(
