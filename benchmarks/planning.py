@@ -37,7 +37,7 @@ from tokenmill.pipeline.select import select
 from tokenmill.pipeline.shard import shard
 from tokenmill.pipeline.train import train
 from tokenmill.pipeline.validate import ValidateResult, validate
-from tokenmill.recipe import load_recipe
+from tokenmill.recipe.files import load_recipe
 from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.formats.reader import FilePart
 from tokenmill.sources.listing import Listing, SourceFile

@@ -30,7 +30,7 @@ from tokenmill.dataset.hashing import sha256
 from tokenmill.deployments.embedded import prefect_api
 from tokenmill.display import quoted
 from tokenmill.errors import TokenmillError, UsageError
-from tokenmill.recipe import parse
+from tokenmill.recipe.files import parse
 
 POOL = "tokenmill"
 _FILES = files("tokenmill.deployments")

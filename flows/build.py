@@ -23,15 +23,13 @@ from tokenmill.pipeline.compare import (
     train_candidates,
 )
 from tokenmill.pipeline.encode import encode
-from tokenmill.pipeline.extract import check_extracted, extract
-from tokenmill.pipeline.fetch import fetch, list_corpus
+from tokenmill.pipeline.extract import read_corpus
 from tokenmill.pipeline.publish import Outcome, publish, read_state
 from tokenmill.pipeline.select import select
 from tokenmill.pipeline.shard import shard
 from tokenmill.pipeline.train import train
 from tokenmill.pipeline.validate import validate
 from tokenmill.recipe import Recipe
-from tokenmill.sources.corpus import Corpus
 from tokenmill.storage import access, urls
 from tokenmill.tasks.artifacts import announce_report_link, announce_tokenizer
 from tokenmill.tasks.outcome import clearing_outcome, completed, mark_event_due, send_missed_event
@@ -51,22 +49,12 @@ def all_stages(build: Build, held: Lease, repair: Repair) -> Outcome:
     corpus = read_corpus(build)
     selection = select(build, corpus)
     tokenizer = train(build, selection, before.manifest)
-    plans = shard(build, selection)
+    plans, buckets = shard(build, selection)
     shards = encode(build, plans, tokenizer)
     validated = validate(build, shards)
-    version = assemble(build, selection, tokenizer, shards, validated)
+    version = assemble(build, selection, tokenizer, buckets, shards, validated)
     mark_event_due(build.folder, version.manifest, before.manifest)
     return publish(build, version, corpus, tokenizer, before, held, repair)
-
-
-def read_corpus(build: Build) -> Corpus:
-    """Fetches and extracts in waves. Only a source with max_bytes needs more than one."""
-    corpus = list_corpus(build)
-    while cursors := corpus.unfinished():
-        fetch(build, cursors)
-        extract(build, cursors)
-    check_extracted(build, corpus)
-    return corpus
 
 
 def _tell_local_caller(result: BuildResult) -> None:

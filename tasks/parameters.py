@@ -17,7 +17,8 @@ from tokenmill.corpus.store import open_store
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.pipeline.build import Build, BuildOptions, BuildResult
 from tokenmill.progress import ProgressDisplay
-from tokenmill.recipe import Recipe, load_recipe, parse, validated
+from tokenmill.recipe import Recipe
+from tokenmill.recipe.files import checked_recipe, load_recipe, parse
 from tokenmill.storage import access, urls
 from tokenmill.tasks.artifacts import summarizing_failure
 from tokenmill.tasks.outcome import tag_run
@@ -103,14 +104,16 @@ def _recipe_from_parameter(given: Any) -> tuple[Recipe, Any]:
         _require_ordered_special_tokens(given.get("tokenizer"))
     if isinstance(given, str) and _is_recipe_text(given):
         given = parse(given.encode(errors="surrogatepass"), "The recipe")
-        return validated(Recipe, given, "The recipe"), given.get("store")
-    if isinstance(given, Mapping):
-        return load_recipe(given), given.get("store")
-    if not isinstance(given, Recipe):
-        location = os.fspath(given) if isinstance(given, os.PathLike) else given
-        given = require_absolute("a recipe", location)
-    recipe = load_recipe(given)
-    return recipe, recipe.store
+    elif not isinstance(given, Mapping):
+        if not isinstance(given, Recipe):
+            location = os.fspath(given) if isinstance(given, os.PathLike) else given
+            given = require_absolute("a recipe", location)
+        recipe = load_recipe(given)
+        return recipe, recipe.store
+    if isinstance(given, Mapping) and given.get("extends"):
+        require_absolute("a recipe to extend", str(given["extends"]))
+    recipe = checked_recipe(given, "The recipe")
+    return recipe, given.get("store", recipe.store)
 
 
 def _require_ordered_special_tokens(tokenizer: object) -> None:

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import math
 import multiprocessing
 import os
 import signal
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+import psutil
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
 
 from tokenmill.display import quoted
@@ -54,6 +56,18 @@ def choose_executor(executor: str, workers: int | None) -> Executor:
             "or a Dask scheduler's address such as tcp://scheduler:8786."
         )
     return Executor(executor, workers or _default_workers())
+
+
+def fitted(executor: Executor, model_memory: int) -> Executor:
+    """Returns the executor with no more processes than can each hold some models.
+
+    Threads share one copy. On a Dask cluster, so do those of one worker.
+    """
+    if executor.kind != "processes" or not model_memory:
+        return executor
+    memory = min(memory_limit() or math.inf, psutil.virtual_memory().total)
+    count = (memory - _WORKER_MEMORY) // (model_memory + _WORKER_MEMORY)
+    return executor._replace(workers=max(1, min(executor.workers or 1, int(count))))
 
 
 def _default_workers() -> int:

@@ -20,7 +20,7 @@ from tokenmill.corpus.job import Job, share_out
 from tokenmill.corpus.runner import Runner, name_of
 from tokenmill.corpus.store import Store, blobs_in
 from tokenmill.errors import TokenmillError
-from tokenmill.tasks.pools import Executor, WorkerPool, open_pool
+from tokenmill.tasks.pools import Executor, WorkerPool, fitted, open_pool
 from tokenmill.tasks.progress import ProgressMeter, TaskProgress
 from tokenmill.tasks.stages import RunStopped, task_for
 
@@ -35,7 +35,7 @@ class PrefectRunner(Runner):
 
     def __init__(self, store: Store, executor: Executor, meter: ProgressMeter) -> None:
         super().__init__(store, executor.workers or 1)
-        self._executor, self._meter = executor, meter
+        self._asked, self._executor, self._meter = executor, executor, meter
         self._pool: WorkerPool | None = None
         self._pool_stack, self._stopped = ExitStack(), threading.Event()
         self._writers: dict[str, UUID] = {}  # Has the task run that wrote each blob.
@@ -58,6 +58,7 @@ class PrefectRunner(Runner):
     def execute(self, jobs: Sequence[Job[R]]) -> list[R]:
         results: dict[str, R] = {}
         deaths, stage = 0, jobs[0].stage
+        self._resize(fitted(self._asked, max(job.model_memory() for job in jobs)))
         self._meter.start_round(stage, jobs[0].activity, sum(map(_weight, jobs)))
         while unfinished := [job for job in jobs if name_of(job) not in results]:
             try:
@@ -74,6 +75,11 @@ class PrefectRunner(Runner):
                     ) from None
                 get_run_logger().warning("A worker died. Its unfinished tasks are run again.")
         return [results[name_of(job)] for job in jobs]
+
+    def _resize(self, executor: Executor) -> None:
+        if executor != self._executor:
+            self.close()
+            self._executor = executor
 
     def _run(self, jobs: Sequence[Job[R]], results: dict[str, R]) -> None:
         """Runs jobs, and puts each result into `results` as soon as it comes."""

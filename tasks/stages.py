@@ -66,7 +66,7 @@ def extract_files(jobs: Jobs, store: Store) -> Any:
 
 @task(**JOB_OPTIONS)
 def run_steps(jobs: Jobs, store: Store) -> Any:
-    """Runs a source's steps on one block."""
+    """Runs a source's steps, or the recipe's, on one block."""
     return run_jobs(jobs, store)
 
 
@@ -113,6 +113,12 @@ def validate_shard(jobs: Jobs, store: Store) -> Any:
 
 
 @task(**JOB_OPTIONS)
+def list_documents(jobs: Jobs, store: Store) -> Any:
+    """Writes the table of one shard's documents, or of some that were dropped."""
+    return run_jobs(jobs, store)
+
+
+@task(**JOB_OPTIONS)
 def write_version(jobs: Jobs, store: Store) -> Any:
     """Writes a version's tokenizer, details, report and manifest."""
     return run_jobs(jobs, store)
@@ -120,6 +126,9 @@ def write_version(jobs: Jobs, store: Store) -> Any:
 
 _BY_KIND = {
     "steps": run_steps,
+    "listed steps": run_steps,
+    "shard table": list_documents,
+    "dropped table": list_documents,
     "load tokenizer": load_tokenizer,
     "count words": count_words,
 }

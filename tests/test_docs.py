@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tokenmill.recipe import Recipe, load_recipe, parse
+from tokenmill.recipe import Recipe
+from tokenmill.recipe.files import load_recipe, parse
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -11,7 +11,7 @@ import pytest
 from support.building import build_recipe
 from support.corpora import jsonl, parquet, texts, write
 from tokenmill import Recipe, UsageError
-from tokenmill.recipe import load_recipe, parse
+from tokenmill.recipe.files import load_recipe, parse
 
 RECIPES = Path(__file__).parents[1] / "deployments" / "recipes"
 SCHEMA = json.loads(files("tokenmill").joinpath("schema.json").read_text())

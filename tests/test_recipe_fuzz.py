@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from support.fuzzing import damaged, with_another_value
 from tokenmill import UsageError
-from tokenmill.recipe import Recipe, parse, validated
+from tokenmill.recipe import Recipe
+from tokenmill.recipe.files import parse, validated
 
 RECIPE = {
     "name": "a",

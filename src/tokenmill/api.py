@@ -13,7 +13,8 @@ from tokenmill.deployments import embedded
 from tokenmill.display import printable, redact
 from tokenmill.errors import UsageError
 from tokenmill.progress import ProgressDisplay
-from tokenmill.recipe import Recipe, load_recipe, validated
+from tokenmill.recipe import Recipe
+from tokenmill.recipe.files import load_recipe, validated
 from tokenmill.storage import urls
 from tokenmill.tokenizer.settings import TokenizerSettings
 

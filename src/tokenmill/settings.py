@@ -57,9 +57,14 @@ class Section(BaseModel):
         return value
 
     @classmethod
+    def lent_keys(cls) -> list[str]:
+        """Names the keys that it gives to a larger section."""
+        return list(cls.model_fields)
+
+    @classmethod
     def taken_from(cls, owner: "Section") -> Self:
         """Returns this section's keys with the values that they have in a larger section."""
-        return cls.model_construct(**{name: getattr(owner, name) for name in cls.model_fields})
+        return cls.model_construct(**{name: getattr(owner, name) for name in cls.lent_keys()})
 
 
 S = TypeVar("S", bound=Section)
@@ -70,9 +75,9 @@ def with_keys_of(parts: Sequence[type[Section]]) -> Callable[[type[S]], type[S]]
 
     def extend(section: type[S]) -> type[S]:
         fields: dict[str, Any] = {
-            name: (field.annotation, field)
+            name: (part.model_fields[name].annotation, part.model_fields[name])
             for part in reversed(parts)
-            for name, field in part.model_fields.items()
+            for name in part.lent_keys()
         }
         origin: dict[str, Any] = {"__doc__": section.__doc__, "__module__": section.__module__}
         return create_model(section.__name__, __base__=section, **origin, **fields)
@@ -128,7 +133,15 @@ def _text(value: str) -> str:
     return value
 
 
-def _path_as_text(value: Any) -> Any:
+class PlacedText(str):
+    """A text from another file than the recipe. If it is a path, it starts at that one's folder."""
+
+    folder: str | None
+
+
+def _path_as_text(value: Any, info: ValidationInfo) -> Any:
+    if info.context:  # The validators of this same value come next.
+        info.context["folder"] = getattr(value, "folder", info.context["recipe_folder"])
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

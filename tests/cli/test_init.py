@@ -7,7 +7,7 @@ import pytest
 
 from support.building import build_recipe
 from support.corpora import delimited, jsonl, parquet, tar, texts, write
-from tokenmill.recipe import load_recipe
+from tokenmill.recipe.files import load_recipe
 
 LINES = [" ".join(text.split()) for text in texts(30, words=5)]
 CASES = {

@@ -11,7 +11,7 @@ from support.corpora import jsonl, parquet, texts, write
 from tokenmill import InputError
 from tokenmill.display import byte_size
 from tokenmill.sources.formats import warc
-from tokenmill.steps.models import Language
+from tokenmill.steps.models.language import Language
 from tokenmill.steps.quality import C4, GopherQuality, GopherRepetition
 
 # Page n has n + 1 sentences of 12 words.

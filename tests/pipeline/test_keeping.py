@@ -12,7 +12,7 @@ from support.corpora import jsonl, texts, write
 from tokenmill import InputError
 from tokenmill.corpus.store import Store
 from tokenmill.pipeline.plan import plan
-from tokenmill.recipe import load_recipe
+from tokenmill.recipe.files import load_recipe
 
 OWN = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 

@@ -16,7 +16,7 @@ from tokenmill import InputError, UsageError, storage
 from tokenmill.corpus.store import Store
 from tokenmill.manage import gc
 from tokenmill.pipeline.plan import plan
-from tokenmill.recipe import load_recipe
+from tokenmill.recipe.files import load_recipe
 
 GERMAN = "Der Garten liegt still hinter dem alten Haus, und niemand geht mehr hinein."
 MAIL = " Write to me@home.test today."

@@ -8,7 +8,7 @@ from support.building import build, extracted, recipe_of
 from support.corpora import write, zipped
 from tokenmill import UsageError
 from tokenmill.corpus.store import open_store
-from tokenmill.recipe import load_recipe
+from tokenmill.recipe.files import load_recipe
 from tokenmill.tasks.pools import choose_executor
 
 REFUSED = "is not allowed on this worker.*TOKENMILL_ALLOW_"

@@ -12,9 +12,10 @@ from tokenmill import storage
 from tokenmill.corpus.job import run_and_cache
 from tokenmill.corpus.runner import Runner
 from tokenmill.corpus.store import Store, open_store
-from tokenmill.flows.build import all_stages, read_corpus
+from tokenmill.flows.build import all_stages
 from tokenmill.pipeline.build import Build, BuildOptions, build_result, run_with_restarts
-from tokenmill.recipe import load_recipe
+from tokenmill.pipeline.extract import read_corpus
+from tokenmill.recipe.files import load_recipe
 
 SMALL = {"name": "test", "tokenizer": {"train": {"vocab_size": 400}}, "holdout": {}}
 SWITCHES = ("retrain", "refresh", "allow_shrink", "allow_restore", "repair", "execute")

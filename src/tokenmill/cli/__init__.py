@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tokenmill.cli import build, history, inspect, preview, serve, sharing
+from tokenmill.cli import build, history, inspect, preview, scores, serve, sharing
 from tokenmill.cli.build import compare_tokenizers
 from tokenmill.errors import TokenmillError
 
@@ -27,9 +27,11 @@ for command in (
     build.build,
     build.train_tokenizer,
     compare_tokenizers,
+    scores.train_classifier,
     inspect.verify,
     inspect.inspect,
     inspect.report,
+    scores.query,
     sharing.find,
     sharing.export,
     sharing.copy,
@@ -39,6 +41,7 @@ for command in (
     history.rollback,
     history.pin,
     history.gc,
+    history.remove,
     serve.serve,
     serve.deploy,
 ):

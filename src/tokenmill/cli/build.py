@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tokenmill.cli.options import Json, Store
+from tokenmill.cli.options import Json, Settings, Store
 from tokenmill.cli.output import progress_bars, say, say_json, say_summary, say_table, warn
 from tokenmill.deployments import NO_TELEMETRY
-from tokenmill.display import byte_size, counted, listed, quoted, redact
+from tokenmill.display import byte_size, counted, listed, redact
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
@@ -53,19 +53,10 @@ def init(
     """Look at some data, and write a commented recipe for it."""
     from tokenmill import storage
     from tokenmill.pipeline.init import draft_recipe
-    from tokenmill.recipe import parse
+    from tokenmill.recipe.files import parse_setting
     from tokenmill.storage import urls
 
-    given = {}
-    for setting in settings or ():
-        key, equals, value = setting.partition("=")
-        if not equals:
-            raise UsageError(
-                f"--set takes KEY=VALUE, as in encoding=cp1252, not {quoted(setting)}."
-            )
-        # A lone comma, bar or tab is a delimiter, which YAML would take for its own syntax.
-        is_plain = len(value) == 1 and not value.isdigit()
-        given[key] = value if is_plain else parse(value.encode(errors="replace"), f"--set {key}")
+    given = dict(map(parse_setting, settings or ()))
     url = None if output == "-" else urls.absolute(output)
     if url and storage.stat(url):
         raise UsageError(f"{output} exists. Remove it, or give another --output.")
@@ -85,6 +76,7 @@ def plan(
     store: Store = None,
     retrain: Retrain = False,
     refresh: Refresh = False,
+    settings: Settings = None,
     name: Name = None,
     tokenizer: Load = None,
     vocab_size: VocabSize = None,
@@ -96,7 +88,7 @@ def plan(
     from tokenmill.corpus.store import open_store
     from tokenmill.pipeline.plan import plan
 
-    recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
+    recipe = _recipe(inputs, settings, name, tokenizer, vocab_size, min_frequency, max_token_length)
     found = plan(recipe, open_store(store, recipe.store), retrain, refresh)
     warn(found.warnings)
     if json:
@@ -106,6 +98,8 @@ def plan(
 
 
 def _say_plan(plan: "BuildPlan") -> None:
+    from tokenmill.dataset.summary import bucket_table, share_table
+
     if plan.version:
         say(f"dataset    {redact(plan.dataset)}, at version {plan.version[:12]}")
     else:
@@ -138,11 +132,10 @@ def _say_plan(plan: "BuildPlan") -> None:
     say(f"encode     {amount}: {plan.encode.reason}")
     if plan.held:
         say("publish    nothing: the dataset is held")
-    if plan.mixture:
-        from tokenmill.dataset.summary import share_table
-
-        say()
-        say_table(*share_table(plan.mixture))
+    for table in (share_table(plan.mixture), bucket_table(plan.buckets)):
+        if table.rows:
+            say()
+            say_table(*table)
 
 
 def build(
@@ -161,6 +154,7 @@ def build(
     repair: Annotated[
         bool, Option("--repair", help="Verify the current version, and make again what is damaged.")
     ] = False,
+    settings: Settings = None,
     name: Name = None,
     tokenizer: Load = None,
     vocab_size: VocabSize = None,
@@ -173,7 +167,7 @@ def build(
     configure_prefect(verbose)
     from tokenmill.dataset.versions import locate, read_manifest, version_url
 
-    recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
+    recipe = _recipe(inputs, settings, name, tokenizer, vocab_size, min_frequency, max_token_length)
     switches = {
         "retrain": retrain,
         "refresh": refresh,
@@ -202,6 +196,7 @@ def train_tokenizer(
     executor: Executor = "auto",
     retrain: Retrain = False,
     refresh: Refresh = False,
+    settings: Settings = None,
     name: Name = None,
     tokenizer: Load = None,
     vocab_size: VocabSize = None,
@@ -212,7 +207,7 @@ def train_tokenizer(
 ) -> None:
     """Train a recipe's tokenizer and save it, without building the dataset."""
     configure_prefect(verbose)
-    recipe = _recipe(inputs, name, tokenizer, vocab_size, min_frequency, max_token_length)
+    recipe = _recipe(inputs, settings, name, tokenizer, vocab_size, min_frequency, max_token_length)
     options = {"store": store, "workers": workers, "executor": executor}
     result = run(
         "train_tokenizer", recipe, output=output, retrain=retrain, refresh=refresh, **options
@@ -245,6 +240,7 @@ def run(flow: str, recipe: "Recipe", **parameters: Any) -> Any:
 
 def _recipe(
     inputs: list[str],
+    changes: list[str] | None,
     name: str | None,
     load: str | None,
     vocab_size: int | None,
@@ -252,12 +248,23 @@ def _recipe(
     max_token_length: int | None,
 ) -> "Recipe":
     """Makes the recipe from a file or from paths. The flags override a file's settings."""
-    from tokenmill.recipe import Recipe, is_recipe_file, load_recipe, name_for, validated
+    from tokenmill.recipe import Recipe
+    from tokenmill.recipe.files import (
+        checked_recipe,
+        is_recipe_file,
+        load_recipe,
+        name_for,
+        validated,
+    )
 
     if len(inputs) == 1 and is_recipe_file(inputs[0]):
-        fields = load_recipe(inputs[0]).model_dump(exclude_defaults=True)
+        fields = load_recipe(inputs[0], changes or ()).model_dump(exclude_defaults=True)
     else:
         fields = {"name": name_for(inputs[0]), "sources": [{"path": inputs}]}
+        if changes:
+            fields = checked_recipe(fields, "The arguments", None, changes).model_dump(
+                exclude_defaults=True
+            )
     flags = {
         "vocab_size": vocab_size,
         "min_frequency": min_frequency,
@@ -295,7 +302,7 @@ def compare_tokenizers(
 ) -> None:
     """Measure tokenizers on a sample of a recipe's held-out text. Nothing is published."""
     configure_prefect(verbose)
-    from tokenmill.recipe import load_recipe
+    from tokenmill.recipe.files import load_recipe
 
     options = {"store": store, "workers": workers, "executor": executor}
     found = run(

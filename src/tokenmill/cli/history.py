@@ -1,21 +1,25 @@
 """Defines the commands for a dataset's history: versions, diff, rollback, pin and gc."""
 
 import json as json_text
+import os
+import re
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tokenmill.cli.options import Dataset, Json, Quick, Version, one_version
+from tokenmill.cli.options import Dataset, Json, Quick, Version, one_version, open_version
 from tokenmill.cli.output import say, say_json, say_table, warn
-from tokenmill.display import byte_size, counted
+from tokenmill.display import byte_size, counted, listed, quoted, record_location
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
     from tokenmill.dataset.log import LogEntry
+    from tokenmill.manage.changes import DocumentChange
     from tokenmill.manage.gc import GcResult
     from tokenmill.manage.versions import Change, VersionDiff
 
 _MAX_LINES = 20
+_SHOWN_DOCUMENTS = 3
 
 
 def _folder(dataset: str) -> str:
@@ -68,24 +72,64 @@ def _say_log(entries: list["LogEntry"], last: "LogEntry", removed: list[str]) ->
 def diff(
     dataset: Dataset,
     old: Annotated[
-        str | None, Argument(help="A version, or its start. Default: the one before.")
+        str | None,
+        Argument(help="A version or its start, or another dataset. Default: the version before."),
     ] = None,
     new: Annotated[str | None, Argument(help="Default: the current version.")] = None,
     version_option: Version = None,
     json: Json = False,
 ) -> None:
-    """Say what changed between two versions."""
-    from tokenmill.manage.versions import diff, find_version, history, manifest_of
+    """Say what changed between two versions, or from one dataset to another."""
+    import msgspec
 
-    folder = _folder(dataset)
-    entries = history(folder)
-    old_version = find_version(entries, one_version(old, version_option))
-    new_version = find_version(entries, new or entries[-1].version)
-    found = diff(manifest_of(folder, old_version), manifest_of(folder, new_version))
-    if json:
-        say_json(found)
+    from tokenmill.manage.changes import changed_documents
+    from tokenmill.manage.query import Version
+    from tokenmill.manage.versions import diff, find_version, history, manifest_of
+    from tokenmill.manage.work_files import stored_tables
+
+    if are_two := bool(old and _names_a_dataset(old)):
+        if new or version_option:
+            raise UsageError("To compare versions of two datasets, give their manifests alone.")
+        pair = [Version(*open_version(where, None)) for where in (dataset, old or "")]
     else:
-        _say_diff(found)
+        folder = _folder(dataset)
+        entries = history(folder)
+        names = one_version(old, version_option), new or entries[-1].version
+        pair = [Version(folder, manifest_of(folder, find_version(entries, n))) for n in names]
+    found, documents = diff(pair[0].manifest, pair[1].manifest), None
+    if are_two or all(stored_tables(*version) for version in pair):
+        documents = changed_documents(*pair)
+    if are_two and documents is None:
+        warn(["Their documents cannot be matched without the work files. Build both again."])
+    if json:
+        say_json(
+            msgspec.to_builtins(found) | ({} if documents is None else {"documents": documents})
+        )
+        return
+    _say_diff(found)
+    for change in documents or ():
+        _say_change(change)
+    if documents == []:
+        say("documents  the same")
+
+
+def _names_a_dataset(name: str) -> bool:
+    """A version is given by hexadecimal digits, and a dataset by its path."""
+    return "/" in name or (os.path.exists(name) and not re.fullmatch("[0-9a-f]{4,}", name))
+
+
+def _say_change(change: "DocumentChange") -> None:
+    reasons = {
+        "not_read": "which the other did not read",
+        "unknown": "for a reason that only its store's work files have",
+        "steps": "by a step",
+    }
+    usual = {"removed": "now dropped as", "added": "dropped before as", "moved": "from"}
+    why = reasons.get(change.reason) or f"{usual[change.change]} {change.reason}"
+    say(f"{change.change:<11}{counted(change.count, 'document')}, {why}")
+    for found in change.documents[:_SHOWN_DOCUMENTS]:
+        with_id = "" if found.id is None else f", id {quoted(found.id)}"
+        say(f"  {found.source}: {record_location(found.file, found.member, found.record)}{with_id}")
 
 
 def _say_diff(found: "VersionDiff") -> None:
@@ -217,3 +261,28 @@ def _say_gc_result(result: "GcResult") -> None:
     if paths and not result.removed:
         _say_first_lines([f"  {path}" for path in paths])
         say("To remove them, add --delete.")
+
+
+def remove(
+    dataset: Dataset,
+    delete: Annotated[
+        bool, Option("--delete", help="Remove the files. Otherwise, only count them.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Delete a dataset with all of its versions."""
+    from tokenmill.manage.remove import remove
+
+    result = remove(dataset, delete)
+    if result.foreign:
+        warn(
+            [f"These files in its folder are not tokenmill's, and stay: {listed(result.foreign)}."]
+        )
+    if json:
+        say_json(result)
+        return
+    files = f"{counted(len(result.files), 'file')} ({byte_size(sum(f.size for f in result.files))})"
+    if result.removed:
+        say(f"Removed {result.dataset}: {files}. gc frees the work files that only it needed.")
+    else:
+        say(f"Would remove {result.dataset}: {files}. To do so, add --delete.")

@@ -26,6 +26,10 @@ Store = Annotated[
         "else TOKENMILL_STORE, else ./tokenmill-store."
     ),
 ]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe, as in name=trial."),
+]
 LongChats = Annotated[
     Literal["truncate", "drop", "split"] | None,
     Option(help="What to do with a chat that is longer than a row."),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tokenmill.cli.options import Json
+from tokenmill.cli.options import Json, Settings
 from tokenmill.cli.output import say, say_json, say_table, warn
 from tokenmill.display import byte_size, counted, quoted, redact
 
@@ -23,13 +23,14 @@ def preview(
     output: Annotated[
         str | None, Option(help="A folder in which to save kept.jsonl and dropped.jsonl.")
     ] = None,
+    settings: Settings = None,
     json: Json = False,
 ) -> None:
     """Show what the steps keep, drop and change in a sample. Nothing is published."""
     from tokenmill.pipeline.preview import ASSUMED_BYTES_PER_TOKEN, preview
-    from tokenmill.recipe import load_recipe
+    from tokenmill.recipe.files import load_recipe
 
-    found, sampled = preview(load_recipe(recipe), documents)
+    found, sampled = preview(load_recipe(recipe, settings or ()), documents)
     if output:
         _save(output, sampled)
     warn(warning for source in found.sources for warning in source.warnings)

@@ -24,7 +24,7 @@ Cron = Annotated[
 def _targets(recipes: list[str] | None, store: str | None, local: bool) -> list["DeployTarget"]:
     from tokenmill.corpus.store import named_store, open_store
     from tokenmill.deployments.deploy import DeployTarget
-    from tokenmill.recipe import load_recipe
+    from tokenmill.recipe.files import load_recipe
     from tokenmill.storage import urls
 
     loaded = {urls.absolute(path): load_recipe(path) for path in recipes or ()}

@@ -9,16 +9,19 @@ from typer import Argument, Option
 
 from tokenmill.cli.options import Dataset, Json, LongChats, Version, open_version
 from tokenmill.cli.output import say, say_json, warn
-from tokenmill.display import byte_size, counted, quoted, record_location, redact
-from tokenmill.errors import UsageError
+from tokenmill.display import byte_size, counted, printable, quoted, record_location, redact
+from tokenmill.errors import MissingError, UsageError
 
 if TYPE_CHECKING:
-    from tokenmill.manage.find import Match
+    from tokenmill.dataset.manifest import Manifest
+    from tokenmill.manage.find import DroppedMatch, Match
 
 
 def export(
     dataset: Dataset,
-    format: Annotated[str, Option(help="nanogpt, flat, llmc, datatrove, olmo, hf or megatron.")],
+    format: Annotated[
+        str, Option(help="nanogpt, flat, llmc, datatrove, olmo, hf, megatron or text.")
+    ],
     output: Annotated[
         str, Option(help="A folder or an s3:// URL that is empty or does not exist.")
     ],
@@ -94,7 +97,9 @@ def card(dataset: Dataset, version: Version = None, json: Json = False) -> None:
 
 
 def find(
-    dataset: Dataset,
+    dataset: Annotated[
+        str, Argument(metavar="DATASET", help="A dataset's folder or manifest, or a whole store.")
+    ],
     text: Annotated[str | None, Option(help="Find the documents that hold this text.")] = None,
     id: Annotated[
         str | None, Option("--id", help="Find the documents with this id, or this page's URL.")
@@ -105,29 +110,51 @@ def find(
     ] = False,
     json: Json = False,
 ) -> None:
-    """List the documents with some text or id. Each line can go into a recipe's `exclude`."""
+    """List the documents with some text or id, and say why any were dropped.
+
+    Each line of the list can go into a recipe's `exclude`.
+    """
     import msgspec
 
-    from tokenmill.manage.find import find
+    from tokenmill.cli.scores import plain
+    from tokenmill.manage.find import DroppedMatch, find
     from tokenmill.manage.versions import all_manifests
 
     if all_versions and version:
         raise UsageError("Give --version or --all-versions, not both.")
-    folder, manifest = open_version(dataset, version)
-    matches = find(
-        folder, all_manifests(folder, manifest) if all_versions else [manifest], text, id
+    opened, is_store = _versions_at(dataset, version)
+    versions = (
+        (folder, manifest)
+        for folder, first in opened
+        for manifest in (all_manifests(folder, first) if all_versions else [first])
     )
     count = unhashed = 0
-    for count, match in enumerate(matches, 1):  # They are printed as they come, however many.
-        unhashed += match.sha256 is None
+    dropped = []
+    for match in find(versions, text, id):  # They are printed as they come, however many.
+        if isinstance(match, DroppedMatch):
+            dropped.append(match)
+            continue
+        count, unhashed = count + 1, unhashed + (match.sha256 is None)
         if json:
             before = '{"matches": [' if count == 1 else ","
             print(f"{before}\n  {dumps(msgspec.to_builtins(match))}", end="")
         else:
-            say(_line(match))
+            where = f"{_version_of(match, is_store)}, {match.split} document {match.document}"
+            say(f"{match.sha256 or 'unknown'}  {where}, {_origin_of(match)}")
     if json:
-        print("\n]}" if count else '{"matches": []}')
-    if id and not count and not any("id_field" in source for source in manifest.recipe["sources"]):
+        gone = f', "dropped": {dumps(plain(msgspec.to_builtins(dropped)))}' if dropped else ""
+        print(f"\n]{gone}}}" if count else f'{{"matches": []{gone}}}')
+    for lost in () if json else dropped:  # Standard output has only lines for `exclude`.
+        own = (f"{name} {dumps(value)}" for name, value in plain(lost.attributes).items())
+        related = [
+            pair
+            for pair in own
+            if "." not in pair.split()[0] or pair.startswith(f"{lost.dropped.partition(':')[0]}.")
+        ]
+        line = f"Dropped as {lost.dropped} in {_version_of(lost, is_store)}, {_origin_of(lost)}"
+        print(printable("; ".join([line, *related])).replace("\n", r"\n"), file=sys.stderr)
+    has_ids = any("id_field" in own for _, first in opened for own in first.recipe["sources"])
+    if id and not (count or dropped or has_ids):
         warn(
             ["No source has an `id_field`, so only pages' URLs and archives' names were searched."]
         )
@@ -142,10 +169,23 @@ def find(
     print(f"Found {counted(count, 'document')}.", file=sys.stderr)
 
 
-def _line(match: "Match") -> str:
+def _versions_at(where: str, version: str | None) -> tuple[list[tuple[str, "Manifest"]], bool]:
+    """Returns the version that is named or, for a store, the current one of each dataset."""
+    from tokenmill.manage.versions import current_versions
+
+    try:
+        return [open_version(where, version)], False
+    except MissingError:
+        if version or not (found := current_versions(where)):
+            raise
+        return found, True
+
+
+def _version_of(match: "Match | DroppedMatch", is_store: bool) -> str:
+    return f"{match.dataset if is_store else 'version'} {match.version[:12]}"
+
+
+def _origin_of(match: "Match | DroppedMatch") -> str:
     where = record_location(match.file, match.member, match.record)
     with_id = "" if match.id is None else f", id {quoted(match.id)}"
-    return (
-        f"{match.sha256 or 'unknown'}  version {match.version[:12]}, {match.split} document "
-        f"{match.document}, from {match.source}: {where}{with_id}"
-    )
+    return f"from {match.source}: {where}{with_id}"

@@ -38,7 +38,6 @@ TOO_LARGE = bad(
 )
 
 TEXT = "text"
-ID = "id"
 UNITS = ("", "line", "row", "record")  # What `record` counts. With "", the file is one record.
 ORIGIN = pa.schema(
     {

@@ -18,8 +18,8 @@ import pyarrow.compute as pc
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
+from tokenmill.corpus.attributes import ID, attribute_column, attributes_among
 from tokenmill.corpus.batch import (
-    ID,
     ORIGIN,
     OUTCOME,
     TEXT,
@@ -29,6 +29,7 @@ from tokenmill.corpus.batch import (
     fields_among,
     is_kept,
     ledger_of,
+    with_columns,
 )
 from tokenmill.corpus.ledger import Ledger
 from tokenmill.corpus.store import Blob, BlobRange, Store, checksum
@@ -37,9 +38,9 @@ from tokenmill.corpus.texts import (
     batches,
     buffers,
     filter_texts,
-    hash_prefixes,
     lengths_of,
     texts_of,
+    whole_hashes,
 )
 
 BLOCK_BYTES = 16 << 20
@@ -47,6 +48,7 @@ BLOCK_ROWS = 1 << 17
 FRAME_BYTES = 512 << 10
 HASH, LENGTH = "hash", "length"  # Of the text as it is now. A hash is 128 bits of its SHA-256.
 IDENTITY = "identity"  # The hash of the text as it was read, once a step has changed any.
+_REST_OF_HASH = "rest_of_hash"  # With the identity, it makes the SHA-256 of the text as read.
 _FRAME = np.dtype([("end_row", "<i8"), ("end_byte", "<i8"), ("checksum", "S32")])
 _LZ4 = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
@@ -133,6 +135,16 @@ class TextLayer(Struct, frozen=True):
         )
 
 
+def read_layers(store: Store, layers: Sequence[TextLayer], rows: Rows) -> Texts:
+    if not len(rows):
+        return texts_of([])
+    texts = layers[-1].read(store, rows)
+    for layer in reversed(layers[:-1]):
+        if texts.null_count:
+            texts = pc.coalesce(texts, layer.read(store, rows))
+    return texts
+
+
 class BlockHashes(NamedTuple):
     hashes: Hashes
     lengths: NDArray[np.int32]
@@ -174,13 +186,7 @@ class Block(Struct, frozen=True):
     def read_texts(self, store: Store, rows: Rows | None = None) -> Texts:
         """Returns the texts of some rows, which are in order, or of all that are kept."""
         rows = np.flatnonzero(self.read_kept(store)) if rows is None else rows
-        if not len(rows):
-            return texts_of([])
-        texts = self.layers[-1].read(store, rows)
-        for layer in reversed(self.layers[:-1]):
-            if texts.null_count:
-                texts = pc.coalesce(texts, layer.read(store, rows))
-        return texts
+        return read_layers(store, self.layers, rows)
 
     def read_text(self, store: Store, row: int) -> pa.Buffer:
         return self.read_texts(store, np.array([row]))[0].as_buffer()
@@ -206,7 +212,19 @@ class Block(Struct, frozen=True):
 
     def read_ids(self, store: Store) -> list[str | None]:
         """Returns an empty list if the source has no `id_field`."""
-        return list(self.read(store, ID)[ID].to_pylist()) if self.holder_of(ID) else []
+        name = attribute_column(ID)
+        return list(self.read(store, name)[name].to_pylist()) if self.holder_of(name) else []
+
+    def attribute_names(self) -> list[str]:
+        return sorted({name for part in self.columns for name in attributes_among(part.names)})
+
+    def read_attribute(self, store: Store, name: str) -> pa.Array:
+        return self.read(store, attribute_column(name)).column(0)
+
+    def read_sha256(self, store: Store) -> Hashes:
+        """Returns the whole hash of each text as it was read, as four columns."""
+        first = IDENTITY if self.holder_of(IDENTITY) else HASH
+        return np.hstack(list(map(hashes_in, self.read(store, first, _REST_OF_HASH).columns)))
 
     def with_columns(self, *added: Columns) -> "Block":
         names = {name for part in added for name in part.names}
@@ -251,20 +269,45 @@ def put_block(store: Store, parts: list[DocumentBatch]) -> AccountedBlock:
     batch = concat_batches(parts)
     parts.clear()
     texts, kept = batch[TEXT], is_kept(batch)
-    lengths = lengths_of(texts).astype(np.int32)
+    lengths, hashes = lengths_of(texts).astype(np.int32), whole_hashes(texts)
     block = Block(
         rows=len(batch),
         documents=int(kept.sum()),
         size=int(lengths[kept].sum()),
         layers=(TextLayer.put(store, texts),),
         columns=(
-            put_hashes(store, BlockHashes(hash_prefixes(texts), lengths)),
+            put_hashes(store, BlockHashes(hashes[:, :2], lengths)),
+            Columns.put(store, {_REST_OF_HASH: hash_column(hashes[:, 2:])}, compress=False),
             Columns.put(store, {name: batch[name] for name in ORIGIN.names}),
             *put_outcomes(store, batch),
             *put_fields(store, batch),
         ),
     )
     return AccountedBlock(block, ledger_of(batch))
+
+
+def read_kept_columns(store: Store, block: Block) -> DocumentBatch:
+    """Reads all that the later stages need of a document, apart from its text."""
+    first = IDENTITY if block.holder_of(IDENTITY) else HASH
+    attributes = map(attribute_column, block.attribute_names())
+    found = block.read(store, HASH, LENGTH, first, _REST_OF_HASH, *ORIGIN.names, *attributes)
+    return with_columns(found, {IDENTITY: found[first]})
+
+
+def put_kept_columns(store: Store, batch: DocumentBatch) -> Block:
+    """Writes a block of some documents, given their text and `read_kept_columns`."""
+    groups = [HASH, LENGTH], [IDENTITY, _REST_OF_HASH], ORIGIN.names
+    attributes = list(map(attribute_column, attributes_among(batch.column_names)))
+    return Block(
+        rows=len(batch),
+        documents=len(batch),
+        size=int(lengths_of(batch[TEXT]).sum()),
+        layers=(TextLayer.put(store, batch[TEXT]),),
+        columns=tuple(
+            Columns.put(store, {name: batch[name] for name in names})
+            for names in (*groups, attributes)
+        ),
+    )
 
 
 class BlockWriter:

@@ -52,6 +52,10 @@ class Job(Struct, Generic[R_co], frozen=True, dict=True):
         """Returns how many bytes `run` reports as progress. Larger jobs are started first."""
         return 0
 
+    def model_memory(self) -> int:
+        """Returns the bytes that its models take in each process that runs such a job."""
+        return 0
+
     def input_paths(self) -> Iterable[str]:
         """Returns the stored files that it waits for, which become edges in Prefect's graph."""
         return (blob.path for blob in blobs_in(self))

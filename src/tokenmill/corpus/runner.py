@@ -39,10 +39,12 @@ class Runner:
         jobs: Sequence[Job[R]],
         rerun: Iterable[Job[R]] = (),
         is_current: Callable[[R], bool] = lambda result: True,
+        supply: Callable[[list[Any]], None] | None = None,
     ) -> list[R]:
         """Returns the results of one stage's jobs, in order.
 
-        Those in `rerun` are never reused, and neither is a result that fails `is_current`.
+        Those in `rerun` are never reused, and neither is a result that fails `is_current`. The
+        jobs that are left go to `supply`, which may give some of them cache entries.
         """
         # Identical files or shards give identical jobs, which run once.
         by_name = {name_of(job): job for job in jobs}
@@ -51,6 +53,9 @@ class Runner:
             [job for name, job in by_name.items() if job.cached and name not in not_reusable]
         )
         results = {name: result for name, result in results.items() if is_current(result)}
+        if supply and (lacking := [job for name, job in by_name.items() if name not in results]):
+            supply(lacking)
+            results |= self._cached_results(lacking)
         for name in results:
             self.statistics[by_name[name].stage].reused.add(name)
         if pending := [job for name, job in by_name.items() if name not in results]:

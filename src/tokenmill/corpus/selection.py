@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec import Struct
 from numpy.typing import NDArray
 
@@ -45,6 +46,7 @@ class SplitColumn(Struct, frozen=True):
     documents: dict[int, int]
     sizes: dict[int, int]
     stored: Columns | None = None  # Not needed while all its documents are in one split.
+    reasons: tuple[str, ...] = ()  # The stored column `reason` counts in these, from 1.
 
 
 class CorpusBlock(Struct, frozen=True):
@@ -61,6 +63,17 @@ class CorpusBlock(Struct, frozen=True):
             return np.asarray(self.splits.stored.read(store)["split"])
         (split,) = self.splits.documents
         return np.where(self.block.read_kept(store), split, DROPPED).astype(np.uint8)
+
+    def read_reason_numbers(self, store: Store) -> NDArray[np.uint16]:
+        if self.splits.stored and self.splits.reasons:
+            return np.array(self.splits.stored.read(store)["reason"])
+        return np.zeros(self.block.rows, np.uint16)
+
+    def read_reasons(self, store: Store) -> pa.Array:
+        """Says why each row was dropped, whether in reading, by a step or by a corpus step."""
+        names = pa.array([None, *self.splits.reasons], pa.large_string())
+        later = names.take(self.read_reason_numbers(store))
+        return pc.coalesce(self.block.read(store, "dropped").column(0), later)
 
 
 class BlockChanges(Struct, frozen=True):
@@ -90,6 +103,7 @@ class OpenBlock:
         self.hashes, self.lengths = self.block.read_hashes(store)
         self._splits_before = selected.read_splits(store)
         self.splits = self._splits_before.copy()
+        self._drops: list[tuple[str, Rows]] = []
 
     @cached_property
     def identities(self) -> Hashes:
@@ -105,6 +119,7 @@ class OpenBlock:
         """Drops the documents that `wanted` marks, unless they have been dropped already."""
         rows = np.flatnonzero(wanted & (self.splits != DROPPED))
         self.splits[rows] = DROPPED
+        self._drops += [(reason, rows)] if len(rows) else []
         self.ledger.count_drops(reason, len(rows))
         for row in rows[:EXAMPLES_PER_REASON].tolist() if examples else ():
             self.add_example(row, reason)
@@ -156,11 +171,20 @@ class OpenBlock:
         elif np.array_equal(self.splits, self._splits_before):
             return
         counts, sizes = np.bincount(self.splits)[:DROPPED], np.bincount(self.splits, self.lengths)
-        splits = np.flatnonzero(counts).tolist()
+        splits, columns = np.flatnonzero(counts).tolist(), {"split": pa.array(self.splits)}
+        reasons = tuple(
+            dict.fromkeys([*self.selected.splits.reasons, *(r for r, _ in self._drops)])
+        )
+        if reasons:
+            numbers = self.selected.read_reason_numbers(self._store)
+            for reason, rows in self._drops:
+                numbers[rows] = reasons.index(reason) + 1
+            columns["reason"] = pa.array(numbers)
         changes.splits[self.number] = SplitColumn(
             documents={split: int(counts[split]) for split in splits},
             sizes={split: int(sizes[split]) for split in splits},
-            stored=Columns.put(self._store, {"split": pa.array(self.splits)}),
+            stored=Columns.put(self._store, columns),
+            reasons=reasons,
         )
 
 
@@ -201,11 +225,7 @@ def change_blocks(
 
 
 GROUP_DOCUMENTS = 1 << 21
-
-
 GROUP_BLOCKS = 512
-
-
 # Where every group sends something to every partition, requests grow with the square of this.
 MAX_PARTITIONS = 1024
 
@@ -236,9 +256,11 @@ class BlockSlice(Struct, frozen=True):
     start: int
     stop: int
 
+    def rows_among(self, splits: NDArray[np.uint8]) -> Rows:
+        return self.start + np.flatnonzero(splits[self.start : self.stop] == self.split)
+
     def read_rows(self, store: Store) -> Rows:
-        splits = self.selected.read_splits(store)[self.start : self.stop]
-        return self.start + np.flatnonzero(splits == self.split)
+        return self.rows_among(self.selected.read_splits(store))
 
     def read_texts(self, store: Store) -> Texts:
         return self.selected.block.read_texts(store, self.read_rows(store))
@@ -256,6 +278,7 @@ class ShardPlan(Struct, frozen=True):
     text_bytes: int
     first_file: int
     origins: Blob
+    bucket: int | None = None
 
     def fingerprint(self) -> str:
         """Identifies it by its documents, so that it is encoded once, wherever they lie."""

@@ -80,7 +80,7 @@ def _compress(state: Words, words: Words, work: Words) -> None:
 
 @kernel
 def _hash_rows(data: Bytes, offsets: Ints, rows: Ints) -> Words:
-    digests = np.empty((len(rows), 4), np.uint32)
+    digests = np.empty((len(rows), 8), np.uint32)
     state, words = np.zeros(8 * _LANES, np.uint32), np.zeros(64 * _LANES, np.uint32)
     work = np.empty(2 * 68 * _LANES, np.uint32)
     # Each lane has a text, or -1, and takes the next one as soon as that is done.
@@ -101,7 +101,7 @@ def _hash_rows(data: Bytes, offsets: Ints, rows: Ints) -> Words:
         _compress(state, words, work)
         for lane in range(_LANES):
             if texts[lane] >= 0 and blocks[lane] < 0:
-                for row in range(4):
+                for row in range(8):
                     digests[texts[lane], row] = state[row * _LANES + lane]
                 texts[lane] = -1
                 finished += 1
@@ -109,6 +109,6 @@ def _hash_rows(data: Bytes, offsets: Ints, rows: Ints) -> Words:
 
 
 def hash_rows(data: Bytes, offsets: Ints, rows: Ints) -> NDArray[np.uint64]:
-    """Returns the first 128 bits of the hashes of these texts, which are below 512 MB each."""
+    """Returns the hashes of these texts, which are below 512 MB each."""
     words = _hash_rows(read_only(data), offsets, rows).astype(np.uint64)
     return words[:, ::2] << np.uint64(32) | words[:, 1::2]

@@ -73,13 +73,11 @@ def blank_rows(texts: Texts) -> list[int]:
 
 def matching_rows(texts: Texts, pattern: str) -> list[int]:
     """Returns the rows in which RE2 finds a pattern. It takes linear time, whatever that is."""
-
     matches = pc.match_substring_regex(texts.view(pa.large_string()), pattern)
     return list(pc.indices_nonzero(matches).to_pylist())
 
 
 def differing_rows(first: Texts, second: Texts) -> list[int]:
-
     return list(pc.indices_nonzero(pc.not_equal(first, second)).to_pylist())
 
 
@@ -117,8 +115,12 @@ _WORTH_A_KERNEL = 20_000
 
 def hash_prefixes(texts: Texts) -> NDArray[np.uint64]:
     """Returns the first 128 bits of each document's SHA-256, as two columns."""
+    return whole_hashes(texts)[:, :2].copy()
+
+
+def whole_hashes(texts: Texts) -> NDArray[np.uint64]:
     data, offsets = buffers(texts)
-    hashes = np.empty((len(texts), 2), np.uint64)
+    hashes = np.empty((len(texts), 4), np.uint64)
     is_short = np.diff(offsets) <= _SHORT_BYTES
     rows = np.arange(len(texts))
     if np.count_nonzero(is_short) >= _WORTH_A_KERNEL:
@@ -127,7 +129,7 @@ def hash_prefixes(texts: Texts) -> NDArray[np.uint64]:
         hashes[is_short], rows = hash_rows(data, offsets, rows[is_short]), rows[~is_short]
     view, spans = data.data, zip(offsets[rows].tolist(), offsets[rows + 1].tolist(), strict=True)
     digests = b"".join([hashlib.sha256(view[start:stop]).digest() for start, stop in spans])
-    hashes[rows] = np.frombuffer(digests, ">u8").reshape(-1, 4)[:, :2]
+    hashes[rows] = np.frombuffer(digests, ">u8").reshape(-1, 4)
     return hashes
 
 

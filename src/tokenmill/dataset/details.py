@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TypeVar
 
 import msgspec
@@ -44,7 +45,7 @@ class Statistics(Struct, frozen=True):
     length_counts: list[int]
 
 
-class Origins(Struct, frozen=True, omit_defaults=True):
+class Origins(Struct, frozen=True, omit_defaults=True, dict=True):
     """Says where a shard's documents came from. Each entry is a run of consecutive records."""
 
     file: list[int]  # The source's files are numbered from the shard's `first_file`.
@@ -53,11 +54,20 @@ class Origins(Struct, frozen=True, omit_defaults=True):
     count: list[int]
     ids: list[str | None] = []  # With `id_field`, this has an entry for each document.
 
+    @cached_property
+    def _ends(self) -> NDArray[np.int64]:
+        return np.cumsum(self.count)
+
+    def columns(self) -> tuple[NDArray[np.int64], NDArray[np.object_], NDArray[np.int64]]:
+        """Returns the file, the member and the record of every document."""
+        firsts = np.repeat(self.record - self._ends + self.count, self.count)
+        members = np.repeat(np.array(self.member, object), self.count)
+        return np.repeat(self.file, self.count), members, firsts + np.arange(len(firsts))
+
     def find(self, document: int) -> tuple[int, str | None, int]:
         """Returns the file, member and record of a document, given its number in the shard."""
-        ends = np.cumsum(self.count)
-        run = int(np.searchsorted(ends, document, "right"))
-        first_document = int(ends[run] - self.count[run])
+        run = int(np.searchsorted(self._ends, document, "right"))
+        first_document = int(self._ends[run] - self.count[run])
         return self.file[run], self.member[run], self.record[run] + document - first_document
 
 

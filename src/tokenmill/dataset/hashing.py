@@ -43,14 +43,19 @@ def concealed(source: dict[str, Any]) -> dict[str, Any]:
 
 def _step(name: str, settings: dict[str, Any]) -> dict[str, Any]:
     key = _STEP_KEYS.get(name, "")
-    return settings | {key: _hashed(settings[key])} if key in settings else settings
+    hidden = {key: _hashed(settings[key])} if key in settings else {}
+    if "tests" in settings:
+        hidden["tests"] = list(map(_condition, settings["tests"]))
+    for key in {"when", "unless"} & settings.keys():  # Either may pick out what the step drops.
+        hidden[key] = [t if t["field"] == "source" else _condition(t, True) for t in settings[key]]
+    return settings | hidden
 
 
-def _condition(condition: dict[str, Any]) -> dict[str, Any]:
+def _condition(condition: dict[str, Any], always: bool = False) -> dict[str, Any]:
     """A text that a record must not have is text of the records that were dropped."""
     value = condition["value"]
     has_text = any(isinstance(v, str) for v in (value if isinstance(value, list) else [value]))
-    names_dropped = condition.get("op") in ("!=", "not in") and has_text
+    names_dropped = has_text and (always or condition.get("op") in ("!=", "not in"))
     return condition | {"value": _hashed(value)} if names_dropped else condition
 
 

@@ -21,9 +21,8 @@ _PLACEHOLDERS = {
     "token": "[0-9a-f]{32}",
     "number": r"[1-9]\d*",
     "dataset": "[^/]+",
-    # fetch has cache entries of its own kind, and publish has none.
-    "stage": "|".join(STAGES[1:-1]),
-    "detail": r"chunks|statistics\.json|origins\.json|examples\.json|rejects\.jsonl",
+    "stage": "|".join(STAGES[1:]),  # fetch has cache entries of its own kind.
+    "detail": r"chunks|(?:statistics|origins|examples)\.json|rejects\.jsonl|attributes\.parquet",
     "tokenizer_file": r"tokenizer\.json|tokenizer_config\.json|generation_config\.json",
 }
 

@@ -23,10 +23,13 @@ GENERATION_CONFIG = "generation_config.json"
 FORMAT = "tokenmill-v1"
 # A reader of the first format would train on prompts, so it must refuse a dataset with these.
 FORMAT_WITH_CONTROL_TOKENS = "tokenmill-v2"
+# A reader of either would give every bucket the same epochs.
+FORMAT_WITH_REPEATS = "tokenmill-v3"
 
 Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Count = Annotated[int, Meta(ge=0, le=2**60)]
 Positive = Annotated[int, Meta(ge=1, le=2**60)]
+BucketValue = bool | int | float | str | None
 
 _RELATIVE_PATH = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
@@ -57,6 +60,8 @@ class ShardRecord(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     statistics_path: str
     origins_path: str
     mask: MaskRecord | None = None  # Without one, every token is trained on.
+    attributes_path: str | None = None  # Parquet, with a row for each document.
+    bucket: Count | None = None  # Its number among the source's buckets.
 
     @property
     def trained_token_count(self) -> int:
@@ -75,7 +80,7 @@ class InputFile(Struct, frozen=True):
     sha256: Hash
 
 
-class StepRecord(Struct, frozen=True):
+class StepRecord(Struct, frozen=True, omit_defaults=True):
     """What went into one of a source's cleaning steps, and what came out."""
 
     name: str
@@ -85,6 +90,13 @@ class StepRecord(Struct, frozen=True):
     documents_after: Count
     bytes_after: Count
     documents_changed: Count
+    after_dedup: bool = False
+    revision: str | None = None  # The commit, if its model is on the Hub.
+
+
+class BucketRecord(Struct, frozen=True):
+    key: dict[str, BucketValue]  # For each attribute, its value, or its number from the lowest.
+    ranges: dict[str, tuple[float, float]]  # The least and the greatest value of the latter.
 
 
 class SourceRecord(Struct, frozen=True, omit_defaults=True):
@@ -99,7 +111,8 @@ class SourceRecord(Struct, frozen=True, omit_defaults=True):
     counted: dict[str, Count]  # These things were noticed in documents, but dropped none.
     files: list[InputFile]
     steps: list[StepRecord] = []
-    # These are only in tokenmill-v2.
+    buckets: list[BucketRecord] = []
+    # These are not in tokenmill-v1.
     control_token_ids: list[Count] = []  # Its documents may hold these inside them.
     framing: Framing | None = None  # A source of chats has this in place of the dataset's.
     trained_token_count: Count | None = None
@@ -180,14 +193,15 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def shards(self) -> list[ShardRecord]:
         return [shard for split in self.splits.values() for shard in split.shards]
 
+    def source(self, name: str) -> SourceRecord:
+        return next(source for source in self.sources if source.name == name)
+
     def has_masks(self) -> bool:
         return any(shard.mask for shard in self.shards())
 
     def framing_of(self, name: str) -> Framing:
         """Returns the framing of a source's documents."""
-        return (
-            next(source.framing for source in self.sources if source.name == name) or self.framing
-        )
+        return self.source(name).framing or self.framing
 
     def framing_tokens(self, shard: ShardRecord) -> int:
         """Counts the tokens of a shard that `framing` has put around its documents."""
@@ -212,6 +226,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
             yield chunks_object(shard.chunks_path, size)
             yield detail_object(shard.statistics_path)
             yield detail_object(shard.origins_path)
+            if shard.attributes_path:
+                yield detail_object(shard.attributes_path)
             if mask := shard.mask:
                 yield StoredObject(mask.path, mask.sha256, mask_size(shard.token_count))
                 yield chunks_object(mask.chunks_path, mask_size(shard.token_count))
@@ -277,12 +293,12 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
 
 
 def _require_known_format(found: object, where: str) -> None:
-    if found in (FORMAT, FORMAT_WITH_CONTROL_TOKENS):
+    if found in (FORMAT, FORMAT_WITH_CONTROL_TOKENS, FORMAT_WITH_REPEATS):
         return
     if isinstance(found, str) and re.fullmatch(r"tokenmill-v\d+", found):
         raise DatasetError(
             f"{where} has the format {found}, which is newer than this tokenmill's "
-            f"{FORMAT_WITH_CONTROL_TOKENS}. Upgrade tokenmill."
+            f"{FORMAT_WITH_REPEATS}. Upgrade tokenmill."
         )
     raise DatasetError(f'{where} is not a tokenmill manifest: its "format" is not {FORMAT}.')
 
@@ -317,6 +333,11 @@ def disagreements(manifest: Manifest) -> Iterator[str]:
                 f"source {quoted(source.name)} read {source.records_read:,} records, but its "
                 f"shards hold {kept:,} and {dropped:,} were dropped"
             )
+    counts = {source.name: len(source.buckets) for source in manifest.sources}
+    for shard in manifest.shards():
+        count = counts.get(shard.source, 0)
+        if shard.bucket not in (range(count) if count else [None]):
+            yield f"{shard.path} belongs to no bucket of its source"
     if manifest.format == FORMAT and (
         manifest.has_masks() or any(s.control_token_ids for s in manifest.sources)
     ):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from html import escape
@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from tokenmill.dataset.manifest import Manifest, Positive
+from tokenmill.dataset.buckets import bucket_name, bucket_tokens, bucket_weights
+from tokenmill.dataset.manifest import BucketValue, Manifest, Positive
 from tokenmill.display import byte_size, markdown_text, printable, record_location
 from tokenmill.errors import DatasetError, TokenmillError
 
@@ -20,12 +22,14 @@ if TYPE_CHECKING:
 
 TOKEN_COUNT = r"\s*([0-9][0-9_]{0,18}(?:\.[0-9]{1,9})?)\s*([kKmMbBgGtT]?)\s*"
 MAX_EPOCHS = 4  # Beyond this, repeated text is worth much less than new text.
+_SHOWN_BUCKETS = 500
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
 class PhaseRecord(Struct, frozen=True):
     tokens: Positive
     weights: dict[str, float]
+    repeat: dict[str, dict[str, Any]] = {}
 
 
 class PhaseShare(Struct, frozen=True):
@@ -55,7 +59,7 @@ def phases_in(settings: Mapping[str, Any]) -> list[PhaseRecord]:
     # Prefect's database does not keep the order of a mapping, so the weights' own cannot count.
     names = [source["name"] for source in settings["sources"]] if phases else []
     return [
-        PhaseRecord(phase.tokens, {n: phase.weights[n] for n in names if n in phase.weights})
+        replace(phase, weights={n: phase.weights[n] for n in names if n in phase.weights})
         for phase in phases
     ]
 
@@ -82,6 +86,41 @@ def shares_in(manifest: Manifest) -> list[PhaseShare]:
     return phase_shares(phases_in(manifest.recipe), train_tokens(manifest))
 
 
+class BucketShare(Struct, frozen=True):
+    """A bucket's train documents, and what the mixture takes of them."""
+
+    source: str
+    bucket: dict[str, BucketValue]
+    ranges: dict[str, tuple[float, float]]
+    tokens: int
+    epochs: list[float]  # One for each phase.
+
+
+def bucket_shares(
+    manifest: Manifest, phases: Sequence[PhaseRecord], sources: Container[str] | None = None
+) -> list[BucketShare]:
+    """Returns the buckets of all sources or of some, in their order."""
+    budgets = {(share.phase, share.source): share.tokens for share in phase_shares(phases, {})}
+    found = []
+    for source in manifest.sources:
+        if not source.buckets or (sources is not None and source.name not in sources):
+            continue
+        tokens, epochs = bucket_tokens(manifest, source.name), []
+        for number, phase in enumerate(phases, 1):
+            weights = bucket_weights(source.buckets, tokens, phase.repeat.get(source.name, {}))
+            scale = budgets.get((number, source.name), 0) / (sum(weights) or 1)
+            epochs.append([scale * w / (n or 1) for w, n in zip(weights, tokens, strict=True)])
+        found += [
+            BucketShare(source.name, own.key, own.ranges, tokens[n], [row[n] for row in epochs])
+            for n, own in enumerate(source.buckets)
+        ]
+    return found
+
+
+def buckets_in(manifest: Manifest) -> list[BucketShare]:
+    return bucket_shares(manifest, phases_in(manifest.recipe))
+
+
 class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
@@ -93,8 +132,9 @@ def markdown_table(table: Table) -> str:
 
 
 def tables(manifest: Manifest) -> list[Table]:
-    """Returns the tables of the splits, the sources and any mixture."""
-    found = split_table(manifest), source_table(manifest), mixture_table(manifest)
+    """Returns the tables of the splits, the sources and any mixture and buckets."""
+    buckets = bucket_table(buckets_in(manifest), _SHOWN_BUCKETS)
+    found = split_table(manifest), source_table(manifest), mixture_table(manifest), buckets
     return [table for table in found if table.rows]
 
 
@@ -108,6 +148,22 @@ def share_table(shares: list[PhaseShare]) -> Table:
         for s in shares
     ]
     return Table(["phase", "source", "tokens", "epochs"], rows)
+
+
+def bucket_table(shares: list[BucketShare], limit: int | None = None) -> Table:
+    rows = [
+        [
+            share.source,
+            bucket_name(share.bucket),
+            ", ".join(f"{least:.6g} to {most:.6g}" for least, most in share.ranges.values()) or "-",
+            f"{share.tokens:,}",
+            f"{sum(share.epochs):,.2f}" if share.epochs else "-",
+        ]
+        for share in shares[:limit]
+    ]
+    if more := len(shares) - len(rows):
+        rows.append(["", f"and {more:,} more, which the report has", "", "", ""])
+    return Table(["source", "bucket", "range", "train tokens", "epochs"], rows)
 
 
 def split_table(manifest: Manifest) -> Table:

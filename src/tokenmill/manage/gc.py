@@ -97,7 +97,7 @@ def _replacement_times(
 
 
 # Finds the files that no kept version needs, and removes them. Only drafts, expired leases and
-# files that match a collectable template of `store.layout` are ever removed, so other people's
+# files that match a collectable template of `layout` are ever removed, so other people's
 # files in the same folders are safe.
 
 KEEP = 3
@@ -213,16 +213,16 @@ def _find_scope(where: urls.Location) -> _Scope:
     folder, _ = locate(where)
     is_dataset = log.entry_files(folder) or storage.stat(current_manifest_url(folder))
     if not is_dataset:
-        folders = _dataset_folders(folder, folder)
+        folders = dataset_folders(folder, folder)
         return _Scope(folder, folders, set(folders))
     folder = leases.path_in_store(folder)
     store, name = leases.store_containing(folder), urls.split(folder)[1]
     if store == folder:  # The dataset was copied out of its store.
         return _Scope(store, {name: folder}, {name})
-    return _Scope(store, _dataset_folders(store, folder), {name})
+    return _Scope(store, dataset_folders(store, folder), {name})
 
 
-def _dataset_folders(store: str, given: str) -> dict[str, str]:
+def dataset_folders(store: str, given: str) -> dict[str, str]:
     """Returns the folder of each dataset in a store, leaving out links that are only aliases."""
     files = storage.walk(urls.join(store, layout.DATASET.folder()))
     names = sorted({path.partition("/")[0] for path in files if "/" in path})

@@ -2,6 +2,7 @@
 
 import getpass
 import itertools
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,10 +11,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from tokenmill import storage
 from tokenmill.dataset import layout, log
 from tokenmill.dataset.log import MIN_PREFIX
 from tokenmill.dataset.manifest import Manifest
-from tokenmill.dataset.versions import list_files, read_manifest, version_url
+from tokenmill.dataset.versions import current_manifest_url, list_files, read_manifest, version_url
 from tokenmill.display import quoted
 from tokenmill.errors import DatasetError, MissingError, UsageError
 from tokenmill.manage.leases import lease, path_in_store, private_url, store_containing
@@ -28,6 +30,21 @@ def history(folder: str) -> list[log.LogEntry]:
             f"{folder} has no history. Give a dataset's folder, STORE/datasets/NAME."
         )
     return entries
+
+
+def dataset_names(store: str) -> list[str]:
+    folder = urls.join(store, layout.DATASET.folder())
+    if urls.scheme(folder) == "s3":
+        return storage.list_s3_folder(folder, storage.DEFAULT_LOGIN).folders
+    return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+
+
+def current_versions(store: urls.Location) -> list[tuple[str, Manifest]]:
+    """Returns the folder and the current version of each dataset in a store."""
+    url = urls.absolute(store).rstrip("/")
+    folders = (urls.join(url, layout.DATASET.path(dataset=name)) for name in dataset_names(url))
+    own = (f for f in folders if path_in_store(f) == f and storage.stat(current_manifest_url(f)))
+    return [(folder, read_manifest(current_manifest_url(folder))) for folder in own]
 
 
 def stored_versions(folder: str) -> set[str]:

@@ -11,7 +11,7 @@ from tokenmill.corpus.ledger import BAD, EXAMPLES_PER_REASON, UNREAD, DropRecord
 from tokenmill.corpus.store import Store
 from tokenmill.corpus.texts import texts_of
 from tokenmill.dataset.details import DropExample, DropNote, Examples, Origins
-from tokenmill.dataset.manifest import InputFile, SourceRecord
+from tokenmill.dataset.manifest import BucketRecord, InputFile, SourceRecord
 from tokenmill.display import record_location
 from tokenmill.errors import InputError
 from tokenmill.pipeline.build import Build
@@ -21,9 +21,9 @@ from tokenmill.sources.raw import RawFile
 from tokenmill.sources.reading import describe_bad_record
 from tokenmill.steps.corpus_step import Selection
 from tokenmill.steps.dedup.near import NEAR_DUPLICATE
+from tokenmill.steps.listed import SourceSteps
 from tokenmill.steps.patterns import ReplaceBase
 from tokenmill.steps.redact import redacted, redactions_in
-from tokenmill.steps.running import step_records
 
 
 class Tolerance(Struct, frozen=True):
@@ -102,9 +102,13 @@ def require_few_bad_records(
 
 
 def source_records(
-    sources: list[ExtractedSource], ledgers: list[Ledger], shards: list[EncodedShard]
+    selection: Selection,
+    ledgers: list[Ledger],
+    shards: list[EncodedShard],
+    buckets: list[list[BucketRecord]],
 ) -> list[SourceRecord]:
     """Returns the accounts as the manifest holds them."""
+    sources = selection.sources
     published = [0] * len(sources)
     for shard in shards:
         if shard.result.files:
@@ -122,9 +126,12 @@ def source_records(
                 InputFile(shown_name(source, file.name), file.blob.size, file.blob.sha256)
                 for file in source.files
             ],
-            step_records(source.listing.steps, ledger, source.documents, source.text_bytes_read),
+            selection.funnels[number],
+            buckets[number],
         )
-        for source, ledger, documents in zip(sources, ledgers, published, strict=True)
+        for number, (source, ledger, documents) in enumerate(
+            zip(sources, ledgers, published, strict=True)
+        )
     ]
 
 
@@ -138,7 +145,7 @@ _WORD_BEFORE_AN_ELLIPSIS = re.compile(r"[!#-~]{1,320}(?=…)")
 
 
 def shown_name(source: ExtractedSource, name: str) -> str:
-    return redacted(name, redactions_in(source.listing.source.listed_steps()))
+    return redacted(name, source.listing.redactions())
 
 
 def private_examples(selection: Selection, ledgers: list[Ledger]) -> Examples:
@@ -171,34 +178,40 @@ def _is_cut(drop: DropRecord) -> bool:
 
 def _shown_excerpt(source: ExtractedSource, drop: DropRecord) -> str:
     """Passes a document that was dropped early through the steps that would have edited it."""
-    if drop not in source.ledger.examples:  # A corpus step dropped it, so it has been through all.
-        return drop.excerpt
-    steps, text = source.listing.source.listed_steps(), drop.excerpt
-    if redactions_in(steps) and _is_cut(drop):
-        text = _LAST_WORD.sub("", text)
-    for step in steps:
+    steps = source.listing.steps
+    if drop not in source.ledger.examples:  # It was dropped after extract.
+        steps = steps._replace(in_extract=())
+    return _edited(drop.excerpt, _is_cut(drop), steps)
+
+
+def _edited(excerpt: str, is_cut: bool, steps: SourceSteps) -> str:
+    own = [ready.step for ready in steps.in_order()]
+    text = _LAST_WORD.sub("", excerpt) if redactions_in(own) and is_cut else excerpt
+    for step in own:
         if isinstance(step, ReplaceBase) and text:
             text = step.replaced(texts_of([text.encode()]))[0].as_py().decode(errors="replace")
-    return shown_name(source, text)
+    return redacted(text, redactions_in(own))
 
 
 def _shown_sentence(source: ExtractedSource, sentence: str) -> str:
-    if not redactions_in(source.listing.source.listed_steps()):
+    if not source.listing.redactions():
         return sentence
     return shown_name(source, _WORD_BEFORE_AN_ELLIPSIS.sub("", sentence))
 
 
 def _note_on(selection: Selection, source: ExtractedSource, drop: DropRecord) -> DropNote:
-    copy_of = ""
+    copy_of = copy_excerpt = ""
     if kept := drop.copy_of:
         its = selection.sources[kept.source]
         location = record_location(its.files[kept.file].name, kept.member, kept.record)
         copy_of = f"{its.name}, {shown_name(its, location)}"
+        if drop.reason == NEAR_DUPLICATE:
+            copy_excerpt = _edited(kept.excerpt, True, its.listing.steps._replace(in_extract=()))
     return DropNote(
         drop.length,
         "" if drop.reason == BAD else _shown_sentence(source, drop.why),
         copy_of,
-        kept.excerpt if kept and drop.reason == NEAR_DUPLICATE else "",
+        copy_excerpt,
         _is_cut(drop),
     )
 

@@ -1,6 +1,7 @@
 """Puts a version's manifest together, with the small files that it names."""
 
 from collections import Counter
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,6 +13,8 @@ from tokenmill.dataset.details import Origins, origins_of
 from tokenmill.dataset.hashing import sha256
 from tokenmill.dataset.manifest import (
     FORMAT_WITH_CONTROL_TOKENS,
+    FORMAT_WITH_REPEATS,
+    BucketRecord,
     Manifest,
     MaskRecord,
     ShardRecord,
@@ -21,12 +24,14 @@ from tokenmill.dataset.manifest import (
     with_version,
 )
 from tokenmill.errors import DatasetError
+from tokenmill.manage.work_files import DocumentTable
 from tokenmill.pipeline import accounts
 from tokenmill.pipeline.accounts import positions_of, private_examples, rejects_file
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.encode import EncodedShard, ShardFiles
 from tokenmill.pipeline.publish import NewVersion
 from tokenmill.pipeline.select import empty_split_error, require_mixed_sources
+from tokenmill.pipeline.tables import Tables, write_tables
 from tokenmill.pipeline.train import BuildTokenizer
 from tokenmill.pipeline.validate import ValidateResult
 from tokenmill.steps.corpus_step import Selection
@@ -41,6 +46,7 @@ def assemble(
     build: Build,
     selection: Selection,
     chosen: BuildTokenizer,
+    buckets: list[list[BucketRecord]],
     shards: list[EncodedShard],
     validated: dict[ShardFiles, ValidateResult],
 ) -> NewVersion:
@@ -56,6 +62,7 @@ def assemble(
     examples = private_examples(selection, ledgers)
     positions = msgspec.json.encode(positions_of(examples))
     rejects = rejects_file(accounts.bad_records(build.store, selection.sources, shards))
+    tables = write_tables(build, selection, shards)
     manifest = Manifest(
         name=build.recipe.name,
         dtype="uint16" if token_type_for(tokenizer.vocab_size).itemsize == 2 else "uint32",
@@ -68,8 +75,8 @@ def assemble(
         vocab_size=tokenizer.vocab_size,
         special_token_ids=dict(tokenizer.special_tokens.ids),
         special_tokens=dict(tokenizer.special_tokens.spellings),
-        splits=_split_records(build, selection, shards, validated, files),
-        sources=accounts.source_records(selection.sources, ledgers, shards),
+        splits=_split_records(build, selection, shards, validated, tables, files),
+        sources=accounts.source_records(selection, ledgers, shards, buckets),
         overlaps=selection.overlaps,
         rejects_path=_add_detail(files, "rejects.jsonl", rejects) if rejects else None,
         examples_path=_add_detail(files, "examples.json", positions),
@@ -77,6 +84,8 @@ def assemble(
     )
     if any(chosen.renderings):
         manifest = _with_control_tokens(manifest, chosen)
+    if any(phase.repeat for phase in build.recipe.mixture):
+        manifest = replace(manifest, format=FORMAT_WITH_REPEATS)
     if generation_config := manifest.generation_config():
         files.update([generation_config])
     if problem := next(disagreements(manifest), None):
@@ -85,7 +94,22 @@ def assemble(
             "Delete the store's work/ folder and build again."
         )
     takedowns = TakedownChange(selection.past.takedowns, selection.takedowns, selection.lost_track)
-    return NewVersion(with_version(manifest), files, examples, takedowns)
+    placed = _placed_tables(selection, shards, tables)
+    return NewVersion(with_version(manifest), files, examples, takedowns, placed)
+
+
+def _placed_tables(
+    selection: Selection, shards: list[EncodedShard], tables: Tables
+) -> list[DocumentTable]:
+    """Says of each shard's table which documents it has."""
+    placed, counts = [], Counter[str]()
+    for shard, written in zip(shards, tables.of_shards, strict=True):
+        split, table = selection.splits[shard.job.plan.split], written.table
+        if files := shard.result.files:
+            table = replace(table, split=split, first_document=counts[split])
+            counts[split] += files.document_count
+        placed.append(replace(table, has_dropped=bool(shard.result.drops)))
+    return placed + [replace(written.table, has_dropped=True) for written in tables.of_dropped]
 
 
 def _with_control_tokens(manifest: Manifest, chosen: BuildTokenizer) -> Manifest:
@@ -123,13 +147,14 @@ def _split_records(
     selection: Selection,
     shards: list[EncodedShard],
     validated: dict[ShardFiles, ValidateResult],
+    tables: Tables,
     files: dict[str, bytes],
 ) -> dict[str, SplitRecord]:
     def relative(blob: Blob) -> str:
         return blob.path.removeprefix(in_dataset(build.recipe.name, ""))
 
     by_split: dict[str, list[ShardRecord]] = {split: [] for split in selection.splits}
-    for shard in shards:
+    for shard, table in zip(shards, tables.of_shards, strict=True):
         plan, written = shard.job.plan, shard.result.files
         if written is None:
             continue
@@ -155,6 +180,8 @@ def _split_records(
             statistics_path=relative(validated[written].statistics),
             origins_path=origins_path,
             mask=mask,
+            attributes_path=relative(table.attributes) if table.attributes else None,
+            bucket=plan.bucket,
         )
         by_split[selection.splits[plan.split]].append(record)
     for split in build.recipe.requested_splits:
@@ -183,13 +210,8 @@ def _tokenizer_path(chosen: BuildTokenizer, name: str) -> str:
 
 def _origins_of_kept(store: Store, shard: EncodedShard) -> bytes:
     planned = store.get_record(shard.job.plan.origins, Origins)
-    counts = np.array(planned.count)
-    columns = (
-        np.repeat(planned.file, counts),
-        np.repeat(np.array(planned.member, object), counts),
-        np.repeat(planned.record - np.cumsum(counts) + counts, counts) + np.arange(counts.sum()),
-    )
     dropped = shard.dropped_documents()
+    columns: Any = planned.columns()
     files, members, records = (np.delete(column, dropped) for column in columns)
     ids = np.delete(np.array(planned.ids, object), dropped).tolist() if planned.ids else []
     return msgspec.json.encode(origins_of(files, members, records, ids))

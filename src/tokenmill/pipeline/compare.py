@@ -13,7 +13,7 @@ from tokenmill.display import quoted, redact
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.keeping import TokenizerRef
 from tokenmill.pipeline.train import LearnMergesJob, LoadTokenizerJob, count_jobs
-from tokenmill.recipe import validated
+from tokenmill.recipe.files import validated
 from tokenmill.steps.corpus_step import Selection
 from tokenmill.tokenizer import engines
 from tokenmill.tokenizer.chat import without_heading_marks

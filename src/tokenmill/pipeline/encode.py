@@ -24,6 +24,7 @@ from tokenmill.display import byte_size, counted, quoted
 from tokenmill.parallel import prefetch_map
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.keeping import TokenizerRef
+from tokenmill.pipeline.sharing import link_shards
 from tokenmill.pipeline.train import BuildTokenizer
 from tokenmill.recipe import Recipe
 from tokenmill.tokenizer import engines
@@ -231,6 +232,7 @@ class EncodeResult(Struct, frozen=True):
     drops: list[DropRecord]
     counted: dict[str, int]
     fallback_reason: str | None
+    linked_from: str | None = None  # The dataset from which it has its files.
 
 
 class EncodeJob(Job[EncodeResult], frozen=True):
@@ -323,7 +325,11 @@ def plan_encoding(
 def encode(build: Build, plans: list[ShardPlan], tokenizer: BuildTokenizer) -> list[EncodedShard]:
     with build.runner.stage("encode"):
         jobs = plan_encoding(build.recipe, plans, tokenizer, build.runner.workers)
-        results = build.runner.map(jobs)
+        # What is found damaged may be linked to a file that is damaged too.
+        may_link = not (build.options.repair or build.runner.damaged)
+        results = build.runner.map(
+            jobs, supply=partial(link_shards, build.store) if may_link else None
+        )
     for reason in filter(None, dict.fromkeys(result.fallback_reason for result in results)):
         build.warn(
             f"This tokenizer is encoded by `tokenizers`, many times slower, because {reason}."

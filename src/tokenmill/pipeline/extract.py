@@ -7,8 +7,8 @@ stops early, and a build that needs more reads on from there.
 
 import itertools
 import math
-from collections.abc import Generator, Iterable
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from tokenmill import progress
 from tokenmill.corpus.batch import (
+    ORIGIN,
     TEXT,
     DocumentBatch,
     column_of,
@@ -26,7 +27,7 @@ from tokenmill.corpus.batch import (
     flags,
     rows_dropped_as,
 )
-from tokenmill.corpus.blocks import AccountedBlock, BlockWriter, Columns, put_fields
+from tokenmill.corpus.blocks import AccountedBlock, Block, BlockWriter, Columns, put_fields
 from tokenmill.corpus.job import Job, describe_files
 from tokenmill.corpus.ledger import BAD, UNREAD
 from tokenmill.corpus.store import Store
@@ -35,7 +36,9 @@ from tokenmill.display import byte_size, counted
 from tokenmill.errors import InputError
 from tokenmill.pipeline.accounts import Tolerance, require_few_bad_records
 from tokenmill.pipeline.build import Build
+from tokenmill.pipeline.fetch import fetch, fetch_listed, list_corpus
 from tokenmill.sources.corpus import Corpus, Piece, ReadBlock, SourceCursor
+from tokenmill.sources.dolma import ID_FIELD, SideFile, columns_beside, own_fields
 from tokenmill.sources.formats.html import is_installed
 from tokenmill.sources.formats.reader import FilePart
 from tokenmill.sources.formats.stream import ByteStream
@@ -43,7 +46,8 @@ from tokenmill.sources.notes import ReadingNotes
 from tokenmill.sources.raw import RawFile, open_chunked, open_raw_files
 from tokenmill.sources.reading import DocumentReader, FileRecords
 from tokenmill.sources.records import DocumentSettings
-from tokenmill.steps.running import StepsJob, fields_read_by
+from tokenmill.steps.listed import require_attributes
+from tokenmill.steps.running import StepsJob
 from tokenmill.steps.where import Where
 
 PART_BYTES = 128 << 20
@@ -193,6 +197,38 @@ class ReadFieldsJob(_ReadingJob[list[list[Columns]]], frozen=True):
         return found
 
 
+class AttributeFilesJob(Job[list[Columns]], frozen=True):
+    """Gives blocks the fields that Dolma keeps in files of their own."""
+
+    stage = "extract"
+    kind = "attribute files"
+    activity = "Reading attributes"
+    unkeyed = ("source",)
+
+    blocks: list[Block]
+    files: list[RawFile]  # One for each file of documents.
+    names: list[str]
+    source: str
+
+    def describe(self) -> str:
+        return describe_files([file.name for file in self.files])
+
+    def run(self, store: Store) -> list[Columns]:
+        @contextmanager
+        def open_file(number: int) -> Iterator[SideFile]:
+            file = self.files[number]
+            with next(open_raw_files(store, [file])) as content:
+                yield SideFile(file.name, file.url, file.blob.size, ByteStream.from_file(content))
+
+        parts = [block.read(store, *ORIGIN.names, column_of(ID_FIELD)) for block in self.blocks]
+        found = columns_beside(self.source, concat_batches(parts), self.names, open_file)
+        starts = itertools.accumulate(map(len, parts), initial=0)
+        return [
+            Columns.put(store, {name: column[start:stop] for name, column in found.items()})
+            for start, stop in itertools.pairwise(starts)
+        ]
+
+
 class SplitFileJob(Job[list[FilePart]], frozen=True):
     """Finds where a large file can be cut, so that several tasks read it."""
 
@@ -213,6 +249,16 @@ class SplitFileJob(Job[list[FilePart]], frozen=True):
             return DocumentReader(self.settings, True).split(
                 content, self.file.name, self.part_bytes
             )
+
+
+def read_corpus(build: Build) -> Corpus:
+    """Fetches and extracts in waves. Only a source with max_bytes needs more than one."""
+    corpus = list_corpus(build)
+    while cursors := corpus.unfinished():
+        fetch(build, cursors)
+        extract(build, cursors)
+    check_extracted(build, corpus)
+    return corpus
 
 
 def extract(build: Build, cursors: list[SourceCursor]) -> None:
@@ -250,7 +296,7 @@ def _reading_jobs(build: Build, cursor: SourceCursor) -> list[ExtractJob]:
     return [
         ExtractJob(
             reading=Reading(piece.files, settings, at_once, unpack, piece.part, piece.skipped),
-            fields=fields_read_by(listing.steps),
+            fields=own_fields(listing),
             text_wanted=cursor.text_wanted(),
             tolerance=tolerance,
         )
@@ -271,6 +317,30 @@ def _read(build: Build, cursors: list[SourceCursor]) -> None:
             cursor.add_read(blocks, result.notes, result.is_complete)
             if not result.is_complete:
                 break  # The later pieces come after the rest of this one, from the cache.
+        _add_attribute_files(build, cursor)
+
+
+def _add_attribute_files(build: Build, cursor: SourceCursor) -> None:
+    listing = cursor.listing
+    for names, beside in listing.attribute_sets:
+        pieces = [list(own) for _, own in itertools.groupby(cursor.unfiltered, lambda b: b.piece)]
+        needed = list(dict.fromkeys(file.name for own in pieces for file in own[0].piece.files))
+        files = fetch_listed(build, listing._replace(files=[beside[name] for name in needed]))
+        by_name = dict(zip(needed, files, strict=True))
+        jobs = [
+            AttributeFilesJob(
+                [found.read.block for found in own],
+                [by_name[file.name] for file in own[0].piece.files],
+                names,
+                listing.source.label,
+            )
+            for own in pieces
+        ]
+        added = itertools.chain.from_iterable(build.runner.map(jobs))
+        cursor.unfiltered = [
+            found._replace(read=replace(found.read, block=found.read.block.with_columns(columns)))
+            for found, columns in zip(cursor.unfiltered, added, strict=True)
+        ]
 
 
 def _jobs_for_lacking_fields(job: ExtractJob, result: ExtractResult) -> list[ReadFieldsJob]:
@@ -289,18 +359,21 @@ def _with_only(fields: list[str], read: AccountedBlock, added: list[Columns]) ->
 
 def _run_steps(build: Build, cursors: list[SourceCursor]) -> None:
     def job_for(cursor: SourceCursor, found: ReadBlock, budget: int | None = None) -> StepsJob:
-        steps, names = list(cursor.listing.steps), [file.name for file in found.piece.files]
+        steps, names = (
+            list(cursor.listing.steps.in_extract),
+            [file.name for file in found.piece.files],
+        )
         return StepsJob(found.read.block, steps, budget, names, frozenset(build.runner.damaged))
 
     taken = [cursor.next_blocks() for cursor in cursors]
     jobs = [
-        [job_for(cursor, found) for found in blocks if cursor.listing.steps]
+        [job_for(cursor, found) for found in blocks if cursor.listing.steps.in_extract]
         for cursor, blocks in zip(cursors, taken, strict=True)
     ]
     last_blocks: list[tuple[SourceCursor, ReadBlock]] = []
     for cursor, blocks, results in zip(cursors, taken, build.runner.map_groups(jobs), strict=True):
         del cursor.unfiltered[: len(blocks)]
-        build.runner.roots.update(entry for result in results for entry in result.entries)
+        build.runner.roots.update(entry for result in results for entry in result.measured.entries)
         for number, found in enumerate(blocks):
             left = results[number] if results else found.read
             if cursor.budget is not None and left.block.size >= cursor.budget:
@@ -337,6 +410,9 @@ def check_extracted(build: Build, corpus: Corpus) -> None:
         for warning in source.notes.describe(settings, names.__getitem__, goes_to_train):
             build.warn(warning)
     require_few_bad_records(build, sources)
+    for source in (source for source in sources if source.records_read):
+        steps = [ready.step for ready in source.listing.steps.in_extract]
+        require_attributes(source.name, steps, (found.block for found in source.blocks))
     files = [file.blob.size for source in sources for file in source.files]
     build.runner.end_stage("fetch", f"{counted(len(files), 'file')}, {byte_size(sum(files))}")
     kept, read = sum(s.documents for s in sources), sum(s.records_read for s in sources)

@@ -22,9 +22,11 @@ from tokenmill.errors import InputError
 from tokenmill.parallel import prefetch_map
 from tokenmill.pipeline.build import Build
 from tokenmill.sources.corpus import Corpus, SourceCursor
+from tokenmill.sources.dolma import with_steps
 from tokenmill.sources.listing import Listing, SourceFile, list_source, login_of
 from tokenmill.sources.raw import ChunkTableWriter, Pack, PackedAt, RawFile, put_pack
 from tokenmill.sources.settings import Source
+from tokenmill.steps.listed import SourceSteps
 from tokenmill.steps.step import FetchFile, StepFile
 from tokenmill.storage import S3Login, access, urls
 
@@ -44,9 +46,10 @@ def list_corpus(build: Build, fetch_file: FetchFile | None = None) -> Corpus:
             step.check_inputs()
         evaluation = [s for step in recipe.corpus_steps() for s in step.evaluation_sources()]
         sources = [*recipe.sources, *evaluation]
-        steps = [source.ready_steps(fetch_file) for source in sources]
+        steps = recipe.ready_steps(fetch_file)
+        steps += [SourceSteps.of(source.ready_steps(fetch_file)) for source in evaluation]
         listings = [
-            list_source(source, build.store.url, number >= len(recipe.sources))._replace(steps=own)
+            with_steps(list_source(source, build.store.url, number >= len(recipe.sources)), own)
             for number, (source, own) in enumerate(zip(sources, steps, strict=True))
         ]
     corpus = Corpus(listings)
@@ -69,16 +72,19 @@ def _fetched(build: Build, wave: list["SourceFetch"]) -> list[list[RawFile]]:
     return [source.raw_files(itertools.islice(results, len(source.jobs))) for source in wave]
 
 
+def fetch_listed(build: Build, listing: Listing) -> list[RawFile]:
+    """Fetches files that give no documents of their own."""
+    return _fetched(build, [plan_fetch(build, SourceCursor(listing, None, listing.files, None))])[0]
+
+
 def fetch_model(build: Build, location: str) -> StepFile:
     """Copies a step's model or file into the store as it would a source's, and reuses it so."""
     access.require("SOURCES", location)
     if storage.stat(location) is None:
         raise InputError(f"there is no file at {location}. Check the path.")
     listing = list_source(Source(name="model", path=location, format="code"), build.store.url)
-    ((file,),) = _fetched(
-        build, [plan_fetch(build, SourceCursor(listing, None, listing.files, None))]
-    )
-    return StepFile(file.blob.sha256, stored=(build.store, file.blob))
+    (file,) = fetch_listed(build, listing)
+    return StepFile(file.blob.sha256, stored=(build.store, file.blob, file.chunks))
 
 
 class StoredCopy(NamedTuple):

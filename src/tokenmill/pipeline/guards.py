@@ -9,8 +9,9 @@ from tokenmill.dataset.hashing import concealed, key
 from tokenmill.dataset.manifest import Manifest, SourceRecord
 from tokenmill.display import byte_size, counted, listed, quoted, redact
 from tokenmill.errors import InputError
-from tokenmill.manage.work_files import VersionRoots, WorkFiles, read_roots
+from tokenmill.manage.work_files import VersionRoots, read_roots
 from tokenmill.pipeline.build import Build
+from tokenmill.pipeline.published import published_documents
 from tokenmill.sources.listing import Listing
 from tokenmill.sources.settings import Source
 from tokenmill.steps.corpus_step import Documents, Past
@@ -179,7 +180,7 @@ def _url(build: Build) -> str:
 def past_of(build: Build) -> Past:
     def published() -> Documents | None:
         current = log.current_manifest(build.folder, log.head(build.folder))
-        return WorkFiles(build.folder, current).documents() if current else None
+        return published_documents(build.store, current) if current else None
 
     return Past(read_takedowns(_url(build)), published)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tokenmill.corpus.store import DEFAULT_STORE
 from tokenmill.display import byte_size, counted, printable, quoted
 from tokenmill.errors import InputError, UsageError
-from tokenmill.recipe import name_for, validated
+from tokenmill.recipe.files import name_for, validated
 from tokenmill.settings import Name
 from tokenmill.sources.listing import Listing, SourceFile, list_source, require_no_doubt
 from tokenmill.sources.records import DocumentSettings

@@ -7,6 +7,7 @@ them depends on text that has not been read, and is estimated from the current v
 import itertools
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
@@ -19,7 +20,14 @@ from tokenmill.corpus.job import Job
 from tokenmill.corpus.runner import DryRunner, JobsPending
 from tokenmill.corpus.store import Store
 from tokenmill.dataset.manifest import Manifest
-from tokenmill.dataset.summary import PhaseShare, phase_shares, phases_in, train_tokens
+from tokenmill.dataset.summary import (
+    BucketShare,
+    PhaseShare,
+    bucket_shares,
+    phase_shares,
+    phases_in,
+    train_tokens,
+)
 from tokenmill.display import counted, listed
 from tokenmill.manage.versions import changed_settings
 from tokenmill.pipeline.build import Build, BuildOptions
@@ -30,15 +38,20 @@ from tokenmill.pipeline.keeping import find_published, kept_settings
 from tokenmill.pipeline.publish import read_state
 from tokenmill.pipeline.select import select
 from tokenmill.pipeline.shard import shard
-from tokenmill.pipeline.train import as_kept, prepare_tokenizer
+from tokenmill.pipeline.sharing import shards_elsewhere
+from tokenmill.pipeline.train import as_kept, prepare_tokenizer, train
 from tokenmill.recipe import Recipe
 from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.listing import Listing
+from tokenmill.steps.corpus_step import Selection
+from tokenmill.steps.listed import in_rounds
 from tokenmill.steps.running import StepsJob, measurement_entry
 from tokenmill.steps.step import StepFile
 from tokenmill.tokenizer.load import extended
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.web.warnings import epoch_warnings
+
+Action = Literal["measure", "decide", "reuse"]
 
 
 class PlannedFetch(Struct, frozen=True):
@@ -59,7 +72,7 @@ class PlannedStep(Struct, frozen=True):
     source: str
     step: str
     # With `decide`, its measures are in the store. It measures only what a changed step lets by.
-    action: Literal["measure", "decide", "reuse"]
+    action: Action
 
 
 class PlannedTokenizer(Struct, frozen=True, omit_defaults=True):
@@ -85,6 +98,7 @@ class BuildPlan(Struct, frozen=True, omit_defaults=True):
     tokenizer: PlannedTokenizer
     encode: PlannedEncoding
     mixture: list[PhaseShare] = []  # Its epochs are by the sizes in the current version.
+    buckets: list[BucketShare] = []
     warnings: list[str] = []
 
 
@@ -94,17 +108,24 @@ def plan(recipe: Recipe, store: Store, retrain: bool = False, refresh: bool = Fa
     corpus = list_corpus(build, partial(_stored_model, build))
     tokenizer = _plan_tokenizer(build, current)
     fetches, extractions, steps = _plan_reading(build, corpus, current)
-    counts = None
-    if current and tokenizer.action == "keep" and not (fetches or extractions):
-        with suppress(JobsPending):
-            if all(step.action == "reuse" for step in steps) and not corpus.unfinished():
-                counts = _count_encode_jobs(build, corpus, current)
+    selection = counts = None
+    with suppress(JobsPending):
+        is_read = not (fetches or extractions or corpus.unfinished()) and all(
+            step.action == "reuse" for step in steps
+        )
+        selection = select(build, corpus) if is_read else None
+        if selection and not retrain:
+            counts = _count_encode_jobs(build, selection, current, tokenizer)
+    steps += _plan_later_steps(store, corpus, selection is not None, extractions)
+    order = [listing.source.label for listing in corpus.listings]
+    steps.sort(key=lambda step: order.index(step.source))
     encoding = _estimate_encoding(build, corpus, current, tokenizer, fetches)
     if counts:
         encoding = _exact_encoding(*counts, encoding)
     version, is_held = current.version if current else None, bool(head and head.held)
     sizes = train_tokens(current) if current and tokenizer.action == "keep" else Counter()
     shares = phase_shares(phases_in(recipe.settings()), sizes)
+    buckets = _plan_buckets(build, current if tokenizer.action == "keep" else None)
     return BuildPlan(
         dataset=build.folder,
         version=version,
@@ -115,7 +136,8 @@ def plan(recipe: Recipe, store: Store, retrain: bool = False, refresh: bool = Fa
         tokenizer=tokenizer,
         encode=encoding,
         mixture=shares,
-        warnings=list(epoch_warnings(shares)),
+        buckets=buckets,
+        warnings=list(epoch_warnings(shares, buckets)),
     )
 
 
@@ -143,10 +165,28 @@ def _plan_reading(
             source, [f for f in fetches if f.source == source], pending[source]
         )
         extractions += found
-        for number, ready in enumerate(listing.steps):
+        for number, ready in enumerate(listing.steps.in_extract):
             action = _action_of(build.store, listing, number, found, pending[source])
             steps.append(PlannedStep(source, ready.step.title, action))
     return fetches, extractions, steps
+
+
+def _plan_later_steps(
+    store: Store, corpus: Corpus, is_selected: bool, extractions: list[PlannedExtraction]
+) -> Iterator[PlannedStep]:
+    """Says what the steps in select will do, by the measures of the blocks that have been read."""
+    for source in corpus.sources():
+        is_new = any(found.source == source.name and not found.fields for found in extractions)
+        blocks = [found.block for found in source.blocks] + corpus.unfiltered(source.listing)
+        _, *later = source.listing.steps
+        for steps in (own for some in later for own in in_rounds(some)):
+            for number, ready in enumerate(steps):
+                entries = (measurement_entry(b, steps, number) for b in blocks if b.documents)
+                action: Action = "reuse" if is_selected else "decide"
+                if ready.step.writes() and not is_selected:
+                    sizes = storage.sizes(map(store.url_of, filter(None, entries))).values()
+                    action = "measure" if is_new or None in sizes else "decide"
+                yield PlannedStep(source.name, ready.step.title, action)
 
 
 def _explain_extraction(
@@ -169,8 +209,9 @@ def _action_of(
     number: int,
     extractions: list[PlannedExtraction],
     jobs: list[Job[Any]],
-) -> Literal["measure", "decide", "reuse"]:
-    step = listing.steps[number].step
+) -> Action:
+    steps = listing.steps.in_extract
+    step = steps[number].step
     if not (extractions or jobs):
         return "reuse"
     if not step.writes():
@@ -179,7 +220,7 @@ def _action_of(
         if not found.fields or set(found.fields) & set(fields_among(step.reads())):
             return "measure"
     blocks = (job.block for job in jobs if isinstance(job, StepsJob))
-    entries = filter(None, (measurement_entry(block, listing.steps, number) for block in blocks))
+    entries = filter(None, (measurement_entry(block, steps, number) for block in blocks))
     return "measure" if None in storage.sizes(map(store.url_of, entries)).values() else "decide"
 
 
@@ -190,24 +231,39 @@ def _stored_model(build: Build, location: str) -> StepFile:
         return StepFile.of(storage.read(location))
 
 
-def _count_encode_jobs(build: Build, corpus: Corpus, current: Manifest) -> tuple[int, int] | None:
-    """Returns how many shards would be encoded with the current tokenizer, and of how many."""
-    if (found := find_published(build.store, build.recipe.name, current)) is None:
+def _count_encode_jobs(
+    build: Build, selection: Selection, current: Manifest | None, planned: PlannedTokenizer
+) -> tuple[int, int] | None:
+    """Returns how many shards would be encoded, and of how many, if the store has the tokenizer."""
+    if not (current and planned.action == "keep"):
+        chosen = train(build, selection, None)
+    elif found := find_published(build.store, build.recipe.name, current):
+        ref, file = found
+        kept = Tokenizer(file, ref.special_tokens)
+        settings = kept_settings(build.recipe.tokenizer_settings(), current)
+        if settings is None or extended(kept, settings) is not kept:
+            return None
+        templates = as_kept(build.store, ref, kept, settings, current).templates
+        chosen = prepare_tokenizer(build.recipe, settings, ref, kept, templates)
+    else:
         return None
-    ref, file = found
-    kept = Tokenizer(file, ref.special_tokens)
-    settings = kept_settings(build.recipe.tokenizer_settings(), current)
-    if settings is None or extended(kept, settings) is not kept:
-        return None
-    plans = shard(build, select(build, corpus))
-    templates = as_kept(build.store, ref, kept, settings, current).templates
-    chosen = prepare_tokenizer(build.recipe, settings, ref, kept, templates)
-    jobs = plan_encoding(build.recipe, plans, chosen, build.runner.workers)
+    jobs = plan_encoding(build.recipe, shard(build, selection).plans, chosen, build.runner.workers)
     try:
         build.runner.map(jobs)
-    except JobsPending as pending:
-        return len(pending.jobs), len(jobs)
+    except JobsPending as stop:
+        pending: Any = stop.jobs
+        return len(pending) - len(list(shards_elsewhere(build.store, pending))), len(jobs)
     return 0, len(jobs)
+
+
+def _plan_buckets(build: Build, current: Manifest | None) -> list[BucketShare]:
+    """Puts the recipe's curves on the buckets of the current version, where they are the same."""
+    settings = build.recipe.settings()
+    if current is None:
+        return []
+    before = {source["name"]: source.get("buckets") for source in current.recipe["sources"]}
+    same = {s["name"] for s in settings["sources"] if s.get("buckets") == before.get(s["name"])}
+    return bucket_shares(current, phases_in(settings), same)
 
 
 def _exact_encoding(pending: int, total: int, estimate: PlannedEncoding) -> PlannedEncoding:

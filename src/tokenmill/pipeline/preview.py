@@ -4,23 +4,27 @@ import itertools
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing
-from typing import NamedTuple
+from contextlib import closing, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tokenmill import storage
-from tokenmill.corpus.batch import is_kept
+from tokenmill.corpus.attributes import ID
+from tokenmill.corpus.batch import DocumentBatch, concat_batches, is_kept, with_columns
 from tokenmill.corpus.blocks import Block, BlockWriter, Rows
+from tokenmill.corpus.fields import plain_values
 from tokenmill.corpus.ledger import BAD, EXAMPLES_PER_REASON, Ledger
 from tokenmill.corpus.store import DEFAULT_STORE, Store, named_store
 from tokenmill.display import record_location
 from tokenmill.recipe import Recipe
-from tokenmill.sources.listing import Listing, list_source
+from tokenmill.sources.dolma import SideFile, columns_beside, own_fields, side_file, with_steps
+from tokenmill.sources.listing import Listing, SourceFile, list_source
 from tokenmill.sources.reading import describe_bad_record
 from tokenmill.sources.sampling import sample_files
-from tokenmill.steps.running import ReadyStep, StepOutcome, StepRun, fields_read_by
+from tokenmill.steps.redact import redacted_column
+from tokenmill.steps.running import ReadyStep, StepOutcome, StepRun
 from tokenmill.steps.step import StepFile
 from tokenmill.steps.where import Where
 from tokenmill.storage import access
@@ -82,16 +86,16 @@ class SampledDocument(NamedTuple):
     text: str
     reason: str = ""
     why: str = ""
+    attributes: dict[str, Any] = {}  # noqa: RUF012
 
 
 def preview(recipe: Recipe, documents: int) -> tuple[Preview, list[SampledDocument]]:
     """Returns what the steps make of up to `documents` documents of each source, and those."""
-    steps = [source.ready_steps(_read_model) for source in recipe.sources]
+    steps = recipe.ready_steps(_read_model)
     count_tokens, sampled, sources = _token_counter(recipe), list[SampledDocument](), []
     for source, ready in zip(recipe.sources, steps, strict=True):
-        listing = list_source(
-            source, named_store(recipe.store, DEFAULT_STORE) or DEFAULT_STORE
-        )._replace(steps=ready)
+        store = named_store(recipe.store, DEFAULT_STORE) or DEFAULT_STORE
+        listing = with_steps(list_source(source, store), ready)
         sources.append(_preview_source(listing, documents, count_tokens, sampled))
     estimates = [source.estimated_tokens for source in sources]
     total = None if None in estimates else sum(filter(None, estimates))
@@ -117,13 +121,16 @@ def _preview_source(
     sampled: list[SampledDocument],
 ) -> SourcePreview:
     source = listing.source
-    steps = [ready for ready in listing.steps if not isinstance(ready.step, Where)]  # Sampling's.
-    sample = sample_files(listing, documents, fields_read_by(steps))
+    # Sampling has applied `where`. One numbering serves the source's steps and the recipe's.
+    own = (ready for ready in listing.steps.in_order() if not isinstance(ready.step, Where))
+    steps, numbers = list(own), itertools.count()
+    steps = [r if r.number is None else structs.replace(r, number=next(numbers)) for r in steps]
+    sample = sample_files(listing, documents, own_fields(listing))
     weights = (weight or 0 for batch, weight in sample.batches for _ in range(len(batch)))
     shown = {r.number: PreviewStep(r.step.title) for r in steps if r.number is not None}
     ledger, kept, estimated_bytes = Ledger(), list[SampledDocument](), 0.0
     with tempfile.TemporaryDirectory() as folder, closing(BlockWriter(Store(folder))) as writer:
-        for batch, _ in sample.batches:
+        for batch in _with_attribute_files(listing, [batch for batch, _ in sample.batches]):
             writer.add(batch)
         for read in writer.finish():
             run = _SampleRun(Store(folder), read.block, steps, listing)
@@ -160,6 +167,18 @@ def _preview_source(
     )
 
 
+def _with_attribute_files(listing: Listing, batches: list[DocumentBatch]) -> list[DocumentBatch]:
+    for names, files in listing.attribute_sets if batches else ():
+
+        def open_file(number: int, files: dict[str, SourceFile] = files) -> nullcontext[SideFile]:
+            return nullcontext(side_file(listing, files[listing.files[number].name]))
+
+        records = concat_batches(batches)
+        found = columns_beside(listing.source.label, records, names, open_file)
+        batches = [with_columns(records, found)]
+    return batches
+
+
 class _SampleRun:
     """A block of the sample once the steps have run on it."""
 
@@ -168,7 +187,10 @@ class _SampleRun:
     ) -> None:
         self._listing, self._ready = listing, steps
         self.steps = StepRun(store, block, steps, [file.name for file in listing.files])
-        self._origins, self._ids = block.read_origins(store), self.steps.block.read_ids(store)
+        self._origins = block.read_origins(store)
+        redactions, found = listing.redactions(), self.steps.attributes().items()
+        self._attributes = {n: plain_values(redacted_column(own, redactions)) for n, own in found}
+        self._ids = self._attributes.pop(ID, None)
 
     def each_step(self) -> Iterator[tuple[ReadyStep, StepOutcome, Block]]:
         """Yields each step with what it did, and with the block that it left."""
@@ -218,6 +240,7 @@ class _SampleRun:
                 record=int(records[row]),
                 id=self._ids[row] if self._ids else None,
                 text=text.decode(),
+                attributes={n: v[row] for n, v in self._attributes.items() if v[row] is not None},
             )
             for row, text in zip(
                 rows.tolist(), self.steps.texts(block, rows).to_pylist(), strict=True

@@ -14,7 +14,7 @@ from tokenmill.dataset.manifest import Manifest, encode_manifest
 from tokenmill.dataset.versions import report_url
 from tokenmill.errors import RestartBuild
 from tokenmill.manage.leases import Lease
-from tokenmill.manage.work_files import VersionRoots, published_examples, write_roots
+from tokenmill.manage.work_files import DocumentTable, VersionRoots, published_examples, write_roots
 from tokenmill.pipeline.build import Build, Repair, Status
 from tokenmill.pipeline.guards import (
     check_kept_tokenizer,
@@ -40,6 +40,7 @@ class NewVersion(NamedTuple):
     files: dict[str, bytes]
     examples: Examples  # These go to the store's private side.
     takedowns: TakedownChange
+    tables: list[DocumentTable]
 
     @property
     def manifest_path(self) -> str:
@@ -62,7 +63,7 @@ class WriteVersionJob(Job[None], frozen=True):
         return (in_dataset(manifest.name, shard.chunks_path) for shard in manifest.shards())
 
     def run(self, store: Store) -> None:
-        (manifest, files, examples, _), manifest_path = self.version, self.version.manifest_path
+        (manifest, files, examples, *_), manifest_path = self.version, self.version.manifest_path
         folder = store.dataset_folder(manifest.name)
         for path in files.keys() - {manifest_path}:
             storage.write(urls.join(folder, path), files[path])
@@ -101,7 +102,7 @@ def plan_writing(store: Store, version: NewVersion) -> WriteVersionJob | None:
     if version.examples.drops:
         reports += _private_urls(store, manifest)
     if lacking or None in storage.sizes(reports).values():
-        return WriteVersionJob(version._replace(files=lacking))
+        return WriteVersionJob(version._replace(files=lacking, tables=[]))
     return None
 
 
@@ -147,14 +148,20 @@ def held_outcome(build: Build, before: DatasetState, new: Manifest) -> Outcome |
 
 
 def commit(
-    build: Build, lease: Lease, listings: list[Listing], before: DatasetState, new: Manifest
+    build: Build, lease: Lease, listings: list[Listing], before: DatasetState, version: NewVersion
 ) -> Outcome:
     """Records what gc must keep for a version that is written, and adds it to the log."""
+    new = version.manifest
     datasets = layout.DATASET.folder() + "/"  # The manifest itself names the files in there.
     paths = sorted(path for path in build.runner.roots if not path.startswith(datasets))
     locations = {source.label: location_hash(source) for source in build.recipe.sources}
     patterns = {found.source.label: found.pattern for found in listings if not found.is_evaluation}
-    write_roots(build.store.url, new.name, new.version, VersionRoots(paths, locations, patterns))
+    write_roots(
+        build.store.url,
+        new.name,
+        new.version,
+        VersionRoots(paths, locations, patterns, version.tables),
+    )
     lease.check()
     if before.head and before.head.version == new.version:
         log.sync_current_manifest(build.folder)
@@ -206,7 +213,7 @@ def _publish(
         check_kept_tokenizer(build, tokenizer, before.manifest, version.manifest)
     _write(build, version)
     record_takedowns(build, before.head, version)
-    return commit(build, lease, corpus.listings, before, version.manifest)
+    return commit(build, lease, corpus.listings, before, version)
 
 
 def _write(build: Build, version: NewVersion) -> None:

@@ -14,6 +14,7 @@ from tokenmill.steps.corpus_step import Selection
 from tokenmill.steps.dedup import Dedup
 from tokenmill.steps.dedup.near import NearDedup
 from tokenmill.steps.holdout import Holdout
+from tokenmill.steps.listed import require_attributes, run_listed
 
 
 def select(build: Build, corpus: Corpus) -> Selection:
@@ -21,8 +22,16 @@ def select(build: Build, corpus: Corpus) -> Selection:
     recipe = build.recipe
     with build.runner.stage("select"):
         selection = _initial_selection(build, corpus)
+        listed = [source.listing.steps for source in selection.sources]
+        run_listed(selection, [steps.before_holdout for steps in listed])
         for step in recipe.corpus_steps():
             step.run(selection)
+        run_listed(selection, [steps.after_dedup for steps in listed])
+        for number, source in enumerate(selection.sources):
+            if (buckets := source.listing.source.buckets_step()).buckets and source.documents:
+                steps = [*(ready.step for ready in source.listing.steps.in_order()), buckets]
+                blocks = (selected.block for selected in selection.all_blocks_of(number))
+                require_attributes(source.name, steps, blocks)
     for warning in selection.warnings:
         build.warn(warning)
     documents = {name: selection.documents_in(n) for n, name in enumerate(selection.splits)}
@@ -65,12 +74,15 @@ def _initial_selection(build: Build, corpus: Corpus) -> Selection:
         return CorpusBlock(block, source, found.first_file, found.split, column)
 
     dedup = Dedup.taken_from(recipe).dedup
+    blocks = [placed(n, block) for n, source in enumerate(sources) for block in source.blocks]
     return Selection(
         runner=build.runner,
         sources=sources,
         evaluation_sources=corpus.sources(evaluation=True),
         splits=splits,
-        blocks=[placed(n, b) for n, s in enumerate(sources) for b in s.blocks if b.block.documents],
+        blocks=[selected for selected in blocks if selected.block.documents],
+        emptied=[selected for selected in blocks if not selected.block.documents],
+        funnels=[source.funnel() for source in sources],
         ledgers=[deepcopy(source.ledger) for source in sources],
         near=dedup if isinstance(dedup, NearDedup) else None,
         past=past_of(build),

@@ -12,28 +12,33 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tokenmill import progress
 from tokenmill.corpus.job import Job
 from tokenmill.corpus.ledger import Ledger
 from tokenmill.corpus.selection import (
+    TRAIN,
     BlockSlice,
-    CorpusBlock,
     OpenBlock,
     ShardPlan,
     block_groups,
     open_blocks,
 )
 from tokenmill.corpus.store import Blob, Store
+from tokenmill.dataset.buckets import bucket_name, curve_problem
 from tokenmill.dataset.details import origins_of
 from tokenmill.dataset.hashing import sha256
+from tokenmill.dataset.manifest import BucketRecord
 from tokenmill.display import byte_size, counted
+from tokenmill.errors import InputError
 from tokenmill.parallel import prefetch_map
 from tokenmill.pipeline.build import Build
 from tokenmill.recipe import Recipe
+from tokenmill.steps.buckets import SourceBuckets
 from tokenmill.steps.corpus_step import Selection
-from tokenmill.steps.redact import Redact, redacted, redactions_in
+from tokenmill.steps.redact import Redact, redacted
 
 
 class CutCandidates(NamedTuple):
@@ -129,11 +134,21 @@ class _DocumentTable(NamedTuple):
 
 
 class _SourcePart(NamedTuple):
-    """The blocks in which one source has documents of one split."""
+    """What one source, or one of its buckets, has of one split."""
 
     label: str
-    split: int
-    blocks: list[CorpusBlock]
+    slices: list[BlockSlice]
+    documents: list[int]  # Of each slice.
+    size: int
+    bucket: int | None = None
+
+    def groups(self) -> list[slice]:
+        return block_groups([part.selected for part in self.slices])
+
+
+class Shards(NamedTuple):
+    plans: list[ShardPlan]
+    buckets: list[list[BucketRecord]]  # Of each source.
 
 
 class PlanShardsJob(Job[list[ShardPlan]], frozen=True):
@@ -145,9 +160,9 @@ class PlanShardsJob(Job[list[ShardPlan]], frozen=True):
 
     dataset: str
     label: str
-    blocks: list[CorpusBlock]
-    split: int
-    cuts: list[int]  # Its blocks' documents before each shard, and up to the last one's end.
+    slices: list[BlockSlice]
+    bucket: int | None
+    cuts: list[int]  # Its slices' documents before each shard, and up to the last one's end.
     first_number: int
     redactions: list[Redact]  # They apply to the names and ids in the origins, too.
 
@@ -155,17 +170,17 @@ class PlanShardsJob(Job[list[ShardPlan]], frozen=True):
         return f"{self.label}, from shard {self.first_number:,}"
 
     def input_bytes(self) -> int:
-        return sum(selected.block.size for selected in self.blocks)
+        return sum(part.selected.block.size for part in self.slices)
 
     def run(self, store: Store) -> list[ShardPlan]:
-        numbers, concurrency = range(len(self.blocks)), store.io_concurrency
+        numbers, concurrency = range(len(self.slices)), store.io_concurrency
         tables = prefetch_map(partial(self._documents_in, store), numbers, concurrency)
         shards = enumerate(_between_cuts(tables, self.cuts), self.first_number)
         return list(prefetch_map(lambda s: self._plan(store, *s), shards, concurrency))
 
     def _documents_in(self, store: Store, number: int) -> _DocumentTable:
-        block = OpenBlock(store, number, self.blocks[number], Ledger())
-        rows, ids = np.flatnonzero(block.splits == self.split), block.block.read_ids(store)
+        block = OpenBlock(store, number, self.slices[number].selected, Ledger())
+        rows, ids = self.slices[number].rows_among(block.splits), block.block.read_ids(store)
         progress.advance(block.block.size)
         return _DocumentTable(
             hashes=block.hashes[rows],
@@ -191,9 +206,10 @@ class PlanShardsJob(Job[list[ShardPlan]], frozen=True):
                 names[:] = [name and redacted(name, self.redactions) for name in names]
         return ShardPlan(
             label=f"{self.label}, shard {number}",
-            source=self.blocks[0].source,
-            split=self.split,
-            slices=[BlockSlice(self.blocks[n], self.split, *rows) for n, *rows in spans.tolist()],
+            source=self.slices[0].selected.source,
+            split=self.slices[0].split,
+            slices=[replace(self.slices[n], start=a, stop=b) for n, a, b in spans.tolist()],
+            bucket=self.bucket,
             documents_hash=sha256(shard.hashes.astype("<u8").tobytes()),
             document_count=len(shard.rows),
             text_bytes=int(shard.lengths.sum(dtype=np.int64)),
@@ -207,21 +223,21 @@ class FindCandidatesJob(Job[Blob], frozen=True):
     kind = "cut candidates"
     activity = "Finding cuts"
 
-    blocks: list[CorpusBlock]
-    split: int
+    slices: list[BlockSlice]
     shard_size: int
 
     def describe(self) -> str:
         return f"possible cuts in {byte_size(self.input_bytes())}"
 
     def input_bytes(self) -> int:
-        return sum(selected.block.size for selected in self.blocks)
+        return sum(part.selected.block.size for part in self.slices)
 
     def run(self, store: Store) -> Blob:
         hashes, lengths = [], []
-        for block in open_blocks(store, self.blocks):
-            hashes.append(block.hashes[block.splits == self.split, 1])
-            lengths.append(block.lengths[block.splits == self.split])
+        for block in open_blocks(store, [part.selected for part in self.slices]):
+            rows = self.slices[block.number].rows_among(block.splits)
+            hashes.append(block.hashes[rows, 1])
+            lengths.append(block.lengths[rows])
         found = cut_candidates(np.concatenate(hashes), np.concatenate(lengths), self.shard_size)
         return store.put_arrays(*found)
 
@@ -245,53 +261,89 @@ class ChooseCutsJob(Job[list[int]], frozen=True):
         return list(shard_ends(map(CutCandidates._make, parts), self.shard_size))
 
 
-def shard(build: Build, selection: Selection) -> list[ShardPlan]:
+def shard(build: Build, selection: Selection) -> Shards:
     runner, size = build.runner, build.recipe.shard_size
-    parts = [
-        _SourcePart(f"{selection.sources[source].name}/{name}", split, list(blocks))
-        for split, name in enumerate(selection.splits)
-        for source, blocks in itertools.groupby(selection.blocks_in(split), lambda b: b.source)
-    ]
-    # A part that fits in one shard has no cut to be found.
-    long = [p for p in parts if sum(block.splits.sizes[p.split] for block in p.blocks) > size]
     with runner.stage("shard"):
+        steps = [source.buckets_step() for source in build.recipe.sources]
+        divided = {n: step.divide(selection, n) for n, step in enumerate(steps) if step.buckets}
+        _require_sound_curves(build.recipe, divided)
+        parts = [
+            p for split in range(len(selection.splits)) for p in _parts(selection, split, divided)
+        ]
+        long = [part for part in parts if part.size > size]  # The others have no cut to be found.
         candidates = runner.map_groups(
-            [
-                [
-                    FindCandidatesJob(p.blocks[group], p.split, size)
-                    for group in block_groups(p.blocks)
-                ]
-                for p in long
-            ]
+            [[FindCandidatesJob(p.slices[group], size) for group in p.groups()] for p in long]
         )
         choices = [
             ChooseCutsJob(p.label, own, size) for p, own in zip(long, candidates, strict=True)
         ]
         ends = dict(zip((p.label for p in long), runner.map(choices), strict=True))
-        jobs = [job for p in parts for job in _planning_jobs(build.recipe, p, ends.get(p.label))]
+        jobs = [
+            job for p in parts for job in _planning_jobs(build, selection, p, ends.get(p.label))
+        ]
         plans = [plan for own in runner.map(jobs) for plan in own]
-    runner.end_stage("shard", counted(len(plans), "shard"))
-    return plans
+    buckets = [divided[n].records if n in divided else [] for n in range(len(steps))]
+    in_buckets = f" in {counted(sum(map(len, buckets)), 'bucket')}" if divided else ""
+    runner.end_stage("shard", counted(len(plans), "shard") + in_buckets)
+    return Shards(plans, buckets)
+
+
+def _require_sound_curves(recipe: Recipe, divided: dict[int, SourceBuckets]) -> None:
+    for source, (records, runs) in divided.items():
+        name, sizes = recipe.sources[source].label, [0] * len(records)
+        for run in runs:
+            sizes[run.bucket] += run.size * (run.documents.split == TRAIN)
+        for number, phase in enumerate(recipe.mixture):
+            if name in phase.repeat and (
+                problem := curve_problem(records, sizes, phase.repeat[name])
+            ):
+                raise InputError(f"mixture[{number}].repeat.{name} {problem}. Correct it.")
+
+
+def _parts(
+    selection: Selection, split: int, divided: dict[int, SourceBuckets]
+) -> Iterator[_SourcePart]:
+    for source, some in itertools.groupby(selection.blocks_in(split), lambda block: block.source):
+        label, blocks = f"{selection.sources[source].name}/{selection.splits[split]}", list(some)
+        if source not in divided:
+            yield _SourcePart(
+                label,
+                [BlockSlice(selected, split, 0, selected.block.rows) for selected in blocks],
+                [selected.splits.documents[split] for selected in blocks],
+                sum(selected.splits.sizes[split] for selected in blocks),
+            )
+            continue
+        records, all_runs = divided[source]
+        runs = sorted((r for r in all_runs if r.documents.split == split), key=lambda r: r.bucket)
+        for bucket, found in itertools.groupby(runs, lambda run: run.bucket):
+            own = list(found)
+            yield _SourcePart(
+                f"{label}/{bucket_name(records[bucket].key)}",
+                [run.documents for run in own],
+                [run.documents.stop - run.documents.start for run in own],
+                sum(run.size for run in own),
+                bucket,
+            )
 
 
 def _planning_jobs(
-    recipe: Recipe, part: _SourcePart, ends: list[int] | None
+    build: Build, selection: Selection, part: _SourcePart, ends: list[int] | None
 ) -> Iterator[PlanShardsJob]:
     """Yields a job for the shards that start in each group of blocks."""
-    starts = [0, *itertools.accumulate(b.splits.documents[part.split] for b in part.blocks)]
+    starts = [0, *itertools.accumulate(part.documents)]
     cuts = [0, *(ends or starts[-1:])]
-    for group in block_groups(part.blocks):
+    for group in part.groups():
         first, last = bisect_left(cuts, starts[group.start]), bisect_left(cuts, starts[group.stop])
         if first < last:
             low, high = bisect_right(starts, cuts[first]) - 1, bisect_left(starts, cuts[last])
             yield PlanShardsJob(
-                dataset=recipe.name,
+                dataset=build.recipe.name,
                 label=part.label,
-                blocks=part.blocks[low:high],
-                split=part.split,
+                slices=part.slices[low:high],
+                bucket=part.bucket,
                 cuts=[cut - starts[low] for cut in cuts[first : last + 1]],
                 first_number=first + 1,
-                redactions=redactions_in(recipe.sources[part.blocks[0].source].listed_steps()),
+                redactions=selection.sources[part.slices[0].selected.source].listing.redactions(),
             )
 
 

@@ -13,7 +13,7 @@ from tokenmill.corpus.store import Blob, Store
 from tokenmill.dataset.manifest import token_type_for
 from tokenmill.dataset.roles import Framing
 from tokenmill.display import counted
-from tokenmill.errors import DatasetError
+from tokenmill.errors import DamagedBlobError, DatasetError
 from tokenmill.manage.verify import ExpectedShard, ShardScan, scan_mask, scan_shard
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.encode import EncodedShard, ShardFiles
@@ -74,6 +74,12 @@ class ValidateJob(Job[ValidateResult], frozen=True):
                 scan.problems[url] = problem
         if problem := next(self._problems(store, scan, tokenizer, renderer), None):
             forget(self.shard.job, store)
+            if other := self.shard.result.linked_from:
+                raise DamagedBlobError(
+                    f"{self.describe()} was taken from the dataset {other}, and {problem}. Run "
+                    "`tokenmill verify` on that one.",
+                    files.tokens.path,
+                )
             raise DatasetError(
                 f"Validation failed for {self.describe()}: {problem}. Nothing was published. The "
                 "next run encodes this shard again; if that fails too, check the store's disks."

@@ -18,6 +18,7 @@ from tokenmill.corpus.blocks import AccountedBlock, Block
 from tokenmill.corpus.job import group_by_content
 from tokenmill.corpus.ledger import DropRecord, Ledger
 from tokenmill.corpus.store import Store
+from tokenmill.dataset.manifest import StepRecord
 from tokenmill.display import counted, quoted
 from tokenmill.errors import InputError
 from tokenmill.sources import filenames
@@ -188,6 +189,17 @@ class ExtractedSource:
     def text_bytes_read(self) -> int:
         return sum(part.block.size for part in self.blocks)
 
+    def funnel(self) -> list[StepRecord]:
+        """Says what the steps have done in extract."""
+        steps = self.listing.steps.in_extract
+        return step_records(steps, self.ledger, self.documents, self.text_bytes_read)
+
+    def names_by_first_file(self) -> dict[int, list[str]]:
+        """Returns the names of the files that the blocks with each `first_file` may number."""
+        firsts = sorted({block.first_file for block in self.blocks})
+        spans = itertools.pairwise([*firsts, len(self.files)])
+        return {start: [file.name for file in self.files[start:stop]] for start, stop in spans}
+
     def dropped_records(self, store: Store, reason: str) -> Iterator[DropRecord]:
         """Yields every record that reading or a step has dropped for this reason."""
         for block, first_file, _ in self.blocks if reason in self.ledger.dropped else ():
@@ -226,7 +238,7 @@ class ExtractedSource:
 
     def require_suitable_rules(self) -> None:
         """Refuses a step that drops more for their language than it keeps."""
-        for step in step_records(self.listing.steps, self.ledger, self.documents, 0):
+        for step in self.funnel():
             lost = self.ledger.counted.get(f"{step.name}:{OTHER_LANGUAGE}", 0)
             if lost >= _MIN_MISJUDGED and lost > step.documents_after:
                 raise InputError(
@@ -267,6 +279,11 @@ class Corpus:
     def unfinished(self) -> list[SourceCursor]:
         """Returns the cursors that have files left for the next wave."""
         return [cursor for cursor in self._cursors if cursor.waiting]
+
+    def unfiltered(self, listing: Listing) -> list[Block]:
+        """Returns the blocks of a source that its steps have yet to see."""
+        cursors = (cursor for cursor in self._cursors if cursor.listing is listing)
+        return [found.read.block for cursor in cursors for found in cursor.unfiltered]
 
     def sources(self, evaluation: bool = False) -> list[ExtractedSource]:
         """Returns the sources of the dataset, or else the evaluation sources."""

@@ -9,14 +9,15 @@ from tokenmill.dataset.hashing import concealed
 from tokenmill.display import listed, quoted
 from tokenmill.settings import Location, Name, Section, Sha256, Size, Text, Volume, with_keys_of
 from tokenmill.sources.records import DocumentSettings
+from tokenmill.steps.buckets import Buckets
 from tokenmill.steps.decontaminate import Decontaminate
 from tokenmill.steps.fim import Fim
 from tokenmill.steps.length import LengthLimits
-from tokenmill.steps.models import Language
+from tokenmill.steps.models.language import Language
 from tokenmill.steps.quality import GopherQuality
-from tokenmill.steps.registry import STEPS, ListedStep, step_in
-from tokenmill.steps.running import ReadyStep, make_ready
-from tokenmill.steps.step import FetchFile, Step
+from tokenmill.steps.registry import STEPS, StepList, step_in
+from tokenmill.steps.running import ReadyStep, for_source, make_ready
+from tokenmill.steps.step import CorpusStep, FetchFile, Step
 from tokenmill.steps.where import Where
 
 _CHAT_FORMATS = ("auto", "json", "parquet", "arrow")
@@ -77,7 +78,7 @@ class SourceLocation(Section):
 class Source(DocumentSettings, SourceLocation):
     """A set of files that are read the same way."""
 
-    steps: Annotated[list[ListedStep], Field(max_length=100)] = Field(default=[])
+    steps: StepList = Field(default=[])
     """Filters and changes, which run in this order on each document."""
     parse_special_tokens: list[Text] = Field(default=[])
     """The special tokens whose spellings become their ids in this source. Others stay text."""
@@ -125,13 +126,7 @@ class Source(DocumentSettings, SourceLocation):
 
     @model_validator(mode="after")
     def _rules_suit_the_language(self) -> Self:
-        steps = self.listed_steps()
-        others = [n for s in steps if isinstance(s, Language) for n in s.others_than_english()]
-        if others and any(isinstance(s, GopherQuality) and s.assumes_english for s in steps):
-            raise ValueError(
-                f"language keeps {listed(others)}, and gopher_quality drops text without English "
-                "stop words. Give it stop_words of every language to keep, or min_stop_words: null"
-            )
+        require_rules_for_the_language(self.listed_steps())
         return self
 
     def listed_steps(self) -> list[Step]:
@@ -147,12 +142,22 @@ class Source(DocumentSettings, SourceLocation):
     def where_step(self) -> Where | None:
         return step if (step := Where.taken_from(self)).where else None
 
-    def ready_steps(self, fetch: FetchFile) -> list[ReadyStep]:
-        """Returns the steps that run on its blocks. With `join`, reading has applied `where`."""
+    def keyed_steps(self) -> list[Step]:
+        """Returns the steps that its other keys ask for. With `join`, reading applies `where`."""
         keyed = [step.taken_from(self) for step in STEPS if step.place == "source"]
         given = [step for step in keyed if step.model_dump(exclude_defaults=True)]
-        first = [ReadyStep(step) for step in given if not (self.join and isinstance(step, Where))]
-        return first + make_ready(self.label, self.listed_steps(), fetch, bool(self.chat))
+        on_blocks = (step for step in given if not isinstance(step, CorpusStep))
+        return [step for step in on_blocks if not (self.join and isinstance(step, Where))]
+
+    def buckets_step(self) -> Buckets:
+        return Buckets.taken_from(self)
+
+    def ready_steps(self, fetch: FetchFile) -> list[ReadyStep]:
+        listed = make_ready(f"Source {quoted(self.label)}", self.listed_steps(), fetch)
+        return [
+            *map(ReadyStep, self.keyed_steps()),
+            *for_source(listed, self.label, bool(self.chat)),
+        ]
 
     def location(self) -> dict[str, Any]:
         """Returns the settings that stay out of the manifest, since they may hold signed URLs."""
@@ -168,6 +173,16 @@ class Source(DocumentSettings, SourceLocation):
         if chat and chat.template_file:  # Its text is in the tokenizer's config.
             settings["chat"]["template"] = "chat_template.jinja"
         return concealed(settings)
+
+
+def require_rules_for_the_language(steps: list[Step]) -> None:
+    others = [n for s in steps if isinstance(s, Language) for n in s.others_than_english()]
+    on_all = (step for step in steps if not (step.when or step.unless))
+    if others and any(isinstance(step, GopherQuality) and step.assumes_english for step in on_all):
+        raise ValueError(
+            f"language keeps {listed(others)}, and gopher_quality drops text without English "
+            "stop words. Give it stop_words of every language to keep, or min_stop_words: null"
+        )
 
 
 def _list_validators(name_prefix: str) -> Any:

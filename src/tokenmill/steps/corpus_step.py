@@ -1,5 +1,6 @@
 """The selection that passes from one corpus step to the next, and what their jobs share."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -10,7 +11,7 @@ from tokenmill.corpus.job import Job
 from tokenmill.corpus.ledger import Ledger
 from tokenmill.corpus.runner import Runner
 from tokenmill.corpus.selection import BlockChanges, CorpusBlock, block_groups
-from tokenmill.dataset.manifest import Overlap
+from tokenmill.dataset.manifest import Overlap, StepRecord
 from tokenmill.display import counted
 
 if TYPE_CHECKING:
@@ -52,6 +53,8 @@ class Selection:
     splits: list[str]  # The column `split` has numbers in this list, which starts with train.
     blocks: list[CorpusBlock]
     ledgers: list[Ledger]  # The accounts of each source, from its readers on.
+    funnels: list[list[StepRecord]]  # What each source's listed steps have done.
+    emptied: list[CorpusBlock]  # The blocks of which extract has left no document.
     overlaps: list[Overlap] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     near: "NearDedup | None" = None
@@ -74,12 +77,29 @@ class Selection:
         """Runs jobs, each given with the number of its first block, and takes their changes."""
         found = self.runner.map(list(jobs.values()))
         for first_block, changes in zip(jobs, found, strict=True):
-            for offset, splits in changes.splits.items():
-                old = self.blocks[first_block + offset]
-                block = changes.blocks.get(offset, old.block)
-                self.blocks[first_block + offset] = structs.replace(old, block=block, splits=splits)
-            self.count(changes.ledgers)
+            self.take(first_block, changes)
         return found
+
+    def take(self, first_block: int, changes: BlockChanges) -> None:
+        for offset, splits in changes.splits.items():
+            old = self.blocks[first_block + offset]
+            block = changes.blocks.get(offset, old.block)
+            self.blocks[first_block + offset] = structs.replace(old, block=block, splits=splits)
+        self.count(changes.ledgers)
+
+    def span_of(self, source: int) -> slice:
+        """Says where a source's blocks stand."""
+        start = bisect_left(self.blocks, source, key=lambda block: block.source)
+        return slice(start, bisect_left(self.blocks, source + 1, key=lambda block: block.source))
+
+    def all_blocks_of(self, source: int) -> list[CorpusBlock]:
+        return self.blocks[self.span_of(source)] + [b for b in self.emptied if b.source == source]
+
+    def left_of(self, source: int) -> tuple[int, int]:
+        """Counts the documents that a source still has, and their bytes."""
+        splits = [block.splits for block in self.blocks[self.span_of(source)]]
+        documents = sum(sum(own.documents.values()) for own in splits)
+        return documents, sum(sum(own.sizes.values()) for own in splits)
 
     def count(self, ledgers: Mapping[int, Ledger]) -> None:
         for source, ledger in ledgers.items():

@@ -6,9 +6,9 @@ So holdout, dedup, decontamination and tokenizer training all see a document as 
 import hashlib
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tokenmill.settings import Text
 from tokenmill.steps.step import Step
@@ -34,6 +34,15 @@ class Fim(Step):
     """The share of those in which the suffix comes first."""
     tokens: Annotated[list[Text], Field(min_length=3, max_length=3)] | None = None
     """The spellings of the tokens for prefix, suffix and middle. Default: the tokenizer's own."""
+
+    @model_validator(mode="after")
+    def _on_every_document(self) -> Self:
+        if self.when or self.unless:
+            raise ValueError(
+                "fim is carried out as shards are encoded, so it takes no `when` or `unless`. "
+                "Give the documents that it is for a source of their own"
+            )
+        return self
 
 
 class FimRenderer:

@@ -5,8 +5,11 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import model_validator
 
+from tokenmill.corpus.attributes import without_cells
 from tokenmill.corpus.batch import TEXT, DocumentBatch
 from tokenmill.corpus.texts import matching_rows, with_replaced
 from tokenmill.settings import TextOrEmpty
@@ -159,3 +162,13 @@ def redacted(text: str, steps: Iterable[Redact]) -> str:
         for kind in step.kinds:
             text = step.replace_kind(kind, text)[0]
     return text
+
+
+def redacted_column(column: pa.Array, steps: Iterable[Redact]) -> pa.Array:
+    """Returns an attribute, or a column of names, as it may be published."""
+    column = without_cells(column)
+    for step in steps if column.type == pa.large_string() else ():
+        texts = column.fill_null("").view(pa.large_binary())
+        edited: Any = step.measure(pa.record_batch({TEXT: texts}), None)[TEXT]
+        column = pc.if_else(column.is_valid(), edited.view(pa.large_string()), None)
+    return column

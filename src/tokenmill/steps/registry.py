@@ -6,32 +6,38 @@ from pydantic import BeforeValidator, Field, create_model
 
 from tokenmill.settings import Section
 from tokenmill.steps import (
+    buckets,
     decontaminate,
     dedup,
     exclude,
+    fields,
     fim,
     holdout,
     length,
-    models,
     patterns,
     python,
     quality,
     redact,
+    top,
     where,
 )
+from tokenmill.steps.models import classify, language
 from tokenmill.steps.step import Step
 
 # Steps that are keys of a source or of the recipe run in this order. The others run as listed.
 STEPS: tuple[type[Step], ...] = (
     where.Where,
-    where.Identify,
-    models.Language,
+    fields.Identify,
+    fields.KeepFields,
+    language.Language,
     quality.GopherRepetition,
     quality.GopherQuality,
     quality.C4,
     quality.FineWebQuality,
     quality.CodeQuality,
-    models.Classify,
+    classify.Classify,
+    where.WhereStep,
+    top.Top,
     patterns.DropMatching,
     patterns.Replace,
     redact.Redact,
@@ -42,6 +48,7 @@ STEPS: tuple[type[Step], ...] = (
     length.Length,
     decontaminate.DecontaminateStep,
     dedup.Dedup,
+    buckets.Buckets,
 )
 
 
@@ -77,6 +84,9 @@ ListedStep = Annotated[
     StepEntry,  # type: ignore[valid-type]
     BeforeValidator(_with_settings, json_schema_input_type=StepEntry | str),
 ]
+
+
+StepList = Annotated[list[ListedStep], Field(max_length=100)]
 
 
 def step_in(entry: Any) -> Step:

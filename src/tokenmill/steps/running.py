@@ -8,25 +8,35 @@ has not seen as they are now: none after a changed limit, unless that lets new o
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from tokenmill import progress
+from tokenmill.corpus.attributes import (
+    ID,
+    as_attribute,
+    attribute_column,
+    attributes_among,
+    with_values,
+)
 from tokenmill.corpus.batch import (
     MAX_RECORD_BYTES,
     ORIGIN,
     OUTCOME,
     TEXT,
     DocumentBatch,
+    batch_of,
     column_of,
     concat_batches,
     fields_among,
@@ -43,15 +53,17 @@ from tokenmill.corpus.blocks import (
     LENGTH,
     Block,
     Columns,
+    Hashes,
     Rows,
     TextLayer,
     hash_column,
     hashes_in,
     put_outcomes,
 )
+from tokenmill.corpus.fields import plain_values
 from tokenmill.corpus.job import Job, load_cached, put_cached
 from tokenmill.corpus.ledger import Drop, Ledger, StepTally
-from tokenmill.corpus.store import Store, blobs_in
+from tokenmill.corpus.store import Blob, Store, blobs_in
 from tokenmill.corpus.texts import (
     Texts,
     batches,
@@ -65,7 +77,7 @@ from tokenmill.corpus.texts import (
 from tokenmill.dataset import layout
 from tokenmill.dataset.hashing import key
 from tokenmill.dataset.manifest import StepRecord
-from tokenmill.display import counted, quoted
+from tokenmill.display import counted
 from tokenmill.errors import DamagedBlobError, InputError, UsageError
 from tokenmill.steps.chats import EMPTIED, measure_chats
 from tokenmill.steps.step import (
@@ -81,7 +93,7 @@ from tokenmill.steps.step import (
 from tokenmill.steps.where import Where
 
 _BATCH_BYTES = 1 << 20
-_MEASURED = "measured"  # The hash of the text that was measured, or null.
+_MEASURED = "measured"  # The hash of the text and the attributes that were measured, or null.
 _EMPTY = "empty"
 PAST_MAX_BYTES = "past_max_bytes"  # Such a row counts as never read.
 
@@ -90,16 +102,17 @@ class ReadyStep(Struct, frozen=True):
     """A step with its model or code."""
 
     step: Step
-    number: int | None = None  # Its place in the source's list `steps`, if it stands there.
+    number: int | None = None  # Its place in a list of `steps`, if it stands in one.
     file: StepFile | None = None
     on_chats: bool = False
+    after_dedup: bool = False  # It is one of the recipe's own steps.
 
     def fingerprint(self) -> object:
-        return self.number, self._identity(self.step.settings())
+        return self.number, self.after_dedup, self._identity(self.step.settings())
 
     def _identity(self, settings: dict[str, Any]) -> object:
         file = self.file
-        inputs = file and (file.sha256, file.listed_hashes(), file.imports)
+        inputs = file and (file.sha256, file.listed_hashes(), file.imports, file.revision)
         versions = self.step.revision, unicodedata.unidata_version  # Unicode says what a letter is.
         # As text, since a function can tell the order of its arguments.
         return self.step.name, json.dumps(settings), inputs, versions, self.on_chats
@@ -108,18 +121,25 @@ class ReadyStep(Struct, frozen=True):
         return key(self._identity(self.step.measuring_settings()))
 
 
-def make_ready(
-    source: str, steps: Sequence[Step], fetch: FetchFile, on_chats: bool = False
-) -> list[ReadyStep]:
+def make_ready(owner: str, steps: Sequence[Step], fetch: FetchFile) -> list[ReadyStep]:
     """Finds each step's model or code, so that a mistake in either stops a build at its start."""
     ready = []
     for number, step in enumerate(steps):
         try:
-            ready.append(ReadyStep(step, number, step.find_file(fetch), on_chats))
+            ready.append(ReadyStep(step, number, step.find_file(fetch)))
         except (UsageError, InputError) as error:
-            place = f"Source {quoted(source)}, steps[{number}].{step.name}"
-            raise UsageError(f"{place}: {error}") from None
+            raise UsageError(f"{owner}, steps[{number}].{step.name}: {error}") from None
     return ready
+
+
+def for_source(steps: Sequence[ReadyStep], name: str, on_chats: bool) -> list[ReadyStep]:
+    """Returns the steps that run on this source."""
+    own = ((ready, ready.step.for_source(name)) for ready in steps)
+    return [structs.replace(ready, step=step, on_chats=on_chats) for ready, step in own if step]
+
+
+def model_memory(steps: Sequence[ReadyStep]) -> int:
+    return sum({ready.file.sha256: ready.file.memory for ready in steps if ready.file}.values())
 
 
 def fields_read_by(steps: Sequence[ReadyStep]) -> list[str]:
@@ -132,15 +152,22 @@ def measurement_entry(block: Block, steps: Sequence[ReadyStep], number: int) -> 
     if not ready.step.writes():
         return None
     keys = [earlier.measure_key() for earlier in steps[: number + 1]]
-    holders = [block.holder_of(name) for name in ready.step.reads() if name != TEXT]
+    holders = [block.holder_of(column_of(name)) for name in fields_among(ready.step.reads())]
     inputs = block.layers[0].blob.path, [holder and holder.blob.path for holder in holders]
-    entry = key("measure", keys[-1], keys.count(keys[-1]), inputs)
+    entry = key("measure", keys[-1], keys.count(keys[-1]), ready.after_dedup, inputs)
     return layout.CACHE_ENTRY.path(stage="extract", key=entry)
 
 
 class Measurement(Struct, frozen=True):
     columns: Columns
     edits: TextLayer | None
+
+
+class Measured(Struct, frozen=True):
+    """The steps' own cache entries and their blobs, which gc must keep too."""
+
+    entries: list[str]
+    blobs: list[Blob]
 
 
 class StepOutcome(NamedTuple):
@@ -155,7 +182,10 @@ class StepOutcome(NamedTuple):
 
 
 class StepRun:
-    """A block on its way through the steps."""
+    """A block on its way through the steps.
+
+    Given `among`, it works on those rows alone, and `table` has only the drops of these steps.
+    """
 
     def __init__(
         self,
@@ -164,19 +194,49 @@ class StepRun:
         steps: Sequence[ReadyStep],
         file_names: Sequence[str],
         damaged: Collection[str] = (),
+        among: NDArray[np.bool_] | None = None,
     ) -> None:
         self._store, self._steps, self._file_names = store, steps, file_names
-        self._damaged, self._as_read, self.block = damaged, block, block
+        self._damaged, self._at_first, self.block = damaged, block, block
+        self._among = np.ones(block.rows, bool) if among is None else among
         self._now = deepcopy(block.read_hashes(store))
         self._texts: dict[TextLayer, Texts] = {}
-        self.entries: list[str] = []
+        self._given: dict[str, pa.Array] = {}  # The columns of new attributes.
+        self.measured = Measured([], [])
         self.outcomes: list[StepOutcome] = []
-        self.table = block.read(store, *ORIGIN.names, *OUTCOME.names)
-        if fields := list(map(column_of, fields_read_by(steps))):
-            self.table = with_drops(self.table, missing_fields(block.read(store, *fields)))
+        found = block.read(store, *ORIGIN.names, *(OUTCOME.names if among is None else ()))
+        self.table = batch_of(dict(zip(found.column_names, found.columns, strict=True)))
+        strict = [ready for ready in steps if not ready.step.allows_missing_fields]
+        if fields := list(map(column_of, fields_read_by(strict))):
+            lacking = missing_fields(block.read(store, *fields))
+            self.table = with_drops(
+                self.table, {r: d for r, d in lacking.items() if self._among[r]}
+            )
         for number in range(len(steps)):
             self.outcomes.append(self._apply(number))
             progress.advance(block.size // len(steps))
+
+    def _read(self, *names: str) -> dict[str, pa.Array]:
+        own = self._given | ({LENGTH: pa.array(self._now.lengths)} if LENGTH in names else {})
+        stored = self.block.read(self._store, *(name for name in names if name not in own))
+        return {name: own[name] if name in own else stored[name] for name in names}
+
+    def attributes(self) -> dict[str, pa.Array]:
+        names = sorted({*self.block.attribute_names(), *attributes_among(self._given)})
+        return dict(zip(names, self._read(*map(attribute_column, names)).values(), strict=True))
+
+    @contextmanager
+    def _naming_failures(self, ready: ReadyStep, rows: Rows | None = None) -> Iterator[None]:
+        """Says where the document lies on which a step fails. It counts among `rows`."""
+        try:
+            yield
+        except StepFailure as failure:
+            row = failure.row if rows is None else int(rows[failure.row])
+            name = self._file_names[self.table["file"][row].as_py()]
+            which = f"step {(ready.number or 0) + 1}, {ready.step.title}"
+            whose = "the recipe's " if ready.after_dedup else ""
+            where = location_of(self.table, row, name)
+            raise InputError(f"{where}: {whose}{which}: {failure}") from None
 
     def texts(self, block: Block, rows: Rows) -> Texts:
         """Returns some rows' text as it was when this block was current."""
@@ -186,24 +246,36 @@ class StepRun:
         layers = [filter_texts(self._texts[layer], is_wanted) for layer in reversed(block.layers)]
         return pc.coalesce(*layers) if len(layers) > 1 else layers[0]
 
-    def _apply(self, number: int) -> StepOutcome:
-        ready, before, step = self._steps[number], self.block, self._steps[number].step
+    def _rows_for(self, ready: ReadyStep) -> Rows:
         is_seen = is_kept(self.table)
-        if isinstance(step, Where):  # What it rules out need not give a document.
+        if isinstance(ready.step, Where):  # What it rules out need not give a document.
             is_lacking = flags(pc.equal(self.table["problem"], "missing_field"))
             is_seen = ~(flags(self.table["is_unparsed"]) | is_lacking)
-        rows, lengths = np.flatnonzero(is_seen), self._now.lengths.astype(np.int64)
+        with self._naming_failures(ready):
+            rows = np.flatnonzero(is_seen & self._among)
+            return ready.step.applies_to(rows, lambda name: self._read(name)[name])
+
+    def _apply(self, number: int) -> StepOutcome:
+        ready, before, step = self._steps[number], self.block, self._steps[number].step
+        rows, lengths = self._rows_for(ready), self._now.lengths.astype(np.int64)
+        if step.place == "source":  # A record has its fields, whatever becomes of it.
+            fields = pa.record_batch(self._read(*step.reads()))
+            self._give(step.attributes_in(fields), np.arange(before.rows))
         if not len(rows):
             return StepOutcome(before, rows, Decision(), rows, 0 * lengths, ())
         if entry := measurement_entry(before, self._steps, number):
-            self.entries.append(entry)
             measurement, measures = self._measurement(ready, entry, rows)
+            self.measured.entries.append(entry)
+            self.measured.blobs.extend(blobs_in(measurement))
+            changed = self._take_edits(measurement, measures, rows)
             measures = measures.take(rows)
-            decision = _with_emptied(step.decide(measures), measures, ready.on_chats)
-            changed = self._take_over(step, measurement, measures, rows)
+            with self._naming_failures(ready, rows):
+                decision = _with_emptied(step.decide(measures), measures, ready.on_chats)
+                self._give(step.attributes_in(measures), rows)
             notices = _notices_in(measures[NOTICES], rows)
         else:
-            decision = step.decide(before.read(self._store, *step.reads()).take(rows))
+            with self._naming_failures(ready, rows):
+                decision = step.decide(pa.record_batch(self._read(*step.reads())).take(rows))
             changed, notices = rows[:0], []
         dropped = rows[sorted(decision.drops)]
         lost = lengths - self._now.lengths
@@ -212,31 +284,56 @@ class StepRun:
         self.table = with_drops(self.table, drops_of(step, decision, rows))
         return StepOutcome(before, rows, decision, np.setdiff1d(changed, dropped), lost, notices)
 
-    def _take_over(
-        self, step: Step, found: Measurement, measures: DocumentBatch, rows: Rows
-    ) -> Rows:
-        """Gives the block a step's columns and edits, and returns the rows that it changed."""
-        names = tuple(map(step.column_for, found.columns.names))
-        self.block = self.block.with_columns(Columns(names, found.columns.blob))
-        is_changed = flags(measures[HASH].is_valid())
-        if found.edits and is_changed.any():
-            self._now.hashes[rows[is_changed]] = hashes_in(measures[HASH].filter(is_changed))
-            self._now.lengths[rows[is_changed]] = measures[LENGTH].filter(is_changed)
-            self.block = structs.replace(self.block, layers=(*self.block.layers, found.edits))
-        return rows[is_changed]
+    def _give(self, attributes: Mapping[str, pa.Array], rows: Rows) -> None:
+        for name, values in attributes.items():
+            column = attribute_column(name)
+            self._given[column] = with_values(
+                self._read(column)[column], rows, as_attribute(values)
+            )
+
+    def _take_edits(self, found: Measurement, measures: DocumentBatch, rows: Rows) -> Rows:
+        """Gives the block a step's edits of these rows, and returns the rows that it changed."""
+        has_edit = flags(measures[HASH].is_valid())
+        changed, layer = rows[has_edit[rows]], found.edits
+        if not (layer and len(changed)):
+            return changed
+        if len(changed) < has_edit.sum():  # The others were measured for another recipe.
+            every_row = np.arange(self.block.rows)
+            edits = layer.read(self._store, every_row)
+            edits = edits.take(pa.array(every_row, mask=~np.isin(every_row, changed)))
+            self._texts[layer := TextLayer.put(self._store, edits)] = edits
+        self._now.hashes[changed] = hashes_in(measures[HASH].take(changed))
+        self._now.lengths[changed] = measures[LENGTH].take(changed)
+        self.block = structs.replace(self.block, layers=(*self.block.layers, layer))
+        return changed
+
+    def _inputs_of(self, step: Step) -> tuple[dict[str, pa.Array], Hashes]:
+        """Returns the columns that a step reads beside the text, and a hash of each row's input."""
+        others = self._read(*(name for name in step.reads() if name != TEXT))
+        if step.has_any_attributes:
+            others |= {attribute_column(name): own for name, own in self.attributes().items()}
+        if not (names := attributes_among(others)):
+            return others, self._now.hashes
+        rows = zip(*(plain_values(others[attribute_column(name)]) for name in names), strict=True)
+        given = (
+            [pair for pair in zip(names, row, strict=True) if pair[1] is not None] for row in rows
+        )
+        digests = b"".join(xxhash.xxh3_128_digest(msgspec.msgpack.encode(own)) for own in given)
+        return others, self._now.hashes ^ np.frombuffer(digests, "<u8").reshape(-1, 2)
 
     def _measurement(
         self, ready: ReadyStep, entry: str, rows: Rows
     ) -> tuple[Measurement, DocumentBatch]:
         """Returns a step's columns, once it has measured those of the rows that it had not."""
         known, table = self._cached(entry) or (None, None)
+        others, hashes = self._inputs_of(ready.step)
         if known and table:
             seen = table[_MEASURED].take(rows)
             is_known = flags(seen.is_valid())
-            is_known[is_known] = (hashes_in(seen) == self._now.hashes[rows[is_known]]).all(axis=1)
+            is_known[is_known] = (hashes_in(seen) == hashes[rows[is_known]]).all(axis=1)
             if not len(rows := rows[~is_known]):
                 return known, table
-        parts = list(self._measure(ready, rows))
+        parts = list(self._measure(ready, rows, others, hashes))
         places = np.full(self.block.rows, -1)
         if known and table:
             places = np.arange(self.block.rows) + len(rows)
@@ -266,27 +363,21 @@ class StepRun:
             return known, pa.record_batch(known.columns.read(self._store))
         return None
 
-    def _measure(self, ready: ReadyStep, rows: Rows) -> Iterator[DocumentBatch]:
+    def _measure(
+        self, ready: ReadyStep, rows: Rows, others: dict[str, pa.Array], hashes: Hashes
+    ) -> Iterator[DocumentBatch]:
         """Yields a step's columns for some rows, with the hash and the length of each edit."""
         step, start = ready.step, 0
-        others = self.block.read(self._store, *(name for name in step.reads() if name != TEXT))
         for texts in batches(self.texts(self.block, rows), _BATCH_BYTES):
             own = rows[start : (start := start + len(texts))]
-            given = {name: others[name].take(own) for name in others.column_names}
+            given = {name: column.take(own) for name, column in others.items()}
             batch = pa.record_batch(given | {TEXT: texts})
-            try:
+            with self._naming_failures(ready, own):
                 measure = partial(measure_chats, step) if ready.on_chats else step.measure
                 found = measure(batch, ready.file)
                 edits = _edits(texts, found.get(TEXT))
-            except StepFailure as failure:
-                row = int(own[failure.row])
-                name = self._file_names[self.table["file"][row].as_py()]
-                which = f"step {(ready.number or 0) + 1}, {step.title}"
-                raise InputError(
-                    f"{location_of(self.table, row, name)}: {which}: {failure}"
-                ) from None
             columns = {name: pa.array(found[name]) for name in step.writes() if name != TEXT}
-            columns[_MEASURED] = hash_column(self._now.hashes[own])
+            columns[_MEASURED] = hash_column(hashes[own])
             columns[NOTICES] = pa.array(
                 found.get(NOTICES, [None] * len(own)), pa.list_(pa.string())
             )
@@ -294,6 +385,19 @@ class StepRun:
                 edits[_EMPTY] = pa.array(flags(edits[_EMPTY]) | np.asarray(found[EMPTIED]))
             yield pa.record_batch(columns | edits)
             progress.advance(0)
+
+    def changed_block(self) -> Block:
+        """Returns the block with the steps' attributes and edits."""
+        given = {
+            name: column
+            for name, column in sorted(self._given.items())
+            if column.null_count < len(column)
+            or name == attribute_column(ID)
+            or self.block.holder_of(name)
+        }
+        block, edits = self._at_first, self.block.layers[len(self._at_first.layers) :]
+        block = block.with_columns(Columns.put(self._store, given)) if given else block
+        return block.with_edits(self._store, edits, self._now) if edits else block
 
     def result(self, budget: int | None = None) -> "StepsResult":
         """Returns the block as the steps leave it, up to the last document that fits a budget."""
@@ -305,24 +409,21 @@ class StepRun:
         table = with_drops(
             self.table, dict.fromkeys(range(stop, self.block.rows), Drop(PAST_MAX_BYTES))
         )
-        kept, edits = is_kept(table), self.block.layers[1:]
+        kept = is_kept(table)
         block = structs.replace(
-            self.block.with_columns(*put_outcomes(self._store, table)),
+            self.changed_block().with_columns(*put_outcomes(self._store, table)),
             documents=int(kept.sum()),
             size=int(self._now.lengths[kept].sum()),
-            layers=self.block.layers[:1],
         )
-        return StepsResult(
-            block=block.with_edits(self._store, edits, self._now) if edits else block,
-            ledger=self._ledger(stop),
-            last_file=table["file"][min(last, len(table) - 1)].as_py(),
-            entries=self.entries,
-        )
+        last_file = table["file"][min(last, len(table) - 1)].as_py()
+        return StepsResult(block, self.ledger(stop), last_file, self.measured)
 
-    def _ledger(self, stop: int) -> Ledger:
+    def ledger(self, stop: int) -> Ledger:
+        """Counts what became of the rows up to `stop`."""
+
         def text_when_dropped(row: int) -> pa.Buffer:
             seen_by = (found.before for found in reversed(self.outcomes) if row in found.rows)
-            return next(seen_by, self._as_read).read_text(self._store, row)
+            return next(seen_by, self._at_first).read_text(self._store, row)
 
         ledger = ledger_of(self.table[:stop], text_when_dropped)
         for ready, outcome in zip(self._steps, self.outcomes, strict=True):
@@ -377,7 +478,7 @@ class StepsResult(Struct, frozen=True):
     block: Block
     ledger: Ledger  # Of reading and of the steps.
     last_file: int  # The file in which the block, or the budget, ends.
-    entries: list[str]  # The steps' own cache entries, which gc must keep too.
+    measured: Measured
 
 
 class StepsJob(Job[StepsResult], frozen=True):
@@ -398,6 +499,9 @@ class StepsJob(Job[StepsResult], frozen=True):
 
     def input_bytes(self) -> int:
         return self.block.size
+
+    def model_memory(self) -> int:
+        return model_memory(self.steps)
 
     def run(self, store: Store) -> StepsResult:
         run = StepRun(store, self.block, self.steps, self.file_names, self.damaged)
@@ -420,6 +524,8 @@ def step_records(
                 documents_after=documents,
                 bytes_after=size,
                 documents_changed=tally.changed,
+                after_dedup=ready.after_dedup,
+                revision=ready.file.revision if ready.file else None,
             )
             documents, size = record.documents_before, record.bytes_before
             records.append(record)

@@ -7,28 +7,35 @@ Deciding is cheap, and is done anew whenever a limit changes.
 import io
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 from numpy.typing import ArrayLike, NDArray
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from tokenmill.corpus.attributes import attribute_column, checked_name
 from tokenmill.corpus.batch import TEXT, DocumentBatch
 from tokenmill.corpus.ledger import EXAMPLES_PER_REASON, Drop
 from tokenmill.corpus.store import Blob, Store
 from tokenmill.corpus.texts import Texts, is_utf8
 from tokenmill.dataset.hashing import sha256
-from tokenmill.settings import Section
+from tokenmill.display import listed
+from tokenmill.settings import Section, Text
 from tokenmill.sources.raw import open_blob
+from tokenmill.steps.conditions import Condition, Conditions, failures
 
 if TYPE_CHECKING:
     from tokenmill.sources.settings import Source
     from tokenmill.steps.corpus_step import Selection
 
 NOTICES = "notices"
+SOURCE = "source"  # `when` and `unless` can test the source's name as they would an attribute.
+Place = Literal["steps", "source", "recipe"]
 Measures = Mapping[str, ArrayLike | pa.Array]
+AttributeName = Annotated[Text, AfterValidator(checked_name)]
+AttributeTypes = dict[str, type | None]  # Each is float or str, or None if only the data can tell.
 
 
 class StepFile(Struct, frozen=True):
@@ -36,14 +43,20 @@ class StepFile(Struct, frozen=True):
 
     sha256: str
     content: bytes = b""
-    stored: tuple[Store, Blob] | None = None
+    stored: tuple[Store, Blob, Blob | None] | None = None  # A large one has a table of chunks.
     # Code has the files listed for it, each under its key and then its path in the folder.
     listed: "dict[str, dict[str, StepFile]]" = {}
     imports: dict[str, str] = {}  # Each module that code imports has its version or its hash.
+    revision: str | None = None  # The commit of a model on the Hub.
+    memory: int = 0  # What a process needs to hold the model.
 
     @classmethod
     def of(cls, content: bytes) -> "StepFile":
         return cls(sha256(content), content)
+
+    @property
+    def size(self) -> int:
+        return self.stored[1].size if self.stored else len(self.content)
 
     def listed_hashes(self) -> dict[str, dict[str, str]]:
         return {
@@ -69,11 +82,7 @@ class StepFailure(Exception):
 
 # A limit of null turns its rule off.
 ShareLimit = Annotated[float, Field(ge=0, le=1)] | None
-
-
 NumberLimit = Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
-
-
 CountLimit = Annotated[int, Field(strict=True, ge=0)] | None
 
 
@@ -101,15 +110,26 @@ class Step(Section):
     name: ClassVar[str]
     meaning: ClassVar[str] = ""  # What the report says of a document that it has dropped.
     # A recipe names it in a list of `steps`, or has its fields as keys of a source or of its own.
-    place: ClassVar[Literal["steps", "source", "recipe"]] = "steps"
+    place: ClassVar[Place] = "steps"
     rules: ClassVar[tuple[Rule, ...]] = ()
     limits: ClassVar[tuple[str, ...]] = ()  # Settings for `decide` alone, beside the rules' own.
     only_edits: ClassVar[bool] = False  # It drops nothing, so it can edit a chat's every message.
     short_form: ClassVar[Any] = None  # A type that a recipe may give in place of the settings.
     revision: ClassVar[int] = 1  # Raise it whenever the same settings would give another result.
+    allows_missing_fields: ClassVar[bool] = False  # A record without one is then no bad record.
+    has_any_attributes: ClassVar[bool] = False  # It reads all of them, and may give any.
+
+    when: Conditions = Field(default=[])
+    """Run the step only on the documents whose attributes pass all of these tests."""
+    unless: Conditions = Field(default=[])
+    """Spare the documents whose attributes pass all of these tests."""
+
+    @classmethod
+    def lent_keys(cls) -> list[str]:
+        return [name for name in cls.model_fields if name not in Step.model_fields]
 
     def reads(self) -> list[str]:
-        """Names the columns that it needs: the text, a record's fields, or an earlier step's."""
+        """Names the columns that it needs: the text, a record's fields, or attributes."""
         return [TEXT]
 
     def writes(self) -> list[str]:
@@ -123,6 +143,60 @@ class Step(Section):
         to count.
         """
         raise NotImplementedError
+
+    def gives(self) -> AttributeTypes:
+        """Names the attributes that it gives to documents."""
+        return {f"{self.name}.{rule.column}": float for rule in self.rules}
+
+    def attributes_in(self, measures: DocumentBatch) -> Mapping[str, pa.Array]:
+        """Returns those attributes, given the same columns as `decide`."""
+        return {f"{self.name}.{rule.column}": measures[rule.column] for rule in self.rules}
+
+    def conditions(self) -> list[Condition]:
+        """Returns its tests on attributes, which a recipe checks before any work."""
+        return [test for test in (*self.when, *self.unless) if test.field != SOURCE]
+
+    def needs(self) -> list[str]:
+        """Names the other attributes that it cannot do without."""
+        return self.ranks_by()
+
+    def ranks_by(self) -> list[str]:
+        """Names those among them that must be numbers."""
+        return []
+
+    def check_source_names(self, names: list[str]) -> None:
+        for test in (test for test in (*self.when, *self.unless) if test.field == SOURCE):
+            for name in test.value if isinstance(test.value, list) else [test.value]:
+                if name not in names:
+                    raise ValueError(
+                        f"{self.title} tests for the source {name!r}, and the sources are "
+                        f"{listed(names)}"
+                    )
+
+    def for_source(self, name: str) -> Self | None:
+        """Settles the tests on the source's name. Returns None if they spare the whole source."""
+        when, unless = ([t for t in own if t.field != SOURCE] for own in (self.when, self.unless))
+        is_meant, may_be_spared = (
+            all(test.accepts(name) for test in own if test.field == SOURCE)
+            for own in (self.when, self.unless)
+        )
+        if not is_meant or (self.unless and may_be_spared and not unless):
+            return None
+        return self.model_copy(update={"when": when, "unless": unless if may_be_spared else []})
+
+    def applies_to(
+        self, rows: NDArray[np.intp], read: Callable[[str], pa.Array]
+    ) -> NDArray[np.intp]:
+        """Returns the rows that `when` and `unless` leave to it. `read` gives a whole column."""
+
+        def pass_all(tests: list[Condition]) -> NDArray[np.bool_]:
+            found = failures(tests, lambda name: read(attribute_column(name)).take(rows), len(rows))
+            for row, why in sorted(found.faults.items()):
+                raise StepFailure(int(rows[row]), why)
+            return ~np.isin(np.arange(len(rows)), list(found.failed))
+
+        rows = rows[pass_all(self.when)] if self.when else rows
+        return rows[~pass_all(self.unless)] if self.unless else rows
 
     def decide(self, measures: DocumentBatch) -> Decision:
         """Drops each row by the first rule that it breaks. A filter gets the columns it reads."""
@@ -150,10 +224,6 @@ class Step(Section):
         """Says under which name the drops by one of its rules are counted."""
         return f"{self.title}:{rule}" if rule and self.title == self.name else self.title
 
-    def column_for(self, measure: str) -> str:
-        """Says under which name later steps read one of its columns."""
-        return f"{self.name}.{measure}"
-
     def find_file(self, fetch: FetchFile) -> StepFile | None:
         """Returns its model or code, or raises UsageError. A build calls it before any work."""
         return None
@@ -164,7 +234,7 @@ class Step(Section):
 
     def measuring_settings(self) -> dict[str, Any]:
         """Returns the settings on which `measure` depends."""
-        deciding = {*self.limits, *(rule.setting for rule in self.rules)}
+        deciding = {*Step.model_fields, *self.limits, *(rule.setting for rule in self.rules)}
         return {name: value for name, value in self.settings().items() if name not in deciding}
 
 
@@ -174,9 +244,13 @@ class CorpusStep(Step):
     Its jobs can give a block what any step can: columns, drops and new text. See `OpenBlock`.
     """
 
-    place = "recipe"
+    place: ClassVar[Place] = "recipe"
 
     def run(self, selection: "Selection") -> None:
+        raise NotImplementedError
+
+    def run_on(self, selection: "Selection", source: int) -> None:
+        """Takes the place of `run` in a step that stands in a list of `steps`."""
         raise NotImplementedError
 
     def check_inputs(self) -> None:

@@ -161,6 +161,21 @@ class LocalBackend:
             self.write(url, data, durable=True)
             return True
 
+    def link(self, source: str, url: str) -> None:
+        os.makedirs(folder := os.path.dirname(url), exist_ok=True)
+        draft = draft_path(folder)
+        try:
+            try:
+                os.link(source, draft)
+            except OSError:  # The folders lie on two disks, or on one without hard links.
+                shutil.copyfile(source, draft)
+                sync(draft)
+            os.replace(draft, url)
+        finally:
+            with suppress(FileNotFoundError):
+                os.remove(draft)
+        sync(folder)
+
     def remove(self, url: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(url)

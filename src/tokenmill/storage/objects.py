@@ -317,3 +317,15 @@ def copy_file(source: str, destination: str, sha256: str) -> bool:
         if copy.sha256 == sha256:
             copy.commit(destination)
         return copy.sha256 == sha256
+
+
+def link(source: str, destination: str) -> bool:
+    """Gives a file a second name in its store: a hard link, or a copy that the server makes.
+
+    It checks nothing. Returns False if the file is not there.
+    """
+    try:
+        with_retries("write", destination, lambda: _writable(destination).link(source, destination))
+    except MissingError:
+        return False
+    return True

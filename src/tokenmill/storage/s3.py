@@ -245,6 +245,10 @@ class S3Backend:
             raise
         return True
 
+    def link(self, source: str, url: str) -> None:
+        bucket, key = _bucket_and_key(source)
+        self._call("copy_object", url, CopySource={"Bucket": bucket, "Key": key})
+
     def create_bucket(self, url: str) -> None:
         self._with_client(lambda client: client.makedirs(_bucket_and_key(url)[0], exist_ok=True))
 

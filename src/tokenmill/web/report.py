@@ -66,6 +66,7 @@ def report_renderer(folder: str, manifest: Manifest) -> Callable[[Examples], str
         splits=summary.split_table(manifest),
         sources=summary.source_table(manifest),
         mixture=summary.mixture_table(manifest),
+        buckets=summary.bucket_table(summary.buckets_in(manifest)),
         tokenizer_line=summary.tokenizer_line(manifest),
         shares=figures.split_parts(manifest),
         lengths=totals.length_counts[:length_bars].tolist(),

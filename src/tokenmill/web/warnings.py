@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from tokenmill.dataset.buckets import bucket_name
 from tokenmill.dataset.manifest import Manifest
-from tokenmill.dataset.summary import MAX_EPOCHS, PhaseShare, shares_in
+from tokenmill.dataset.summary import MAX_EPOCHS, BucketShare, PhaseShare, buckets_in, shares_in
 from tokenmill.display import counted, quoted
 
 _NEARLY_ALL, _MIN_JUDGED = 0.95, 10
@@ -31,7 +32,7 @@ def warnings_of(manifest: Manifest) -> list[str]:
     return [
         *_source_warnings(manifest),
         *_dataset_warnings(manifest),
-        *epoch_warnings(shares_in(manifest)),
+        *epoch_warnings(shares_in(manifest), buckets_in(manifest)),
     ]
 
 
@@ -69,13 +70,20 @@ def _dataset_warnings(manifest: Manifest) -> Iterator[str]:
             )
 
 
-def epoch_warnings(shares: list[PhaseShare]) -> Iterator[str]:
+def epoch_warnings(shares: list[PhaseShare], buckets: list[BucketShare]) -> Iterator[str]:
     for source in dict.fromkeys(share.source for share in shares):
         epochs = sum(share.epochs or 0 for share in shares if share.source == source)
         if epochs > MAX_EPOCHS:
             yield (
                 f"The mixture repeats source {quoted(source)} for {epochs:,.2f} epochs. Past "
                 f"{MAX_EPOCHS}, a repeat is worth much less. Lower its weight, or add data."
+            )
+        elif many := [b for b in buckets if b.source == source and sum(b.epochs) > MAX_EPOCHS]:
+            most = max(many, key=lambda bucket: sum(bucket.epochs))
+            yield (
+                f"The mixture repeats {counted(len(many), 'bucket')} of source {quoted(source)} "
+                f"for over {MAX_EPOCHS} epochs, and {quoted(bucket_name(most.bucket))} for "
+                f"{sum(most.epochs):,.2f}. Such a repeat is worth much less than the first pass."
             )
 
 

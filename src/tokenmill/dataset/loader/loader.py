@@ -22,6 +22,7 @@ from tokenmill.dataset.loader.stream import Origin
 from tokenmill.errors import UsageError
 
 _PLANNED_ROWS = 4096  # This many rows are planned at once, to spread the cost of calling NumPy.
+_ROWS_FOR_A_PLAN = 256
 _MAX_PREFETCHED_ROWS = 32768
 WORKER_SLOTS = 64
 
@@ -197,7 +198,8 @@ class Loader:
         same number of steps.
         """
         offsets = np.arange(self._rank_rows) + self._rank * self._rank_rows
-        count = max(1, _PLANNED_ROWS // self._rank_rows)
+        planned = max(_PLANNED_ROWS, _ROWS_FOR_A_PLAN * self._order.separate_plans)
+        count = max(1, planned // self._rank_rows)
         end = 2**63 - 1 if self._end is None else self._end
         for base in itertools.count(first, count * stride):
             batch_starts = range(base, min(end, base + count * stride), stride)
@@ -282,7 +284,7 @@ class Loader:
         source = self._source.in_versions(state.get("version"))
         order = source.order(rows)
         settings = {"seq_len": self.seq_len, **order.identity}
-        for name in dict.fromkeys([*settings, "phases", "long_chats"]):
+        for name in dict.fromkeys([*settings, "phases", "long_chats", "repeat"]):
             if state.get(name) != settings.get(name):
                 cause = _explain_mismatch(name, state.get(name), settings.get(name))
                 raise UsageError(f"Cannot resume. {cause}")

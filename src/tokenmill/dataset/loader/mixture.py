@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenmill.dataset.buckets import bucket_tokens, bucket_weights
 from tokenmill.dataset.loader.files import VersionFiles
 from tokenmill.dataset.loader.loader import Loader
 from tokenmill.dataset.loader.order import (
@@ -20,6 +21,7 @@ from tokenmill.dataset.loader.order import (
     samples_taken,
     shares_of,
 )
+from tokenmill.dataset.loader.repeats import RepeatedBuckets
 from tokenmill.dataset.loader.samples import BatchRow, LongChats, RowSettings, SampleOrder
 from tokenmill.dataset.loader.split import Split, stream_of
 from tokenmill.dataset.loader.stream import TokenStream
@@ -43,6 +45,15 @@ class PhaseShares(NamedTuple):
             samples = samples - taken
 
 
+def _given_before_phases(phases: list[PhaseShares], parts: int, seq_len: int) -> Ints:
+    """Returns, with a row for each phase, how many samples each part has given before it."""
+    given = np.zeros((len(phases), parts), np.int64)
+    for number, phase in enumerate(phases[:-1], 1):
+        for part, taken in phase.taken(np.array([-(-(phase.tokens or 0) // seq_len)])):
+            given[number, part] = taken[0]
+    return given.cumsum(axis=0)
+
+
 class MixedSamples:
     """The `SampleOrder` that interleaves the orders of a mixture's parts.
 
@@ -56,12 +67,8 @@ class MixedSamples:
         sizes = [-(-phase.tokens // seq_len) for phase in phases if phase.tokens]
         self.total = sum(sizes) or None
         self._starts = np.cumsum([0, *sizes[:-1]])
-        # Row p counts the samples that each part has given before phase p.
-        self._given = np.zeros((len(phases), len(parts)), np.int64)
-        for number, size in enumerate(sizes[:-1]):
-            for part, taken in phases[number].taken(np.array([size])):
-                self._given[number + 1, part] = taken[0]
-        self._given = self._given.cumsum(axis=0)
+        self._given = _given_before_phases(phases, len(parts), seq_len)
+        self.separate_plans = sum(part.separate_plans for part in parts)
         self.streams = [stream for part in parts for stream in part.streams]
         orders = [part.identity["order"] for part in parts]
         self.identity = {name: value for part in parts for name, value in part.identity.items()} | {
@@ -214,9 +221,14 @@ class _MixedSource(NamedTuple):
     streams: list[TokenStream]
     phases: list[PhaseShares]
     follows_recipe: bool = False
+    repeats: Mapping[int, list[list[float]]] = {}  # For a part, its buckets' weights in each phase.
 
     def order(self, rows: RowSettings) -> MixedSamples:
-        return MixedSamples(rows.orders(self.streams), self.phases, rows.seq_len)
+        parts = rows.orders(self.streams)
+        given = _given_before_phases(self.phases, len(parts), rows.seq_len)
+        for part, weights in self.repeats.items():
+            parts[part] = RepeatedBuckets(parts[part], rows, weights, given[:, part])
+        return MixedSamples(parts, self.phases, rows.seq_len)
 
     def in_versions(self, saved: Any) -> "_MixedSource":
         if not (isinstance(saved, list) and saved and all(isinstance(v, str) for v in saved)):
@@ -241,7 +253,13 @@ def recipe_mixture(files: VersionFiles) -> Mixture:
         )
     source_named = functools.cache(Split(TokenStream(files, "train")).source)
     parts = [[(source_named(name), weight) for name, weight in p.weights.items()] for p in phases]
-    return Mixture(_mixed(parts, [p.tokens for p in phases])._replace(follows_recipe=True))
+    mixed, repeats = _mixed(parts, [p.tokens for p in phases]), {}
+    for number, stream in enumerate(mixed.streams):
+        source = files.manifest.source(stream.shards[0].source)
+        if any(curves := [phase.repeat.get(source.name, {}) for phase in phases]):
+            tokens = bucket_tokens(files.manifest, source.name)
+            repeats[number] = [bucket_weights(source.buckets, tokens, curve) for curve in curves]
+    return Mixture(mixed._replace(follows_recipe=True, repeats=repeats))
 
 
 def _mixed(phases: list[_Pairs], budgets: Sequence[int | None]) -> _MixedSource:

@@ -1,6 +1,7 @@
 """Decides the order of samples. That is part of the format, so no library's generator is used."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator
 from fractions import Fraction
@@ -40,7 +41,6 @@ def _as_int(value: Any) -> int | None:
         return None
 
 
-# Decides the order of samples. That is part of the format, so no library's generator is used.
 # Shuffling all windows at once would download a whole page for each window. So neighbouring windows
 # form stripes. An epoch shuffles the stripes, takes them a group at a time, and shuffles the
 # windows of each group. A cache then needs to hold only two groups.
@@ -70,20 +70,24 @@ def derive(keys: Keys, numbers: Ints | Keys | int) -> Keys:
     return mixed ^ (mixed >> np.uint64(31))
 
 
-def permute(numbers: Ints, sizes: Ints | int, keys: Keys, largest: int | None = None) -> Ints:
+def permute(
+    numbers: Ints, sizes: Ints | int, keys: Keys, largest: Ints | int | None = None
+) -> Ints:
     """Returns where each number goes in a shuffle of `range(size)`, without making the whole list.
 
     A Feistel network shuffles the numbers below a power of four, and is applied again to any result
-    that is not yet below its size. Each number may have its own size and key. If the sizes differ,
-    `largest` must bound them all.
+    that is not yet below its size. Each number may have its own size and key. `largest` bounds
+    the sizes and sets that power, which is otherwise the least that does.
     """
-    half = np.uint64(max(1, (((largest or int(sizes)) - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
+    bits = np.frexp(np.asarray(sizes if largest is None else largest) - 1)[1]
     values = numbers.astype(np.uint64)
+    halves = np.broadcast_to(np.maximum(1, (bits + 1) // 2).astype(np.uint64), values.shape)
     limits = np.broadcast_to(sizes, values.shape).astype(np.uint64)
     keys = np.broadcast_to(keys, values.shape)
     pending = np.arange(len(values))
     while len(pending):
+        half = halves[pending]
+        mask = (np.uint64(1) << half) - np.uint64(1)
         left, right, own_keys = values[pending] >> half, values[pending] & mask, keys[pending]
         for round_number in range(_ROUNDS):
             left, right = (
@@ -98,27 +102,35 @@ def permute(numbers: Ints, sizes: Ints | int, keys: Keys, largest: int | None = 
 class StripeLayout(NamedTuple):
     """How items of equal size, such as windows or tokens, are divided into stripes and groups.
 
-    All sizes count items. The last stripe and the last group may be short.
+    All sizes count items. The last stripe and the last group may be short. In place of each size
+    there may be an array, with one for every position that is asked about.
     """
 
-    total: int
-    stripe_size: int
-    group_size: int
+    total: Any
+    stripe_size: Any
+    group_size: Any
 
     @classmethod
-    def for_items(cls, total: int, item_bytes: int, page_bytes: int) -> "StripeLayout":
-        """Lays out `total` items of `item_bytes` each, to be fetched in pages of `page_bytes`."""
+    def for_items(
+        cls, total: int, item_bytes: int, page_bytes: int, share: float = 1
+    ) -> "StripeLayout":
+        """Lays out `total` items of `item_bytes` each, to be fetched in pages of `page_bytes`.
+
+        Items that give only a `share` of a loader's samples get that share of its cache.
+        """
         stripe_size = -(-_STRIPE_PAGES * page_bytes // item_bytes)
         stripes = -(-total // stripe_size)
         in_group = min(max(stripes // _GROUPS, _MIN_STRIPES), _MAX_STRIPES)
+        in_group = max(1, math.ceil(in_group * share))
         return cls(total, stripe_size, -(-total // max(1, stripes // in_group)))
 
     def shuffle_stripes(self, positions: Ints, keys: Keys) -> Ints:
         """Returns the item at each position after a shuffle of all stripes but a short last one."""
         slots, offsets = np.divmod(positions, self.stripe_size)
-        is_whole = slots < self.total // self.stripe_size
+        counts = np.broadcast_to(self.total // self.stripe_size, slots.shape)
+        is_whole = slots < counts
         own_keys = np.broadcast_to(keys, slots.shape)[is_whole]
-        slots[is_whole] = permute(slots[is_whole], self.total // self.stripe_size, own_keys)
+        slots[is_whole] = permute(slots[is_whole], counts[is_whole], own_keys)
         items: Ints = slots * self.stripe_size + offsets
         return items
 
@@ -127,7 +139,7 @@ def max_shards_in_a_group(size: int, shards: int, page_bytes: int) -> int:
     """Says how many shards a group of stripes may touch, with a margin for uneven sizes."""
     layout = StripeLayout.for_items(size, 1, page_bytes)
     stripes = layout.group_size // layout.stripe_size + 2
-    return min(shards, _MAX_STRIPES + stripes + 2 * shards * layout.group_size // size)
+    return int(min(shards, _MAX_STRIPES + stripes + 2 * shards * layout.group_size // size))
 
 
 def windows_at(samples: Ints, layout: StripeLayout, seed: Keys) -> Ints:
@@ -141,7 +153,8 @@ def windows_at(samples: Ints, layout: StripeLayout, seed: Keys) -> Ints:
     )
     # Rotating all windows by a different amount each epoch gives each one new neighbours.
     shifts = (derive(keys, 1) % np.uint64(layout.total)).astype(np.int64)
-    return (layout.shuffle_stripes(positions, derive(keys, 0)) + shifts) % layout.total
+    windows: Ints = (layout.shuffle_stripes(positions, derive(keys, 0)) + shifts) % layout.total
+    return windows
 
 
 # The arithmetic that divides a mixture's samples among its parts, exactly and without chance. The

@@ -4,7 +4,7 @@ import itertools
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, get_args
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 
@@ -20,9 +20,6 @@ from tokenmill.dataset.loader.order import (
 from tokenmill.dataset.loader.stream import TokenStream
 from tokenmill.display import counted, listed, quoted
 from tokenmill.errors import UsageError
-
-if TYPE_CHECKING:
-    pass
 
 # A span is (stream, start, stop, continues). Its inputs are the tokens from `start` up to `stop`.
 # If it continues, the token at `stop` is its last target, and otherwise that target is masked.
@@ -45,6 +42,10 @@ class SampleOrder(Protocol):
     @property
     def lookahead(self) -> int:
         """How many samples can be prefetched without crowding the cache."""
+
+    @property
+    def separate_plans(self) -> int:
+        """How many orders `rows` must ask, each at some fixed cost."""
 
     def epoch_size(self) -> int:
         """Returns the number of samples in one pass over the data."""
@@ -87,6 +88,8 @@ class ShuffledWindows:
     A window has seq_len + 1 tokens, and its last token is the first of the next window.
     """
 
+    separate_plans = 1
+
     def __init__(self, stream: TokenStream, seq_len: int, seed: int) -> None:
         require_tokens(stream, seq_len + 1, seq_len)
         self._stream, self._seq_len, self._key = stream, seq_len, key_of(seed, stream.name)
@@ -96,7 +99,7 @@ class ShuffledWindows:
         self.lookahead = self._layout.group_size // 2
 
     def epoch_size(self) -> int:
-        return self._layout.total
+        return int(self._layout.total)
 
     def epochs_at(self, samples: Ints) -> list[Ints]:
         return [samples // self.epoch_size()]
@@ -112,6 +115,8 @@ class SequentialWindows:
 
     It gives the windows as they are stored, and the last of them may be short.
     """
+
+    separate_plans = 1
 
     def __init__(self, stream: TokenStream, seq_len: int) -> None:
         require_tokens(stream, 2, seq_len)
@@ -178,6 +183,15 @@ def best_fit(lengths: Ints, capacity: int) -> Ints:
     return rows
 
 
+class StreamPart(NamedTuple):
+    """Some whole documents of a stream, such as a bucket's."""
+
+    name: str
+    first_token: int
+    token_count: int
+    share: float  # The most that it gives of the stream's samples.
+
+
 class PackedSamples:
     """The `SampleOrder` whose rows hold whole documents.
 
@@ -186,13 +200,23 @@ class PackedSamples:
     rows, and each epoch takes both in a new order.
     """
 
-    def __init__(self, stream: TokenStream, seq_len: int, seed: int, long_chats: LongChats) -> None:
+    separate_plans = 1
+
+    def __init__(
+        self,
+        stream: TokenStream,
+        seq_len: int,
+        seed: int,
+        long_chats: LongChats,
+        part: StreamPart | None = None,
+    ) -> None:
         self._stream, self._seq_len, self._long_chats = stream, seq_len, long_chats
-        self._key = key_of(seed, stream.name, "packed")
+        self._part = part or StreamPart(stream.name, 0, stream.token_count, 1)
+        self._key, count = key_of(seed, self._part.name, "packed"), self._part.token_count
         self._layout = StripeLayout.for_items(
-            stream.token_count, stream.token_size, stream.page_size
+            count, stream.token_size, stream.page_size, self._part.share
         )
-        self._group_count = -(-stream.token_count // self._layout.group_size)
+        self._group_count = -(-count // self._layout.group_size)
         self._row_counts: dict[int, int] = {}
         self._recent_groups: dict[int, _PackedGroup] = {}
         self.streams, self.identity = [stream], identity_of(stream, "packed", seed)
@@ -255,6 +279,8 @@ class PackedSamples:
                 if sample < first + self._row_count(group):
                     return epoch, group, first
                 first += self._row_count(group)
+            if not self.epoch_size():
+                raise _no_chat_fits(self._part.name, self._seq_len)
             epoch = sample // self.epoch_size()
             first = epoch * self.epoch_size()
 
@@ -277,7 +303,7 @@ class PackedSamples:
         edges = np.unique(
             [first, *range(first + -first % layout.stripe_size, last, layout.stripe_size), last]
         )
-        offsets = layout.shuffle_stripes(edges[:-1], derive(self._key, 0))
+        offsets = self._part.first_token + layout.shuffle_stripes(edges[:-1], derive(self._key, 0))
         stripes = zip(offsets.tolist(), (offsets + np.diff(edges)).tolist(), strict=True)
         found = [self._spans_starting_in(start, stop) for start, stop in stripes]
         starts, stops, continues = (np.concatenate(column) for column in zip(*found, strict=True))
@@ -300,6 +326,13 @@ class PackedSamples:
         stops = np.minimum(starts + length, ends)
         is_inside = (starts >= start) & (starts < stop)
         return starts[is_inside], stops[is_inside], (stops < ends)[is_inside]
+
+
+def _no_chat_fits(name: str, seq_len: int) -> UsageError:
+    return UsageError(
+        f"No chat of {quoted(name)} fits in {seq_len:,} tokens. Raise seq_len, or pass "
+        'long_chats="truncate".'
+    )
 
 
 class LongChatsError(UsageError):
@@ -348,10 +381,7 @@ class RowSettings(NamedTuple):
         if self.packs(stream):
             is_dropped = self.long_chats == "drop"
             if is_dropped and stream.count_long_chats(self.seq_len) == stream.document_starts[-1]:
-                raise UsageError(
-                    f"No chat of {quoted(stream.name)} fits in {self.seq_len:,} tokens. Raise "
-                    'seq_len, or pass long_chats="truncate".'
-                )
+                raise _no_chat_fits(stream.name, self.seq_len)
             return PackedSamples(stream, self.seq_len, self.seed or 0, self.long_chats or "split")
         if self.seed is None:
             return SequentialWindows(stream, self.seq_len)

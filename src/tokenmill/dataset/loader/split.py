@@ -1,17 +1,23 @@
 """One split of a dataset: its documents, its tokens and its loaders."""
 
-from typing import Any, NamedTuple
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.dataset.buckets import bucket_name
 from tokenmill.dataset.loader.files import ReadPass
 from tokenmill.dataset.loader.loader import EvaluationLoader, Loader
 from tokenmill.dataset.loader.order import require_int, require_seed
 from tokenmill.dataset.loader.samples import LongChats, RowSettings, SampleOrder
-from tokenmill.dataset.loader.stream import Origin, TokenStream
+from tokenmill.dataset.loader.stream import Origin, TokenStream, shards_of
 from tokenmill.display import listed, quoted
 from tokenmill.errors import UsageError
+
+if TYPE_CHECKING:
+    import pyarrow
 
 __all__ = ["Origin", "Split"]
 
@@ -71,7 +77,39 @@ class Split:
                 f"Split {quoted(self.name)} has no source {quoted(name)}. "
                 f"It has {listed(self.sources)}."
             )
-        return Split(TokenStream(self._stream.files, self.name.partition("/")[0], name))
+        stream = self._stream
+        return Split(TokenStream(stream.files, stream.split, name, stream.bucket))
+
+    def bucket(self, /, **key: Any) -> "Split":
+        """Returns some buckets of one source as a split, as in `bucket(quality=4)`.
+
+        Args:
+            key: For one attribute or several, the value, or the bucket's number from 0.
+        """
+        stream, (source, *others) = self._stream, self.sources
+        if others:
+            raise UsageError(f"Buckets belong to a source. Call .source({source!r}).bucket(...).")
+        key = {name: getattr(v, "item", lambda v=v: v)() for name, v in key.items()}  # NumPy's.
+        is_narrower = key and not key.keys() & stream.bucket.keys()
+        if not (
+            is_narrower and shards_of(stream.manifest, stream.split, source, stream.bucket | key)
+        ):
+            buckets = stream.manifest.source(source).buckets
+            own = dict.fromkeys(s.bucket for s in stream.shards if s.bucket is not None)
+            names = listed(quoted(bucket_name(buckets[number].key)) for number in own)
+            raise UsageError(
+                f"Split {quoted(self.name)} has no bucket {quoted(bucket_name(key))}. "
+                + (f"It has {names}." if buckets else "Give its source `buckets` in the recipe.")
+            )
+        return Split(TokenStream(stream.files, stream.split, source, stream.bucket | key))
+
+    def attributes(self) -> "pyarrow.Table":
+        """Returns the attributes, with a row for each document. It needs the package `pyarrow`."""
+        if "pyarrow" not in sys.modules and importlib.util.find_spec("pyarrow") is None:
+            raise UsageError("Attributes are read with pyarrow. Run: pip install pyarrow")
+        from tokenmill.dataset.loader.attributes import attributes_of
+
+        return attributes_of(self._stream.files, self._stream.shards)
 
     def document(self, number: int) -> NDArray[Any]:
         """Returns the ids of the document with this number, including any bos and eos around it."""

@@ -2,16 +2,17 @@
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenmill.dataset.buckets import bucket_name, is_among
 from tokenmill.dataset.details import chunk_size
 from tokenmill.dataset.loader.files import ReadPass, VersionFiles
 from tokenmill.dataset.loader.order import max_shards_in_a_group
-from tokenmill.dataset.manifest import ShardRecord
+from tokenmill.dataset.manifest import Manifest, ShardRecord
 from tokenmill.errors import UsageError
 
 _TARGET_PAGE_COUNT = 8192
@@ -39,17 +40,35 @@ class Origin(NamedTuple):
     id: str | None = None
 
 
+def shards_of(
+    manifest: Manifest, split: str, source: str | None, bucket: Mapping[str, Any]
+) -> list[ShardRecord]:
+    every = manifest.splits[split].shards if split in manifest.splits else []
+    shards = [shard for shard in every if source in (None, shard.source)]
+    if not (bucket and shards):
+        return shards
+    buckets = manifest.source(shards[0].source).buckets
+    wanted = {number for number, own in enumerate(buckets) if is_among(own, bucket)}
+    return [shard for shard in shards if shard.bucket in wanted]
+
+
 class TokenStream:
-    """The shards of a split, or of one source in it, laid end to end.
+    """The shards of a split, or of one source in it or some of its buckets, laid end to end.
 
     `token_starts` and `document_starts` say where each shard begins, and end with the totals.
     """
 
-    def __init__(self, files: VersionFiles, split: str, source: str | None = None) -> None:
+    def __init__(
+        self,
+        files: VersionFiles,
+        split: str,
+        source: str | None = None,
+        bucket: Mapping[str, Any] | None = None,
+    ) -> None:
         self.files, self.manifest = files, files.manifest
-        self.name = split if source is None else f"{split}/{source}"
-        all_shards = self.manifest.splits[split].shards
-        self.shards = [shard for shard in all_shards if source in (None, shard.source)]
+        self.split, self.source, self.bucket = split, source, dict(bucket or {})
+        self.name = "/".join(filter(None, [split, source, bucket_name(self.bucket)]))
+        self.shards = shards_of(self.manifest, split, source, self.bucket)
         self.token_starts = [0, *itertools.accumulate(s.token_count for s in self.shards)]
         self.document_starts = [0, *itertools.accumulate(s.document_count for s in self.shards)]
         self.token_count = self.token_starts[-1]
@@ -128,14 +147,12 @@ class TokenStream:
 
     def in_version(self, files: VersionFiles) -> "TokenStream":
         """Returns the stream of the same name in another version."""
-        split, _, source = self.name.partition("/")
-        shards = files.manifest.splits[split].shards if split in files.manifest.splits else []
-        if not any(source in ("", shard.source) for shard in shards):
+        if not shards_of(files.manifest, self.split, self.source, self.bucket):
             raise UsageError(
                 f"Version {files.manifest.version[:12]} has no {self.name}. Make the loader from "
                 "the split that the state was saved with."
             )
-        return TokenStream(files, split, source or None)
+        return TokenStream(files, self.split, self.source, self.bucket)
 
     def _read_parts(
         self, start: int, stop: int, page_size: int, read_pass: ReadPass
@@ -178,7 +195,7 @@ class TokenStream:
         shard = self.shards[number]
         origins, in_shard = self.files.origins(shard), document - self.document_starts[number]
         file, member, record = origins.find(in_shard)
-        source = next(source for source in self.manifest.sources if source.name == shard.source)
+        source = self.manifest.source(shard.source)
         path = source.files[shard.first_file + file].path
         ids = origins.ids
         return Origin(source.name, path, member, record, document, ids[in_shard] if ids else None)

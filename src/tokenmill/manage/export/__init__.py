@@ -20,6 +20,7 @@ from tokenmill.errors import StorageError, UsageError
 from tokenmill.manage.export import formats
 from tokenmill.manage.export.formats import hf, megatron, olmo
 from tokenmill.manage.export.source import ExportOptions, ExportSource, plan_rows
+from tokenmill.manage.export.text import text
 from tokenmill.parallel import prefetch_map
 from tokenmill.storage import urls
 from tokenmill.storage.faults import with_retries
@@ -34,6 +35,7 @@ FORMATS: dict[str, Callable[[ExportSource, Path], None]] = {
     "olmo": olmo,
     "hf": hf,
     "megatron": megatron,
+    "text": text,
 }
 
 

@@ -5,8 +5,7 @@ import itertools
 import json
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,13 @@ from tokenmill.dataset.loader.batch import IGNORED, padding_id, token_mask
 from tokenmill.dataset.loader.dataset import stop_token_ids
 from tokenmill.dataset.loader.stream import TokenStream
 from tokenmill.dataset.manifest import Manifest
-from tokenmill.dataset.summary import shares_in, train_tokens
+from tokenmill.dataset.summary import (
+    PhaseRecord,
+    bucket_shares,
+    phase_shares,
+    phases_in,
+    train_tokens,
+)
 from tokenmill.display import quoted
 from tokenmill.errors import UsageError
 from tokenmill.manage.export.source import (
@@ -283,34 +288,44 @@ def megatron(source: ExportSource, folder: Path) -> None:
             "Move the dataset to a path without spaces."
         )
     verify(dataset, manifest, quick=True).require_intact(dataset)
-    sizes, shares = train_tokens(manifest), shares_in(manifest) if source.is_mixed else []
+    phases = phases_in(manifest.recipe) if source.is_mixed else []
+    epochs = _epochs_by_phase(manifest, phases)
 
-    def write_blend(name: str, split: str, taken: Mapping[str, int]) -> list[str]:
-        lines = []
+    def write_blend(name: str, split: str, phase_numbers: Iterable[int] = ()) -> list[str]:
+        lines, numbers = [], list(phase_numbers)
         for shard in manifest.splits[split].shards:
             weight: float = shard.token_count
-            if taken:
-                weight *= taken.get(shard.source, 0) / sizes[shard.source]
+            if numbers:
+                own = epochs.get((shard.source, shard.bucket), [0] * len(phases))
+                weight *= sum(own[number] for number in numbers)
             if weight:
                 lines.append(f"{weight} {urls.join(dataset, shard.path.removesuffix('.bin'))}\n")
         (folder / f"{name}.txt").write_text("".join(lines), "utf-8", "surrogateescape")
         return "".join(lines).split()
 
-    in_all_phases: Counter[str] = Counter()
-    for share in shares:
-        in_all_phases[share.source] += share.tokens
     blends = {
-        name: write_blend(name, name, in_all_phases if name == "train" else {})
+        name: write_blend(name, name, range(len(phases)) if name == "train" else ())
         for name in manifest.splits
     }
-    if len(phases := {share.phase for share in shares}) > 1:
-        for phase in phases:
-            taken = {share.source: share.tokens for share in shares if share.phase == phase}
-            write_blend(f"train+phase-{phase}", "train", taken)  # No split's name has a plus.
+    for number in range(len(phases)) if len(phases) > 1 else ():
+        write_blend(f"train+phase-{number + 1}", "train", [number])  # No split's name has a plus.
     # Megatron wants all three keys, and takes null for a split that there is not.
     valid = next((blends[name] for name in _VALIDATION_NAMES if name in blends), None)
     per_split = {"train": blends["train"], "valid": valid, "test": blends.get("test")}
     (folder / "per_split_data_args.json").write_text(json.dumps(per_split, indent=2) + "\n")
+
+
+def _epochs_by_phase(
+    manifest: Manifest, phases: list[PhaseRecord]
+) -> dict[tuple[str, int | None], list[float]]:
+    """Returns the epochs of each source, and of each bucket by its source and its number."""
+    epochs: dict[tuple[str, int | None], list[float]] = {}
+    for share in phase_shares(phases, train_tokens(manifest)):
+        own = epochs.setdefault((share.source, None), [0] * len(phases))
+        own[share.phase - 1] = share.epochs or 0
+    for name, buckets in itertools.groupby(bucket_shares(manifest, phases), lambda b: b.source):
+        epochs |= {(name, number): bucket.epochs for number, bucket in enumerate(buckets)}
+    return epochs
 
 
 _Rows = dict[str, Tokens]

@@ -164,6 +164,13 @@ def plan_rows(
     dataset: Dataset, manifest: Manifest, asked: ExportOptions
 ) -> tuple[bool, dict[str, Loader]]:
     """Says whether train follows the mixture, and returns the loader of each split that has one."""
+    if asked.format == "text":
+        if asked.mixture or asked.seed is not None:
+            raise UsageError(
+                "The format text has each document once, in its stored order. Leave out --mixture "
+                "and --shuffle-seed."
+            )
+        return False, {}
     is_mixed, packs = _follows_mixture(manifest, asked), asked.format in _KEEP_CHATS_WHOLE
     if not packs:
         _require_leave_to_cut_chats(manifest, asked)

@@ -15,11 +15,12 @@ from tokenmill.sources import filenames
 from tokenmill.sources.formats.archives import name_as_text
 from tokenmill.sources.formats.text import LONGER_THAN_A_BOOK
 from tokenmill.sources.listing.hub import choose_files
-from tokenmill.sources.listing.managed import ManagedFiles, as_their_tools_read_them
+from tokenmill.sources.listing.managed import DOLMA_REMARK, ManagedFiles, as_their_tools_read_them
 from tokenmill.sources.listing.paths import FoundFiles, find_files, read_url_list
 from tokenmill.sources.records import DocumentSettings
 from tokenmill.sources.settings import Hub, Source
-from tokenmill.steps.running import ReadyStep
+from tokenmill.steps.listed import SourceSteps
+from tokenmill.steps.redact import Redact, redactions_in
 from tokenmill.storage import FileInfo, S3Login, access, hub, urls
 
 
@@ -33,6 +34,13 @@ class SourceFile(Struct, frozen=True):
     split: str | None  # None stands for train, less the holdout.
 
 
+class AttributeSet(NamedTuple):
+    """One folder of Dolma's attributes/, and the attributes that a source keeps of it."""
+
+    names: list[str]
+    files: dict[str, SourceFile]  # By the names of the files of documents.
+
+
 class Listing(NamedTuple):
     """The files that a source stands for at this moment."""
 
@@ -44,7 +52,11 @@ class Listing(NamedTuple):
     pattern: str = ""  # This hashes how the paths pick files, wherever their folders lie.
     folder_split: str | None = None  # Its folder is named for this held-out split.
     is_evaluation: bool = False
-    steps: Sequence[ReadyStep] = ()  # A build adds these once it has found their files.
+    steps: SourceSteps = SourceSteps()  # A build adds these once it has found their files.
+    attribute_sets: Sequence[AttributeSet] = ()
+
+    def redactions(self) -> list[Redact]:
+        return redactions_in(ready.step for ready in self.steps.in_order())
 
     def seems_to_be_code(self) -> bool:
         """Says whether a source that leaves its format open is to be read as source code."""
@@ -111,7 +123,9 @@ class Listing(NamedTuple):
         """Says what was chosen among the source's files, and what looks wrong about them."""
         source = f"Source {quoted(self.source.label)}"
         yield from self.doubts()
-        yield from (f"{source} {remark}" for remark in self.remarks)
+        for remark in self.remarks:
+            if not (remark == DOLMA_REMARK and self.attribute_sets):
+                yield f"{source} {remark}"
         names = self._names() if self.seems_to_be_code() else []
         if records := list(filter(filenames.holds_records, names)):
             yield (
@@ -229,7 +243,7 @@ def _list_at_paths(source: Source, store: str) -> Listing:
         while unique_name in files:  # URLs may differ only in their query or their host.
             copies += 1
             unique_name = f"{copies}/{name}"
-        identity, sha256 = _identity(info, login_key), hashes.get(info.url)
+        identity, sha256 = identity_of(info, login_key), hashes.get(info.url)
         files[unique_name] = SourceFile(unique_name, info, identity, sha256, source.split or split)
     return Listing(
         source,
@@ -241,7 +255,7 @@ def _list_at_paths(source: Source, store: str) -> Listing:
     )
 
 
-def _identity(info: FileInfo, login_key: str) -> str:
+def identity_of(info: FileInfo, login_key: str) -> str:
     """Returns `key(info.url, info.stamp, login)`, several times as fast."""
     stamp = "null" if info.stamp is None else json_string(info.stamp)
     return hashlib.sha256(f"[{json_string(info.url)},{stamp},{login_key}]".encode()).hexdigest()

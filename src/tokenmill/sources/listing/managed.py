@@ -126,6 +126,12 @@ def _refuse_hub_cache(folder: _Folder) -> None:
             return
 
 
+DOLMA_REMARK = (
+    "has Dolma's layout, so its documents/ are read, and its attributes/ are neither read nor "
+    "applied. Name those to keep under `attributes`, or narrow its path to documents/."
+)
+
+
 def _skip_dolma_attributes(folder: _Folder, managed: ManagedFiles) -> None:
     def parents_of(kind: str) -> dict[str, str]:
         parts = ((name, f"/{name}".partition(f"/{kind}/")) for name in folder.chosen)
@@ -138,10 +144,7 @@ def _skip_dolma_attributes(folder: _Folder, managed: ManagedFiles) -> None:
     for name in skipped:
         del managed.files[name]
     if skipped:
-        managed.warnings.append(
-            "has Dolma's layout, so its documents/ are read, and its attributes/ are neither read "
-            "nor applied. Narrow its path to documents/."
-        )
+        managed.warnings.append(DOLMA_REMARK)
 
 
 def _skip_wacz_metadata(managed: ManagedFiles) -> None:

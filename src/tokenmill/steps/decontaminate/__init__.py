@@ -22,6 +22,7 @@ from tokenmill.errors import InputError
 from tokenmill.settings import Positive, Section
 from tokenmill.steps.corpus_step import ChangeJob, Selection
 from tokenmill.steps.length import LengthLimits
+from tokenmill.steps.listed import check_attributes
 from tokenmill.steps.step import CorpusStep
 from tokenmill.tokenizer.chat import searchable_text
 
@@ -57,6 +58,13 @@ class Decontaminate(Section):
                 "an evaluation source is not published, so it takes no split. Remove that key, "
                 "or use hub.split to choose an upstream split"
             )
+        for source in sources:
+            steps = source.listed_steps()
+            if source.buckets_step().buckets or any(isinstance(s, CorpusStep) for s in steps):
+                raise ValueError(
+                    "an evaluation source is used whole. Remove its `top` or `buckets`"
+                )
+            check_attributes(source.label, [*source.keyed_steps(), *steps])
         return sources
 
 

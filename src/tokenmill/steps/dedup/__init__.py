@@ -46,7 +46,7 @@ class Dedup(CorpusStep):
     Default: drop only those in train of a held-out document."""
 
     def settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        return self.model_dump(mode="json", include={"dedup"})
 
     @property
     def _dropping(self) -> Dropping:

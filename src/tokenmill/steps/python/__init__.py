@@ -2,22 +2,30 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from inspect import signature
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
+from tokenmill.corpus.attributes import (
+    attribute_column,
+    attribute_of,
+    attributes_among,
+    checked_name,
+)
 from tokenmill.corpus.batch import TEXT, DocumentBatch, column_of, flags
 from tokenmill.corpus.fields import plain_values
 from tokenmill.corpus.texts import with_replaced
-from tokenmill.display import quoted
+from tokenmill.display import counted, quoted
 from tokenmill.errors import UsageError
-from tokenmill.settings import Location, Text, checked_location
+from tokenmill.settings import Location, PathText, Positive, Text, checked_location
+from tokenmill.steps.files import fetch_listed, local_copy
 from tokenmill.steps.python.dependencies import named_models, watching_reads
-from tokenmill.steps.python.loading import Loaded, UserCode, fetch_listed, local_copy
+from tokenmill.steps.python.loading import Loaded, UserCode
 from tokenmill.steps.step import Decision, FetchFile, Measures, Step, StepFailure, StepFile
 from tokenmill.storage import access, urls
 
@@ -27,6 +35,7 @@ class Document(NamedTuple):
 
     text: str
     fields: dict[str, Any]
+    attributes: dict[str, Any]  # What the function puts here stays with the document.
 
 
 class Python(Step):
@@ -34,8 +43,9 @@ class Python(Step):
 
     name = "python"
     meaning = "Your function returned False, or left no text."
+    has_any_attributes = True
 
-    call: Text
+    call: Annotated[PathText, Field(min_length=1)]
     """The function, as clean.py:tidy for a file, or as package.module:tidy if it is installed."""
     fields: list[Text] = Field(default=[])
     """The fields that it finds in document.fields."""
@@ -43,6 +53,8 @@ class Python(Step):
     """Its keyword arguments."""
     files: dict[Text, Location] = Field(default={})
     """The files and folders that it reads. An argument named like a key gets a copy's path."""
+    batch_size: Positive | None = None
+    """Call it with a list of up to this many documents. It then returns a list of results."""
     version: int | Text | None = None
     """Change this to run it again, after a change to a service or a database that it asks."""
 
@@ -75,10 +87,15 @@ class Python(Step):
         return [TEXT, *map(column_of, dict.fromkeys(self.fields))]
 
     def writes(self) -> list[str]:
-        return ["keep", TEXT]
+        return ["keep", "attributes", TEXT]
 
     def decide(self, measures: DocumentBatch) -> Decision:
         return Decision(dict.fromkeys(np.flatnonzero(~flags(measures["keep"])).tolist(), ""))
+
+    def attributes_in(self, measures: DocumentBatch) -> Mapping[str, pa.Array]:
+        rows = [json.loads(own or "{}") for own in measures["attributes"].to_pylist()]
+        names = sorted({name for own in rows for name in own})
+        return {name: attribute_of([own.get(name) for own in rows]) for name in names}
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings() | {"call": self.call.rpartition("/")[2]}
@@ -97,7 +114,7 @@ class Python(Step):
         function = self._function(loaded)
         paths = dict.fromkeys(self._paths_wanted(function), "")
         try:
-            signature(function).bind(Document("", {}), **self.args, **paths)
+            signature(function).bind(Document("", {}, {}), **self.args, **paths)
         except TypeError as error:
             raise UsageError(f"its function cannot take a document and args: {error}.") from None
         sources = [file.content, *loaded.imports.sources.values()]
@@ -134,21 +151,68 @@ class Python(Step):
     def _call_on_each(
         self, batch: DocumentBatch, function: Callable[..., Any], args: object, file: StepFile
     ) -> Measures:
-        keep, changes = np.ones(len(batch), bool), {}
+        keep, changes, written = np.ones(len(batch), bool), {}, list[str | None]()
         # The function gets copies, so what it does to them cannot reach another document.
         fields = {name: plain_values(batch[column_of(name)]) for name in self.fields}
-        arguments = json.dumps(args)
-        for row, text in enumerate(batch[TEXT].to_pylist()):
-            document = Document(text.decode(), {name: fields[name][row] for name in fields})
-            try:
-                result = function(document, **json.loads(arguments))
-            except (Exception, SystemExit) as error:
-                raise StepFailure(row, f"it {self._code().describe(error, file)}") from None
+        names = attributes_among(batch.column_names)
+        columns = {name: plain_values(batch[attribute_column(name)]) for name in names}
+        before = [
+            {name: own[row] for name, own in columns.items() if own[row] is not None}
+            for row in range(len(batch))
+        ]
+        documents = [
+            Document(text.decode(), {name: fields[name][row] for name in fields}, dict(before[row]))
+            for row, text in enumerate(batch[TEXT].to_pylist())
+        ]
+        for row, result in enumerate(self._results(documents, function, json.dumps(args), file)):
+            written.append(_changed_attributes(before[row], documents[row].attributes, row))
             if isinstance(result, str):
                 changes[row] = result.encode(errors="surrogatepass")
-            elif not isinstance(result, bool | np.bool_):
+            elif isinstance(result, bool | np.bool_):
+                keep[row] = result
+            elif not (result is None and documents[row].attributes != before[row]):
                 cause = f"it returned {repr(result)[:80]}. Return True, False or the new text."
                 raise StepFailure(row, cause)
+        attributes = pa.array(written, pa.large_string())
+        return {"keep": keep, "attributes": attributes, TEXT: with_replaced(batch[TEXT], changes)}
+
+    def _results(
+        self, documents: list[Document], function: Callable[..., Any], args: str, file: StepFile
+    ) -> Iterator[Any]:
+        for row in range(0, len(documents), self.batch_size or 1):
+            some = documents[row : row + (self.batch_size or 1)]
+            try:
+                found = function(some[:] if self.batch_size else some[0], **json.loads(args))
+                if self.batch_size and isinstance(found, Iterable) and not isinstance(found, str):
+                    found = list(found)
+            except (Exception, SystemExit) as error:
+                raise StepFailure(row, f"it {self._code().describe(error, file)}") from None
+            if not self.batch_size or found is None:
+                yield from [found] * len(some)
+            elif isinstance(found, list) and len(found) == len(some):
+                yield from found
             else:
-                keep[row] = result
-        return {"keep": keep, TEXT: with_replaced(batch[TEXT], changes)}
+                what = (
+                    counted(len(found), "result") if isinstance(found, list) else repr(found)[:80]
+                )
+                cause = f"it returned {what} for a batch of {len(some):,}. Return one for each."
+                raise StepFailure(row, cause)
+
+
+def _changed_attributes(before: dict[str, Any], after: dict[Any, Any], row: int) -> str | None:
+    """Returns what a function has written, as JSON."""
+    changed = {}
+    for name, value in after.items():
+        value = value.item() if getattr(value, "ndim", None) == 0 else value  # NumPy or PyTorch.
+        if not isinstance(value, bool | int | float | str | None):
+            raise StepFailure(
+                row,
+                f"it sets the attribute {quoted(str(name))} to a {type(value).__name__}. "
+                "Give a number, a flag, a text or None.",
+            )
+        if value is not None and (type(value), value) != (type(before.get(name)), before.get(name)):
+            try:
+                changed[checked_name(str(name))] = value
+            except ValueError as error:
+                raise StepFailure(row, f"{error}.") from None
+    return json.dumps(changed) if changed else None

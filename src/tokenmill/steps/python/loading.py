@@ -1,11 +1,8 @@
 """Runs a step's module, and runs it again once something that it depends on has changed."""
 
-import functools
 import importlib.util
 import os
-import shutil
 import sys
-import tempfile
 import threading
 import traceback
 import types
@@ -15,13 +12,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokenmill import storage
-from tokenmill.dataset.hashing import key
 from tokenmill.display import listed, quoted
 from tokenmill.errors import MissingError, UsageError
+from tokenmill.steps.files import folder_of_copies
 from tokenmill.steps.python import dependencies
 from tokenmill.steps.python.dependencies import Imports, forget_modules, imports_of
-from tokenmill.steps.step import FetchFile, StepFile
-from tokenmill.storage import access, urls
+from tokenmill.steps.step import StepFile
 
 _MAX_CODE_BYTES = 10**7
 _loading = threading.RLock()
@@ -147,49 +143,3 @@ class UserCode(NamedTuple):
 
 def _module_name(file: StepFile) -> str:
     return f"tokenmill_step_{file.sha256}"
-
-
-_MAX_FILES = 1000
-_copying = threading.Lock()
-_copies: set[Path] = set()
-
-
-def fetch_listed(location: str, fetch: FetchFile) -> dict[str, StepFile]:
-    """Returns a file under its name, or a folder's files under its name and their paths in it."""
-    access.require("SOURCES", location)
-    name = urls.split(location.rstrip("/"))[1]
-    if storage.stat(location):
-        return {name: fetch(location)}
-    found = storage.walk(location, enter=lambda folder: not _is_hidden(folder))
-    files = {path: file for path, file in found.items() if not _is_hidden(path)}
-    if not files:
-        raise UsageError(f"there is no file at {location}. Check the path.")
-    if len(files) > _MAX_FILES:
-        raise UsageError(f"{location} has over {_MAX_FILES:,} files. List those that are needed.")
-    return {f"{name}/{path}": fetch(file.url) for path, file in sorted(files.items())}
-
-
-def _is_hidden(path: str) -> bool:
-    return any(part.startswith(".") or part == "__pycache__" for part in path.split("/"))
-
-
-@functools.cache
-def _folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="tokenmill-step-")
-
-
-def folder_of_copies() -> str:
-    with _copying:
-        return _folder().name
-
-
-def local_copy(files: dict[str, StepFile]) -> str:
-    """Returns the path of this process's one copy of a listed file or folder."""
-    folder = Path(folder_of_copies(), key({path: file.sha256 for path, file in files.items()}))
-    with _copying:
-        for path, file in () if folder in _copies else files.items():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            with file.open() as content, (folder / path).open("wb") as copy:
-                shutil.copyfileobj(content, copy)
-        _copies.add(folder)
-    return str(folder / next(iter(files)).partition("/")[0])

@@ -218,7 +218,7 @@ class C4(_ForEnglish):
     def measure(self, batch: DocumentBatch, file: StepFile | None) -> Measures:
         from tokenmill.steps.quality.c4 import LineRules, clean_lines
 
-        settings = self.model_dump(exclude={"min_sentences"})
+        settings = self.model_dump(exclude={"min_sentences", *Step.model_fields})
         settings = {key: -1 if value is None else value for key, value in settings.items()}
         texts, sentences, fillers = clean_lines(batch[TEXT], LineRules(**settings))
         return {

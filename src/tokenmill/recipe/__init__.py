@@ -1,39 +1,41 @@
 """The recipe: what to read, how to tokenize it and where to publish it."""
 
-import json
-import os
-import re
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
-import webencodings
+from msgspec import structs
 from pydantic import (
-    BaseModel,
+    AfterValidator,
     BeforeValidator,
     Field,
-    ValidationError,
     WithJsonSchema,
     field_validator,
     model_validator,
 )
-from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from tokenmill import storage
+from tokenmill import storage as storage
+from tokenmill.dataset.buckets import entries_in, value_name
+from tokenmill.dataset.hashing import concealed
 from tokenmill.dataset.roles import Framing
 from tokenmill.dataset.summary import TOKEN_COUNT, token_count
 from tokenmill.display import listed, quoted
-from tokenmill.errors import InputError, MissingError, UsageError
+from tokenmill.errors import InputError as InputError
+from tokenmill.errors import MissingError as MissingError
+from tokenmill.errors import UsageError as UsageError
 from tokenmill.settings import PERCENT, Location, Name, Section, Volume, share_of, with_keys_of
 from tokenmill.sources.records import Chat
-from tokenmill.sources.settings import CorpusSources
+from tokenmill.sources.settings import CorpusSources, Source, require_rules_for_the_language
+from tokenmill.steps.buckets import count_of
 from tokenmill.steps.fim import USUAL_FIM_TOKENS
 from tokenmill.steps.holdout import Holdout
-from tokenmill.steps.registry import STEPS
-from tokenmill.steps.step import CorpusStep
-from tokenmill.storage import access, urls
+from tokenmill.steps.listed import SourceSteps, check_attributes
+from tokenmill.steps.registry import STEPS, StepList, step_in
+from tokenmill.steps.running import for_source, make_ready
+from tokenmill.steps.step import CorpusStep, FetchFile
+from tokenmill.steps.step import Step as Step
+from tokenmill.storage import access as access
+from tokenmill.storage import urls as urls
 from tokenmill.tokenizer.chat.template import CHATML, CHATML_TOKENS
 from tokenmill.tokenizer.settings import TokenizerSettings
 
@@ -45,6 +47,27 @@ def _count(value: Any) -> Any:
 
 
 _TEXT_OR_NUMBER = [{"type": "string", "pattern": f"^{TOKEN_COUNT}$"}, {"type": "integer"}]
+
+
+def _curve(curve: Any) -> dict[str, Any]:
+    """Checks the form of a curve, and spells the values that it names as text."""
+
+    def entry(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return _curve(value)
+        if type(value) not in (int, float) or not (math.isfinite(value) and 0 <= value <= 1e9):
+            raise ValueError(f"a bucket's repeats must be a number, at least 0, and not {value!r}")
+        return value
+
+    checked: dict[str, Any] = {}
+    for name, entries in curve.items():
+        if isinstance(entries, Mapping):
+            checked[str(name)] = {value_name(key): entry(value) for key, value in entries.items()}
+        elif isinstance(entries, list | tuple):
+            checked[str(name)] = list(map(entry, entries))
+        else:
+            raise ValueError(f"give {name} a list, as in [0, 1, 2], or a mapping from its values")
+    return checked
 
 
 class Phase(Section):
@@ -61,6 +84,21 @@ class Phase(Section):
         dict[Name, Annotated[float, Field(gt=0, allow_inf_nan=False)]], Field(min_length=1)
     ]
     """Each source's share of it. The weights need not add up to one."""
+    repeat: dict[Name, Annotated[dict[str, Any], AfterValidator(_curve)]] = Field(default={})
+    """For a source with buckets, their relative epochs, as in {web: {quality: [0, 1, 2]}}."""
+
+    def check_repeat(self, source: Source) -> None:
+        divisions = source.buckets_step().buckets
+        for name, entries in entries_in(self.repeat.get(source.label, {})):
+            place = f"the mixture repeats source {quoted(source.label)} by {quoted(name)}"
+            if name not in divisions:
+                has = f"by {listed(divisions)}" if divisions else "none"
+                raise ValueError(f"{place}, but its buckets are {has}. List it under `buckets`")
+            count = count_of(divisions[name])
+            if count is None and isinstance(entries, list):
+                raise ValueError(f"{place}. Give a mapping from its values, as in {{news: 2}}")
+            if count and not (isinstance(entries, list) and len(entries) == count):
+                raise ValueError(f"{place}. Give a list of {count} numbers, one for each bucket")
 
 
 Phases = Annotated[
@@ -76,7 +114,7 @@ Phases = Annotated[
 MAX_SPLITS = 100
 
 
-_CORPUS_STEPS = [step for step in STEPS if issubclass(step, CorpusStep)]
+_CORPUS_STEPS = [step for step in STEPS if issubclass(step, CorpusStep) and step.place == "recipe"]
 
 
 @with_keys_of(_CORPUS_STEPS)
@@ -87,8 +125,12 @@ class Recipe(Section):
     """The dataset's name. It is published at STORE/datasets/NAME."""
     sources: CorpusSources
     """The corpus. Its documents keep this order."""
+    extends: Location | None = None
+    """A recipe file to start from. Mappings merge, sources merge by name, lists are replaced."""
     store: Location | None = None
     """A folder or an s3:// URL. Default: TOKENMILL_STORE, else ./tokenmill-store."""
+    steps: StepList = Field(default=[])
+    """Steps for every source, which run after dedup. This is the place for costly ones."""
     tokenizer: TokenizerSettings = TokenizerSettings()
     """The tokenizer to train or to load. Default: train one with 32,768 tokens."""
     framing: Framing = "eos"
@@ -136,7 +178,39 @@ class Recipe(Section):
                     raise ValueError(f"{place}, and the sources are {listed(splits)}")
                 if splits[name] != "train":
                     raise ValueError(f"{place}, all of which is held out. Remove it there")
+            for name in phase.repeat.keys() - phase.weights.keys():
+                raise ValueError(f"mixture[{number}] repeats {quoted(name)}. Give it a weight too")
+            for source in self.sources:
+                phase.check_repeat(source)
         return self
+
+    @model_validator(mode="after")
+    def _steps_suit_the_sources(self) -> Self:
+        names, own = [source.label for source in self.sources], list(map(step_in, self.steps))
+        if any(step.name == "fim" for step in own):
+            raise ValueError("fim is carried out as a source is encoded. List it in that source")
+        for step in (*own, *(step for source in self.sources for step in source.listed_steps())):
+            step.check_source_names(names)
+        for source in self.sources:
+            settled = (step.for_source(source.label) for step in (*source.listed_steps(), *own))
+            steps = [step for step in settled if step]
+            if source.chat and any(step.name == "c4" for step in steps):
+                raise ValueError(
+                    "c4 does not apply to chats. Give it "
+                    f"`unless: [{{field: source, value: {source.label}}}]`"
+                )
+            require_rules_for_the_language(steps)
+            check_attributes(source.label, [*source.keyed_steps(), *steps, source.buckets_step()])
+        return self
+
+    def ready_steps(self, fetch: FetchFile) -> list[SourceSteps]:
+        """Returns all steps of each source, with their models and code."""
+        found = make_ready("The recipe", list(map(step_in, self.steps)), fetch)
+        own = [structs.replace(ready, after_dedup=True) for ready in found]
+        return [
+            SourceSteps.of([*s.ready_steps(fetch), *for_source(own, s.label, bool(s.chat))])
+            for s in self.sources
+        ]
 
     def chats(self) -> list[Chat]:
         """Returns the chat settings of the sources, starting with any that name the template."""
@@ -179,132 +253,17 @@ class Recipe(Section):
 
     def settings(self, tokenizer: TokenizerSettings | None = None) -> dict[str, Any]:
         """Returns the recipe as the manifest holds it, with these settings for its tokenizer."""
-        unlisted = {"store", *(name for step in _CORPUS_STEPS for name in step.model_fields)}
+        unlisted = {"store", "extends", "steps"}
+        unlisted |= {name for step in _CORPUS_STEPS for name in step.lent_keys()}
         unlisted |= set() if self.mixture else {"mixture"}
         settings = self.model_dump(mode="json", exclude=unlisted)
+        for phase in (phase for phase in settings.get("mixture", ()) if not phase["repeat"]):
+            del phase["repeat"]
+        if steps := [{step.name: step.settings()} for step in map(step_in, self.steps)]:
+            settings |= concealed({"steps": steps})
         settings["sources"] = [source.settings() for source in self.sources]
         settings["tokenizer"] = (tokenizer or self.tokenizer_settings()).settings()
         settings["tokenizer"]["model_max_length"] = self.tokenizer.model_max_length
         for step in self.corpus_steps():
             settings |= step.settings()
         return settings
-
-
-M = TypeVar("M", bound=BaseModel)
-
-MAX_RECIPE_BYTES = 16 * 10**6
-
-
-class _DatesAsText(SafeConstructor):
-    """Leaves dates as strings, since a name or a filter's value may look like one."""
-
-
-_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
-
-
-def load_recipe(recipe: Recipe | Mapping[str, Any] | urls.Location) -> Recipe:
-    """Returns a checked recipe in which every path is absolute."""
-    if isinstance(recipe, Recipe):
-        recipe = recipe.model_dump(exclude_defaults=True)
-    if not isinstance(recipe, str | os.PathLike):
-        return validated(Recipe, recipe, "The recipe")
-    url = urls.absolute(recipe)
-    access.require("SOURCES", url)
-    try:
-        data = storage.read_small(url, MAX_RECIPE_BYTES, "recipe")
-    except (MissingError, InputError) as error:
-        raise UsageError(str(error)) from None
-    return validated(Recipe, parse(data, url), url, urls.split(url)[0])
-
-
-def is_recipe_file(location: str) -> bool:
-    """Tells a recipe from data. Both can be JSON."""
-    url = urls.absolute(location)
-    suffix = urls.split(url)[1].lower().rpartition(".")[2]
-    if suffix != "json" or not (entry := storage.stat(url)) or (entry.size or 0) > MAX_RECIPE_BYTES:
-        return suffix in ("yaml", "yml")
-    start = next(storage.stream(entry), b"")
-    text = webencodings.decode(start, "utf-8")[0].lstrip()
-    has_lines = re.match(r"[^\n]*\}\s*\n\s*\{", text)
-    return text.startswith("{") and not has_lines and bool(re.search(r'"sources"\s*:', text))
-
-
-def name_for(path: str) -> str:
-    """Makes a dataset's name from the last part of a path before any wildcard."""
-    parts = urls.WILDCARD.split(urls.absolute(path))[0].rstrip("/").split("/")
-    plain = re.sub(r"[^\w-]+", "-", parts[-1].partition(".")[0], flags=re.ASCII)
-    return plain.strip("-")[:100] or "dataset"
-
-
-def parse(data: bytes, where: str) -> Any:
-    """Parses YAML or JSON. `where` names the file in errors."""
-    try:
-        text, _ = webencodings.decode(data, "utf-8", "strict")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{where}, line {line}: not UTF-8. Save the recipe as UTF-8.") from None
-    try:
-        try:  # JSON comes first, since YAML forbids the tabs that JSON may be indented with.
-            return json.loads(text, object_pairs_hook=_unique)
-        except json.JSONDecodeError:
-            yaml = YAML(typ="safe", pure=True)
-            yaml.Constructor = _DatesAsText
-            return yaml.load(text)
-    except MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = re.sub(r" with value .*", "", error.problem or "", flags=re.DOTALL)
-        message = f"{where}, line {line}: not valid YAML: {problem}."
-        raise UsageError(message + _odd_spaces(text)) from None
-    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
-        raise UsageError(f"{where}: not valid YAML or JSON: {error}.") from None
-
-
-def _odd_spaces(text: str) -> str:
-    """Names what looks like a space in an editor, and is none to YAML."""
-    odd = re.search(r"^ *(\t)|\xa0", text, re.MULTILINE)
-    if not odd:
-        return ""
-    line, kind = text.count("\n", 0, odd.start()) + 1, "tab" if odd[1] else "no-break space"
-    return f" Line {line} has a {kind}; use plain spaces."
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise ValueError(f"found duplicate key {quoted(name)}")
-        fields[name] = value
-    return fields
-
-
-def validated(model: type[M], fields: Any, where: str, folder: str | None = None) -> M:
-    """Checks `fields` against `model`. Relative paths start at `folder`, or the current one."""
-    if not isinstance(fields, Mapping):
-        raise UsageError(f"{where} is not a recipe. It should be a mapping with name and sources.")
-    try:
-        return model.model_validate(dict(fields), context={"folder": folder})
-    except ValidationError as error:
-        problems: dict[str, str] = {}
-        # Each alternative of a union complains. The one that got furthest says the most.
-        for found in sorted(error.errors(), key=lambda found: found["type"].endswith("_type")):
-            path = _path(found)
-            if not any(known == path or known.startswith(f"{path}.") for known in problems):
-                problems[path] = _sentence(path, found)
-        raise UsageError(f"{where}: " + " ".join(list(problems.values())[:5])) from None
-
-
-def _path(error: ErrorDetails) -> str:
-    """Returns an error's place, such as sources[0].path, without the names of union members."""
-    alternative = r"[A-Z]\w*|.*\[.*|constrained-\w+|str|int|float|bool"
-    parts = [part for part in error["loc"] if not re.fullmatch(alternative, str(part))]
-    return "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in parts).lstrip(".")
-
-
-def _sentence(path: str, error: ErrorDetails) -> str:
-    message = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    message = re.sub(r"a valid dictionary( or instance of \w+)?", "a mapping of keys", message)
-    if error["type"] == "missing":
-        message = "this key is required"
-    if not message.endswith("?"):
-        message += "."
-    return f"{path}: {message}" if path else message

@@ -1,0 +1,140 @@
+"""Attributes: the values that a document has beside its text, such as a score or a URL.
+
+An attribute's column holds flags, whole numbers, floats, times or text. A cell of CSV is text that
+a test may read as a number.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tokenmill.corpus.fields import (
+    SURROGATE,
+    Absent,
+    CsvCell,
+    Timestamp,
+    as_text,
+    field_column,
+    field_values,
+)
+from tokenmill.corpus.texts import is_utf8
+from tokenmill.display import listed, quoted
+from tokenmill.errors import InputError
+
+ID = "id"  # The attribute that `id_field` gives.
+# The table `documents` has these beside the attributes. DuckDB numbers files with the last one.
+OWN_COLUMNS = ("source", "split", "document", ID, "sha256", "bytes", "tokens", "dropped")
+_RESERVED = {*OWN_COLUMNS, "text", "file_index"}
+ORIGIN_PREFIX = "origin:"
+_PREFIX = "attribute:"
+_CELL = field_column([CsvCell()]).type
+
+
+def attribute_column(name: str) -> str:
+    """Names the column in which a block holds an attribute."""
+    return _PREFIX + name
+
+
+def attributes_among(columns: Iterable[str]) -> list[str]:
+    return [name.removeprefix(_PREFIX) for name in columns if name.startswith(_PREFIX)]
+
+
+def checked_name(name: str) -> str:
+    """Raises ValueError for a name that an attribute cannot have."""
+    if name.lower() in _RESERVED or name.lower().startswith(ORIGIN_PREFIX):
+        raise ValueError(
+            f"{quoted(name)} cannot name an attribute, since every document has "
+            f"{listed([*OWN_COLUMNS, 'text'])}. Choose another name"
+        )
+    if not name or not name.isprintable():
+        raise ValueError(f"{quoted(name)} cannot name an attribute. Use printable characters")
+    return name
+
+
+def as_attribute(column: pa.Array) -> pa.Array:
+    """Gives a field or a measure one of the types of an attribute."""
+    kind = column.type
+    if kind in (pa.null(), pa.bool_(), pa.int64(), pa.float64(), _CELL):
+        return column
+    if pa.types.is_integer(kind) and kind != pa.uint64():
+        return column.cast(pa.int64())
+    if kind in (pa.string(), pa.large_string()):
+        strings = column.cast(pa.large_string())
+        if is_utf8(strings):
+            return strings
+    return attribute_of(field_values(column))
+
+
+def attribute_of(values: Sequence[Any]) -> pa.Array:
+    """Makes a column of Python values. Where their types differ or are nested, it has text."""
+    values = [None if isinstance(value, Absent) else value for value in values]
+    kinds = {type(value) for value in values} - {type(None)}
+    if kinds <= {CsvCell}:
+        return field_column(values)
+    if kinds == {Timestamp}:
+        return pa.array([v and v // 1000 for v in values], pa.int64()).cast(pa.timestamp("us"))
+    if kinds == {bool}:
+        return pa.array(values, pa.bool_())
+    if kinds == {int} and all(abs(value or 0) < 2**63 for value in values):
+        return pa.array(values, pa.int64())
+    if kinds in ({float}, {int, float}):
+        return pa.array([None if value is None else float(value) for value in values])
+    return pa.array(map(_spelled, values), pa.large_string(), size=len(values))
+
+
+def _spelled(value: Any) -> str | None:
+    if value is None:
+        return None
+    text = as_text(value)
+    text = json.dumps(value, ensure_ascii=False, default=str) if text is None else text
+    return SURROGATE.sub("\ufffd", text)
+
+
+def without_cells(column: pa.Array) -> pa.Array:
+    """Returns a column as it is published, where a cell of CSV is text."""
+    return (
+        attribute_of(list(map(_spelled, field_values(column)))) if column.type == _CELL else column
+    )
+
+
+def concat_attributes(parts: Sequence[pa.Array]) -> pa.Array:
+    kinds = {str(part.type): part.type for part in parts if part.type != pa.null()}
+    if len(kinds) > 1:
+        return attribute_of([value for part in parts for value in field_values(part)])
+    kind = next(iter(kinds.values()), pa.null())
+    return pa.concat_arrays([p if p.type == kind else pa.nulls(len(p), kind) for p in parts])
+
+
+def with_values(column: pa.Array, rows: NDArray[np.intp], values: pa.Array) -> pa.Array:
+    """Gives some rows of a column new values. A null leaves the old one."""
+    if values.null_count:
+        rows, values = rows[np.asarray(values.is_valid())], values.drop_null()
+    places = np.arange(len(column))
+    is_old = ~np.isin(places, rows) & np.asarray(column.is_valid())
+    places[is_old], places[rows] = len(rows) + np.arange(is_old.sum()), np.arange(len(rows))
+    is_null = ~(is_old | np.isin(np.arange(len(column)), rows))
+    old = column.filter(is_old) if is_old.any() else pa.nulls(0)
+    return concat_attributes([values, old]).take(pa.array(places, mask=is_null))
+
+
+def numbers_of(column: pa.Array, name: str) -> NDArray[np.float64]:
+    """Returns the values by which documents are ranked, with NaN for a null."""
+    if column.null_count == len(column):
+        return np.full(len(column), np.nan)
+    if pa.types.is_timestamp(column.type):
+        column = column.cast(pa.int64())
+    if column.type in (pa.int64(), pa.float64(), pa.bool_()):
+        return np.asarray(column.cast(pa.float64(), safe=False).fill_null(np.nan))
+    try:
+        if column.type == _CELL:
+            return np.array([float((cell or "").strip() or "nan") for cell in field_values(column)])
+    except ValueError:
+        pass
+    raise InputError(
+        f"The attribute {quoted(name)} holds text, and `top` and quantiles or edges of `buckets` "
+        "need numbers. Name another, or make a number of it in a python step."
+    )

@@ -1,0 +1,1 @@
+"""Steps that ask a model, and the two kinds of model."""
