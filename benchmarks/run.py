@@ -15,12 +15,14 @@ from layouts import many_shards, on_s3, one_file, short, small_files, small_shar
 from loading import loader, loader_on_s3, mixture
 from planning import planner
 from scaling import scale
+from scoring import deciding, histogram, many_buckets, neural
 
 USUAL = (
     *(planner, train, tokenizers, build, startup, options),
     *(short, one_file, small_files, small_shards, many_shards, on_s3),
     *(loader, mixture, loader_on_s3),
     *(rules, minhash, near, crawl, chats),
+    *(deciding, histogram, many_buckets, neural),
 )
 SECTIONS = {section.__name__: section for section in (*USUAL, datatrove, scale)}
 

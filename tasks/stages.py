@@ -114,7 +114,7 @@ def validate_shard(jobs: Jobs, store: Store) -> Any:
 
 @task(**JOB_OPTIONS)
 def list_documents(jobs: Jobs, store: Store) -> Any:
-    """Writes the table of one shard's documents, or of some that were dropped."""
+    """Writes the tables of some shards' documents, or of some that were dropped."""
     return run_jobs(jobs, store)
 
 
@@ -127,7 +127,7 @@ def write_version(jobs: Jobs, store: Store) -> Any:
 _BY_KIND = {
     "steps": run_steps,
     "listed steps": run_steps,
-    "shard table": list_documents,
+    "shard tables": list_documents,
     "dropped table": list_documents,
     "load tokenizer": load_tokenizer,
     "count words": count_words,

@@ -1,6 +1,7 @@
 """Keeps tests away from real credentials, servers and caches, and gives the shared fixtures."""
 
 import atexit
+import functools
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import signal
 import sys
 import tempfile
 import uuid
+from contextlib import suppress
 from typing import NamedTuple
 
 import hypothesis
@@ -180,17 +182,26 @@ def hub(monkeypatch):
 
 @pytest.fixture(scope="session")
 def pretrained(tmp_path_factory):
-    """Gives the folder of a real Hub model's tokenizer files. CI must have the common ones."""
-    from huggingface_hub import snapshot_download
+    """Gives the folder of a real Hub model's tokenizer files. CI must have the common ones.
 
+    It asks for each file by name, since a mirror may not list the commit that it calls main.
+    """
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    @functools.cache
     def folder(model, common=True):
+        place = tmp_path_factory.mktemp("pretrained")
         try:
-            files = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-            return snapshot_download(model, allow_patterns=[*files, "config.json"])
+            shutil.copy(hf_hub_download(model, "tokenizer.json"), place)
+            for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
+                with suppress(RemoteEntryNotFoundError):
+                    shutil.copy(hf_hub_download(model, name), place)
         except Exception as error:
             if common and os.environ.get("CI"):
                 raise
             pytest.skip(f"the Hub does not give {model}: {type(error).__name__}")
+        return str(place)
 
     return folder
 

@@ -38,6 +38,9 @@ def test_only_these_fields_are_left_out_of_any_key():
     assert {job.__name__: job.unkeyed for job in ours if job.unkeyed} == {
         "ExtractJob": ("fields", "text_wanted", "tolerance"),  # See pipeline/test_extract.py.
         "StepsJob": ("file_names", "damaged"),
+        "ListedStepsJob": ("file_names", "damaged"),
+        "AttributeFilesJob": ("source",),  # Only an error has this and the next.
+        "SortJob": ("source",),
         "EncodeJob": ("use_all_cores",),
         "FindOverlapsJob": ("file_names",),  # Only an error has them.
     }

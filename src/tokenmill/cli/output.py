@@ -1,12 +1,14 @@
 """Writes results to standard output and progress to standard error, with no control characters."""
 
 import json
+import math
 import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
 
 from tokenmill.display import printable, redact
 from tokenmill.progress import ProgressDisplay, StageProgress
@@ -32,6 +34,20 @@ def say_json(value: object) -> None:
     import msgspec
 
     print(json.dumps(msgspec.to_builtins(value), indent=2))
+
+
+def plain(value: Any) -> Any:
+    """Returns a value as JSON can hold it. That has no NaN, and no times."""
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return value.hex()
+    is_plain = value is None or isinstance(value, int | str)
+    return value if is_plain else getattr(value, "isoformat", value.__str__)()
 
 
 def say_table(header: list[str], rows: list[list[str]]) -> None:

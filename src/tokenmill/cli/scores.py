@@ -1,7 +1,5 @@
 """The commands about attributes: query and train-classifier."""
 
-import math
-from decimal import Decimal
 from itertools import islice
 from json import dumps
 from typing import Annotated, Any
@@ -9,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tokenmill.cli.options import Dataset, Json, Version, open_version
-from tokenmill.cli.output import say, say_json, say_table, warn
+from tokenmill.cli.output import plain, say, say_json, say_table, warn
 from tokenmill.display import printable, redact
 
 _TABLE_ROWS = 1000  # Columns are aligned within this many rows, so that any number can be printed.
@@ -41,20 +39,6 @@ def query(
         while more := [list(map(_cell, row)) for row in islice(rows, _TABLE_ROWS)]:
             say()
             say_table(names, more)
-
-
-def plain(value: Any) -> Any:
-    """Returns a value as JSON can hold it. That has no NaN, and no times."""
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(plain, value))
-    if isinstance(value, float | Decimal):
-        return float(value) if math.isfinite(value) else None
-    if isinstance(value, bytes):
-        return value.hex()
-    is_plain = value is None or isinstance(value, int | str)
-    return value if is_plain else getattr(value, "isoformat", value.__str__)()
 
 
 def _cell(value: Any) -> str:

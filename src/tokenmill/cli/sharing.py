@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from tokenmill.cli.options import Dataset, Json, LongChats, Version, open_version
-from tokenmill.cli.output import say, say_json, warn
+from tokenmill.cli.output import plain, say, say_json, warn
 from tokenmill.display import byte_size, counted, printable, quoted, record_location, redact
 from tokenmill.errors import MissingError, UsageError
 
@@ -116,7 +116,6 @@ def find(
     """
     import msgspec
 
-    from tokenmill.cli.scores import plain
     from tokenmill.manage.find import DroppedMatch, find
     from tokenmill.manage.versions import all_manifests
 
@@ -137,22 +136,18 @@ def find(
         count, unhashed = count + 1, unhashed + (match.sha256 is None)
         if json:
             before = '{"matches": [' if count == 1 else ","
-            print(f"{before}\n  {dumps(msgspec.to_builtins(match))}", end="")
+            fields = msgspec.to_builtins(match)
+            own = {name: value for name, value in fields.items() if is_store or name != "dataset"}
+            print(f"{before}\n  {dumps(own)}", end="")
         else:
             where = f"{_version_of(match, is_store)}, {match.split} document {match.document}"
             say(f"{match.sha256 or 'unknown'}  {where}, {_origin_of(match)}")
-    if json:
-        gone = f', "dropped": {dumps(plain(msgspec.to_builtins(dropped)))}' if dropped else ""
+    if json:  # What was taken down stays out of all output that a script may keep.
+        listed = [msgspec.to_builtins(own) for own in dropped if own.dropped != "excluded"]
+        gone = f', "dropped": {dumps(plain(listed))}' if listed else ""
         print(f"\n]{gone}}}" if count else f'{{"matches": []{gone}}}')
-    for lost in () if json else dropped:  # Standard output has only lines for `exclude`.
-        own = (f"{name} {dumps(value)}" for name, value in plain(lost.attributes).items())
-        related = [
-            pair
-            for pair in own
-            if "." not in pair.split()[0] or pair.startswith(f"{lost.dropped.partition(':')[0]}.")
-        ]
-        line = f"Dropped as {lost.dropped} in {_version_of(lost, is_store)}, {_origin_of(lost)}"
-        print(printable("; ".join([line, *related])).replace("\n", r"\n"), file=sys.stderr)
+    for lost in (own for own in dropped if not json or own.dropped == "excluded"):
+        print(_why_dropped(lost, is_store), file=sys.stderr)
     has_ids = any("id_field" in own for _, first in opened for own in first.recipe["sources"])
     if id and not (count or dropped or has_ids):
         warn(
@@ -179,6 +174,18 @@ def _versions_at(where: str, version: str | None) -> tuple[list[tuple[str, "Mani
         if version or not (found := current_versions(where)):
             raise
         return found, True
+
+
+def _why_dropped(match: "DroppedMatch", is_store: bool) -> str:
+    """Gives its attributes too, but of all measures only those of the step that dropped it."""
+    step = match.dropped.partition(":")[0]
+    attributes = (
+        f"{name} {f'{value:.4g}' if isinstance(value, float) else dumps(plain(value))}"
+        for name, value in match.attributes.items()
+        if "." not in name or name.startswith(f"{step}.")
+    )
+    line = f"Dropped as {match.dropped} in {_version_of(match, is_store)}, {_origin_of(match)}"
+    return printable("; ".join([line, *attributes])).replace("\n", r"\n")
 
 
 def _version_of(match: "Match | DroppedMatch", is_store: bool) -> str:

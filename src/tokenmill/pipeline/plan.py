@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from tokenmill import storage
 from tokenmill.corpus.batch import fields_among
 from tokenmill.corpus.job import Job
 from tokenmill.corpus.runner import DryRunner, JobsPending
+from tokenmill.corpus.selection import ShardPlan
 from tokenmill.corpus.store import Store
 from tokenmill.dataset.manifest import Manifest
 from tokenmill.dataset.summary import (
@@ -29,7 +31,7 @@ from tokenmill.dataset.summary import (
     train_tokens,
 )
 from tokenmill.display import counted, listed
-from tokenmill.manage.versions import changed_settings
+from tokenmill.manage.versions import changed_settings, dataset_names
 from tokenmill.pipeline.build import Build, BuildOptions
 from tokenmill.pipeline.encode import plan_encoding
 from tokenmill.pipeline.extract import ExtractJob, ReadFieldsJob, SplitFileJob, extract
@@ -247,13 +249,24 @@ def _count_encode_jobs(
         chosen = prepare_tokenizer(build.recipe, settings, ref, kept, templates)
     else:
         return None
-    jobs = plan_encoding(build.recipe, shard(build, selection).plans, chosen, build.runner.workers)
+    jobs = plan_encoding(
+        build.recipe, _stored_plans(build, selection), chosen, build.runner.workers
+    )
     try:
         build.runner.map(jobs)
     except JobsPending as stop:
         pending: Any = stop.jobs
         return len(pending) - len(list(shards_elsewhere(build.store, pending))), len(jobs)
     return 0, len(jobs)
+
+
+def _stored_plans(build: Build, selection: Selection) -> list[ShardPlan]:
+    """Returns the shards as this dataset has planned them, or as another one of the store has."""
+    for name in dict.fromkeys([build.recipe.name, *dataset_names(build.store.url)]):
+        with suppress(JobsPending):
+            as_other = replace(build, recipe=build.recipe.model_copy(update={"name": name}))
+            return shard(as_other, selection).plans
+    return shard(build, selection).plans
 
 
 def _plan_buckets(build: Build, current: Manifest | None) -> list[BucketShare]:

@@ -201,7 +201,7 @@ class _SampleRun:
         self, ready: ReadyStep, outcome: StepOutcome, after: Block, step: PreviewStep
     ) -> list[SampledDocument]:
         """Adds what a step did to its figures and examples, and returns what it dropped."""
-        seen, dropped = self._documents(outcome.before, outcome.rows), []
+        seen, dropped = self._documents(outcome.before, outcome.reaching), []
         for number, rule in sorted(outcome.decision.drops.items()):
             reason, why = ready.step.reason_for(rule), outcome.decision.explain(number)
             dropped.append(document := seen[outcome.rows[number]]._replace(reason=reason, why=why))

@@ -4,6 +4,7 @@ The store's private side gets a file for each shard, and files for what was drop
 gets only the attributes of the documents that it holds.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from tokenmill import storage
 from tokenmill.corpus.attributes import ID, attribute_column, concat_attributes
@@ -23,6 +25,7 @@ from tokenmill.corpus.store import Blob, Store
 from tokenmill.dataset.details import decode_index
 from tokenmill.dataset.hashing import sha256
 from tokenmill.display import counted
+from tokenmill.errors import RestartBuild
 from tokenmill.manage.documents import SCHEMA, name_hash
 from tokenmill.manage.work_files import DocumentTable
 from tokenmill.parallel import prefetch_map
@@ -33,6 +36,7 @@ from tokenmill.steps.redact import Redact, redacted_column
 from tokenmill.steps.running import PAST_MAX_BYTES
 
 _ROWS_IN_A_FILE = 4  # A file of dropped documents covers this much less than other jobs do.
+_SHARDS_IN_A_JOB, _DOCUMENTS_IN_A_JOB = 16, 1 << 16
 _RISING = ("origin:record", "origin:row", "origin:number")
 _REPEATING = ("source", "split", "dropped", "origin:file", "origin:block")
 
@@ -44,7 +48,7 @@ class WrittenTable(Struct, frozen=True):
     attributes: Blob | None = None  # It lies in the dataset.
 
 
-class _TableJob(Job[WrittenTable], frozen=True):
+class _TableJob(Job[list[WrittenTable]], frozen=True):
     stage = "publish"
     activity = "Listing documents"
 
@@ -116,52 +120,62 @@ def _joined(parts: Sequence[Columns]) -> Columns:
     }
 
 
-class ShardTableJob(_TableJob, frozen=True):
-    """Lists a shard's documents in their order, and after them any that encoding has dropped."""
-
-    kind = "shard table"
-
-    dataset: str
+class ShardDocuments(Struct, frozen=True):
     split: str
     slices: list[BlockSlice]
     files: ShardFiles | None
-    drops: list[tuple[int, str]]
+    drops: list[tuple[int, str]]  # Each has its number in the plan, and its reason.
+
+    def read_tokens(self, store: Store) -> NDArray[np.int64]:
+        if not (files := self.files):
+            return np.empty(0, np.int64)
+        if (data := storage.read_if_present(url := store.url_of(files.index.path))) is None:
+            raise RestartBuild(f"{url} went missing during the build.")
+        if sha256(data) != files.index_sha256:
+            raise store.damage_error(files.index)
+        return np.diff(decode_index(data, files.tokens.size // files.token_count, url))
+
+
+class ShardTablesJob(_TableJob, frozen=True):
+    """Lists each shard's documents in their order, and after them any that encoding has dropped."""
+
+    kind = "shard tables"
+
+    dataset: str
+    shards: list[ShardDocuments]
 
     def describe(self) -> str:
-        return f"documents of {self.source}/{self.split}"
+        return f"documents of {self.source}, in {counted(len(self.shards), 'shard')}"
 
-    def run(self, store: Store) -> WrittenTable:
+    def run(self, store: Store) -> list[WrittenTable]:
+        return [self._table_of(store, shard) for shard in self.shards]
+
+    def _table_of(self, store: Store, shard: ShardDocuments) -> WrittenTable:
         def read(number: int) -> Columns:
-            part = self.slices[number]
+            part = shard.slices[number]
             return self._columns(store, number, part.selected, part.read_rows(store))
 
-        columns = _joined(list(prefetch_map(read, range(len(self.slices)), store.io_concurrency)))
-        tokens, count = self._tokens(store), len(columns["bytes"])
+        columns = _joined(list(prefetch_map(read, range(len(shard.slices)), store.io_concurrency)))
+        tokens, count = shard.read_tokens(store), len(columns["bytes"])
         is_dropped = np.arange(count) >= len(tokens)
-        if self.drops:
-            rows = [row for row, _ in self.drops]
+        if shard.drops:
+            rows = [row for row, _ in shard.drops]
             order = np.append(np.delete(np.arange(count), rows), rows)
             columns = {name: column.take(order) for name, column in columns.items()}
-            columns["dropped"] = pa.array([None] * len(tokens) + [why for _, why in self.drops])
+            columns["dropped"] = pa.array([None] * len(tokens) + [why for _, why in shard.drops])
         published = _attributes_among({name: own[: len(tokens)] for name, own in columns.items()})
         columns |= {
-            "split": _constant(self.split, 1).take(pa.array(np.zeros(count, int), mask=is_dropped)),
-            "tokens": pa.array(np.pad(tokens, (0, len(self.drops))), mask=is_dropped),
+            "split": _constant(shard.split, 1).take(
+                pa.array(np.zeros(count, int), mask=is_dropped)
+            ),
+            "tokens": pa.array(np.pad(tokens, (0, len(shard.drops))), mask=is_dropped),
             "origin:number": pa.array(np.arange(count), mask=is_dropped),
         }
-        table = self._write(store, columns, [part.selected for part in self.slices])
+        table = self._write(store, columns, [part.selected for part in shard.slices])
         if not published:
             return WrittenTable(table)
         data = _parquet(pa.table(published), compression="zstd")
         return WrittenTable(table, store.put_detail(self.dataset, "attributes.parquet", data))
-
-    def _tokens(self, store: Store) -> np.ndarray:
-        if not (files := self.files):
-            return np.empty(0, np.int64)
-        data = storage.read_if_present(url := store.url_of(files.index.path)) or b""
-        if sha256(data) != files.index_sha256:
-            raise store.damage_error(files.index)
-        return np.diff(decode_index(data, files.tokens.size // files.token_count, url))
 
 
 class DroppedTableJob(_TableJob, frozen=True):
@@ -172,7 +186,7 @@ class DroppedTableJob(_TableJob, frozen=True):
     def describe(self) -> str:
         return f"dropped documents of {self.source}, in {counted(len(self.blocks), 'block')}"
 
-    def run(self, store: Store) -> WrittenTable:
+    def run(self, store: Store) -> list[WrittenTable]:
         def read(number: int) -> Columns:
             reasons = self.blocks[number].read_reasons(store)
             rows = np.flatnonzero(flags(pc.not_equal(reasons, PAST_MAX_BYTES)))
@@ -180,7 +194,7 @@ class DroppedTableJob(_TableJob, frozen=True):
             return columns | {"dropped": reasons.take(rows)}
 
         columns = _joined(list(prefetch_map(read, range(len(self.blocks)), store.io_concurrency)))
-        return WrittenTable(self._write(store, columns, self.blocks))
+        return [WrittenTable(self._write(store, columns, self.blocks))]
 
 
 class Tables(NamedTuple):
@@ -189,21 +203,41 @@ class Tables(NamedTuple):
 
 
 def write_tables(build: Build, selection: Selection, shards: list[EncodedShard]) -> Tables:
-    def job_for(shard: EncodedShard) -> _TableJob:
-        plan, source = shard.job.plan, selection.sources[shard.job.plan.source]
-        return ShardTableJob(
-            source=source.name,
-            redactions=source.listing.redactions(),
-            dataset=build.recipe.name,
-            split=selection.splits[plan.split],
-            slices=plan.slices,
-            files=shard.result.files,
-            drops=[(drop.record, drop.reason) for drop in shard.result.drops],
+    groups, jobs = list(_in_groups(shards)), list[_TableJob]()
+    for numbers in groups:
+        source = selection.sources[shards[numbers[0]].job.plan.source]
+        documents = [
+            ShardDocuments(
+                selection.splits[job.plan.split],
+                job.plan.slices,
+                result.files,
+                [(drop.record, drop.reason) for drop in result.drops],
+            )
+            for job, result in map(shards.__getitem__, numbers)
+        ]
+        jobs.append(
+            ShardTablesJob(source.name, source.listing.redactions(), build.recipe.name, documents)
         )
-
     with build.runner.stage("publish"):
-        jobs = [list(map(job_for, shards)), list(_jobs_for_dropped(selection))]
-        return Tables(*build.runner.map_groups(jobs))
+        found = build.runner.map_groups([jobs, list(_jobs_for_dropped(selection))])
+    of_shards, of_dropped = (list(itertools.chain.from_iterable(own)) for own in found)
+    order = np.argsort([number for numbers in groups for number in numbers])
+    return Tables([of_shards[place] for place in order], of_dropped)
+
+
+def _in_groups(shards: list[EncodedShard]) -> Iterator[list[int]]:
+    """Groups each source's shards. Their hashes end the groups, so a change moves few."""
+    plans = sorted(enumerate(shard.job.plan for shard in shards), key=lambda pair: pair[1].source)
+    for _, own in itertools.groupby(plans, lambda pair: pair[1].source):
+        group, documents = list[int](), 0
+        for number, plan in own:
+            group.append(number)
+            documents += plan.document_count
+            is_chosen = len(group) > 1 and int(plan.documents_hash, 16) % _SHARDS_IN_A_JOB == 0
+            if is_chosen or documents >= _DOCUMENTS_IN_A_JOB:
+                yield group
+                group, documents = [], 0
+        yield from [group] if group else []
 
 
 def _jobs_for_dropped(selection: Selection) -> Iterator[_TableJob]:

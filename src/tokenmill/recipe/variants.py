@@ -74,13 +74,17 @@ def set_in(fields: Mapping[str, Any], key: str, value: Any) -> Any:
     In a list, a part of the key is a place from 0, a source's name or a step's name.
     """
 
+    given = fields.get("sources")
+    sources = _names_of(given) if isinstance(given, list) else []
+
     def put(holder: Any, parts: list[str], above: str) -> Any:
         if not parts:
             return value
         if isinstance(holder, list):
             return in_list(holder, parts, above)
         keys = dict(holder) if isinstance(holder, Mapping) else {}
-        name, rest = _known_start(list(keys), parts) or (parts[0], parts[1:])
+        known = {"weights": sources, "repeat": sources, "buckets": [".".join(parts)]}.get(above, [])
+        name, rest = _known_start([*keys, *known], parts) or (parts[0], parts[1:])
         return keys | {name: put(keys.get(name), rest, name)}
 
     def in_list(items: list[Any], parts: list[str], above: str) -> list[Any]:

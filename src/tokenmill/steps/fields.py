@@ -54,7 +54,10 @@ class Identify(Step):
 
 
 # A class statement cannot have a field named `as`.
-_RENAMING: dict[str, Any] = {"field": Text, "as": AttributeName}
+_RENAMING: dict[str, Any] = {
+    "field": (Text, Field(description="The field; a.b for a nested one.")),
+    "as": (AttributeName, Field(description="The attribute's name.")),
+}
 RenamedField: type[Section] = create_model(
     "RenamedField",
     __base__=Section,

@@ -179,6 +179,7 @@ class StepOutcome(NamedTuple):
     changed: Rows
     lost_bytes: NDArray[np.int64]  # For each row of the block.
     notices: Sequence[tuple[int, str]]
+    reaching: Rows  # With `when` or `unless`, these include the documents that it spared.
 
 
 class StepRun:
@@ -246,23 +247,24 @@ class StepRun:
         layers = [filter_texts(self._texts[layer], is_wanted) for layer in reversed(block.layers)]
         return pc.coalesce(*layers) if len(layers) > 1 else layers[0]
 
-    def _rows_for(self, ready: ReadyStep) -> Rows:
+    def _rows_for(self, ready: ReadyStep) -> tuple[Rows, Rows]:
+        """Returns the rows that reach a step, and those of them that it runs on."""
         is_seen = is_kept(self.table)
         if isinstance(ready.step, Where):  # What it rules out need not give a document.
             is_lacking = flags(pc.equal(self.table["problem"], "missing_field"))
             is_seen = ~(flags(self.table["is_unparsed"]) | is_lacking)
         with self._naming_failures(ready):
             rows = np.flatnonzero(is_seen & self._among)
-            return ready.step.applies_to(rows, lambda name: self._read(name)[name])
+            return rows, ready.step.applies_to(rows, lambda name: self._read(name)[name])
 
     def _apply(self, number: int) -> StepOutcome:
         ready, before, step = self._steps[number], self.block, self._steps[number].step
-        rows, lengths = self._rows_for(ready), self._now.lengths.astype(np.int64)
+        (reaching, rows), lengths = self._rows_for(ready), self._now.lengths.astype(np.int64)
         if step.place == "source":  # A record has its fields, whatever becomes of it.
             fields = pa.record_batch(self._read(*step.reads()))
             self._give(step.attributes_in(fields), np.arange(before.rows))
         if not len(rows):
-            return StepOutcome(before, rows, Decision(), rows, 0 * lengths, ())
+            return StepOutcome(before, rows, Decision(), rows, 0 * lengths, (), reaching)
         if entry := measurement_entry(before, self._steps, number):
             measurement, measures = self._measurement(ready, entry, rows)
             self.measured.entries.append(entry)
@@ -282,7 +284,8 @@ class StepRun:
         lost[dropped] = lengths[dropped]
         notices += [(int(rows[row]), notice) for row, notice in decision.notices.items()]
         self.table = with_drops(self.table, drops_of(step, decision, rows))
-        return StepOutcome(before, rows, decision, np.setdiff1d(changed, dropped), lost, notices)
+        changed = np.setdiff1d(changed, dropped)
+        return StepOutcome(before, rows, decision, changed, lost, notices, reaching)
 
     def _give(self, attributes: Mapping[str, pa.Array], rows: Rows) -> None:
         for name, values in attributes.items():

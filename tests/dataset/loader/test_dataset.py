@@ -76,7 +76,7 @@ def test_a_dataset_that_does_not_fit_the_model_is_refused(shared):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": "tokenmill-v3"}, "newer than this tokenmill.*Upgrade"),
+        ({"format": "tokenmill-v4"}, "newer than this tokenmill.*Upgrade"),
         ({"format": "other"}, "not a tokenmill manifest"),
         ({"name": "edited"}, "was changed after it was published"),
         *(

@@ -96,7 +96,7 @@ class Split:
         ):
             buckets = stream.manifest.source(source).buckets
             own = dict.fromkeys(s.bucket for s in stream.shards if s.bucket is not None)
-            names = listed(quoted(bucket_name(buckets[number].key)) for number in own)
+            names = listed(bucket_name(buckets[number].key) for number in own)
             raise UsageError(
                 f"Split {quoted(self.name)} has no bucket {quoted(bucket_name(key))}. "
                 + (f"It has {names}." if buckets else "Give its source `buckets` in the recipe.")

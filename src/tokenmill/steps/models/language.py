@@ -37,8 +37,8 @@ class Language(Step):
             BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
         ]
         | None
-    ) = None
-    """The model's names for the languages, such as en. Default: drop nothing."""
+    )
+    """The model's names for the languages, such as en. With null, nothing is dropped."""
     min_score: Annotated[float, Field(ge=0, le=1)] = 0.65
     """How sure the model must be of one of them."""
     model: Location | None = None
