@@ -187,7 +187,7 @@ def pretrained(tmp_path_factory):
     It asks for each file by name, since a mirror may not list the commit that it calls main.
     """
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError
 
     @functools.cache
     def folder(model, common=True):
@@ -195,7 +195,7 @@ def pretrained(tmp_path_factory):
         try:
             shutil.copy(hf_hub_download(model, "tokenizer.json"), place)
             for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
-                with suppress(RemoteEntryNotFoundError):
+                with suppress(EntryNotFoundError):
                     shutil.copy(hf_hub_download(model, name), place)
         except Exception as error:
             if common and os.environ.get("CI"):
