@@ -129,16 +129,23 @@ def many_buckets(bench: Bench) -> None:
             again=bool(buckets), server=server, name=name, sources=sources, mixture=own
         )
         datasets[name] = tokenmill.open_dataset(done.result["manifest"]), stage_seconds(done)
-    table("Loading a source with buckets", "buckets", "packing", "million tokens a second", "build")
+    (plain, plain_seconds), (bucketed, seconds) = datasets.values()
+    print(
+        f"\nThe stages took {plain_seconds:.1f} s without buckets, and {seconds:.1f} s with them."
+    )
+    parts = {
+        "no buckets": plain.mixture(),
+        "480 buckets, with no curve": bucketed["train"],
+        "480 buckets, on a curve": bucketed.mixture(),
+    }
+    table("Loading a source with buckets", "source", "packing", "million tokens a second")
     for packing in (False, True):
-        loaders = {
-            name: iter(dataset.mixture().loader(2048, 64, packing=packing, boundaries=False))
-            for name, (dataset, _) in datasets.items()
-        }
+        settings = {"packing": packing, "boundaries": False}
+        loaders = {name: iter(part.loader(2048, 64, **settings)) for name, part in parts.items()}
         rounds = [{name: _seconds(own, 2000) for name, own in loaders.items()} for _ in range(5)]
-        for name, (_, built) in datasets.items():
+        for name in parts:
             seconds = statistics.median(times[name] for times in rounds)
-            row(name, packing, 2000 * 64 * 2048 / seconds / 1e6, built)
+            row(name, packing, 2000 * 64 * 2048 / seconds / 1e6)
 
 
 def _seconds(items: Iterator[Any], count: int) -> float:

@@ -1,12 +1,14 @@
 """A variant of a recipe: `extends`, `--set`, the shards that it shares, and `remove`."""
 
+import json
 import os
 
 import pytest
 
-from support.building import build, contents, flip
+from support.building import build, build_recipe, contents, flip, recipe_of
 from support.chats import build_chats, chats
 from support.corpora import jsonl, texts, write
+from support.scoring import web
 from tokenmill import UsageError, storage
 from tokenmill.manage import leases
 from tokenmill.recipe.files import load_recipe
@@ -37,11 +39,11 @@ mixture: {repeat: {web.v2: {q: [0, 1]}}}
     middle = '{"extends": "../a/base.yaml", "tokenizer": {"train": {"vocab_size": 600}}}'
     write(tmp_path, {"a/base.yaml": BASE, "b/middle.json": middle, "b/v.yaml": variant})
     recipe = load_recipe(tmp_path / "b/v.yaml")
-    web, books, _ = recipe.sources
+    first, books, _ = recipe.sources
     assert [s.path for s in recipe.sources] == [
         f"{tmp_path}/{p}" for p in ("a/data", "a/books", "b/data")
     ]
-    assert (web.buckets, web.steps[1].python.call) == ({"q": [0.5]}, f"{tmp_path}/a/f.py:f")
+    assert (first.buckets, first.steps[1].python.call) == ({"q": [0.5]}, f"{tmp_path}/a/f.py:f")
     assert (recipe.name, recipe.steps, books.max_bytes) == ("data", [], 1000)
     assert (recipe.tokenizer.train.vocab_size, recipe.tokenizer.train.min_frequency) == (600, 3)
     assert (recipe.mixture[0].tokens, recipe.mixture[0].repeat) == (
@@ -155,3 +157,24 @@ def test_remove_refuses_what_may_be_in_use(store, data, cli):
     cli("rollback", built.folder, "--release")
     cli("remove", built.folder, "--delete")
     assert not os.path.exists(built.folder)
+
+
+@pytest.mark.flows
+def test_an_extended_recipe_with_every_kind_of_job_runs_in_processes(
+    prefect_url, data, cli, tmp_path
+):
+    steps = [
+        {"python": {"call": "f.py:f", "args": {"word": "law"}}},
+        {"where": [{"field": "topic", "op": "in", "value": ["law", "news"]}]},
+        {"top": {"by": "score", "share": 0.8, "unless": {"field": "is_law", "value": True}}},
+    ]
+    source = web(data, buckets={"score": 2, "topic": "values"})
+    mixture = {"tokens": 1000, "weights": {"web": 1}, "repeat": {"web": {"topic": {"law": 2}}}}
+    base = recipe_of(source, steps=steps, mixture=mixture)
+    code = "def f(d, word):\n    d.attributes['is_law'] = d.attributes['topic'] == word"
+    write(
+        tmp_path,
+        {"a/base.json": json.dumps(base), "a/f.py": code, "v.yaml": "extends: a/base.json"},
+    )
+    built = cli("build", "v.yaml", "--executor", "processes", "--store", "s", "--json").json
+    assert built["version"] == build_recipe(tmp_path / "t", tmp_path / "a/base.json").version

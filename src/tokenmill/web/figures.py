@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import re
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -56,7 +57,7 @@ def train_totals(folder: str, manifest: Manifest) -> TrainTotals:
     for statistics in prefetch_map(
         read, manifest.splits["train"].shards, storage.io_concurrency(folder)
     ):
-        sums.token_counts[:] += statistics.token_counts
+        sums.token_counts[:] += np.frombuffer(array("q", statistics.token_counts), np.int64)
         sums.length_counts[: len(statistics.length_counts)] += statistics.length_counts
     return sums
 

@@ -22,7 +22,7 @@ from tokenmill.dataset.loader.stream import Origin
 from tokenmill.errors import UsageError
 
 _PLANNED_ROWS = 4096  # This many rows are planned at once, to spread the cost of calling NumPy.
-_ROWS_FOR_A_PLAN = 256
+_ROWS_FOR_A_PLAN = 128
 _MAX_PREFETCHED_ROWS = 32768
 WORKER_SLOTS = 64
 

@@ -122,7 +122,7 @@ class StripeLayout(NamedTuple):
         stripes = -(-total // stripe_size)
         in_group = min(max(stripes // _GROUPS, _MIN_STRIPES), _MAX_STRIPES)
         in_group = max(1, math.ceil(in_group * share))
-        return cls(total, stripe_size, -(-total // max(1, stripes // in_group)))
+        return cls(total, stripe_size, max(1, -(-total // max(1, stripes // in_group))))
 
     def shuffle_stripes(self, positions: Ints, keys: Keys) -> Ints:
         """Returns the item at each position after a shuffle of all stripes but a short last one."""

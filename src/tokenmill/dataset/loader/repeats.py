@@ -18,6 +18,7 @@ from tokenmill.dataset.loader.samples import (
     RowSettings,
     SampleOrder,
     StreamPart,
+    packed_rows,
 )
 
 _BITS = 30  # A fork's share is a whole number of 2**-30.
@@ -86,17 +87,17 @@ class RepeatedBuckets:
         parts = list(map(StreamPart, names, firsts, sizes, shares))
         stream.files.make_room({f"{stream.name}/buckets": 4 * len(parts)})
         self.streams, self.identity = whole.streams, whole.identity | {"repeat": key(weights)[:16]}
-        self._packed: dict[int, PackedSamples] = {}
+        self._packed: list[PackedSamples] = []
         self._plan_windows(parts, rows.seed or 0)
         if rows.packs(stream):
             settings = stream, rows.seq_len, rows.seed or 0, rows.long_chats or "split"
-            self._packed = {n: PackedSamples(*settings, p) for n, p in enumerate(parts) if p.share}
+            self._packed = [PackedSamples(*settings, part) for part in parts]
         self.separate_plans = len(self._packed) or 1
         windows, _, groups = self._layouts
         self.lookahead = (
             int(min(n / share for n, share in zip(groups, shares, strict=True) if share)) // 2
         )
-        self._epochs_per_sample = float((shares / windows).max())
+        self._windows = int(windows.sum())
 
     def _plan_windows(self, parts: list[StreamPart], seed: int) -> None:
         """A bucket that is shorter than a window gives one short row."""
@@ -116,17 +117,15 @@ class RepeatedBuckets:
         return self._whole.epoch_size()
 
     def epochs_at(self, samples: Ints) -> list[Ints]:
-        """Gives those of the bucket that is repeated the most."""
-        return [(samples * self._epochs_per_sample).astype(np.int64)]
+        """Gives the epochs that the source would be in without repeats."""
+        return [samples // self._windows]
 
     def rows(self, samples: Ints) -> Iterable[BatchRow]:
         phases = self._starts.searchsorted(samples, "right") - 1
         buckets, numbers = self._forks.divide(phases, samples - self._starts[phases])
         numbers += self._given[phases, buckets]
         if self._packed:
-            present = np.unique(buckets).tolist()
-            rows = {n: iter(self._packed[n].rows(numbers[buckets == n])) for n in present}
-            return (next(rows[bucket]) for bucket in buckets.tolist())
+            return packed_rows(self._packed, buckets, numbers)
         windows = windows_at(numbers, StripeLayout(*self._layouts[:, buckets]), self._keys[buckets])
         starts, ends = self._firsts[buckets] + windows * self._seq_len, self._ends[buckets]
         stops = np.minimum(starts + self._seq_len, ends)

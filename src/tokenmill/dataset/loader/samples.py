@@ -10,6 +10,7 @@ import numpy as np
 
 from tokenmill.dataset.loader.order import (
     Ints,
+    Keys,
     StripeLayout,
     derive,
     key_of,
@@ -192,6 +193,16 @@ class StreamPart(NamedTuple):
     share: float  # The most that it gives of the stream's samples.
 
 
+class _Places(NamedTuple):
+    """Where some samples fall, before the rows of their groups are shuffled."""
+
+    keys: Keys
+    epochs: Ints
+    groups: Ints
+    offsets: Ints
+    counts: Ints  # The rows of each one's group.
+
+
 class PackedSamples:
     """The `SampleOrder` whose rows hold whole documents.
 
@@ -218,6 +229,7 @@ class PackedSamples:
         )
         self._group_count = -(-count // self._layout.group_size)
         self._row_counts: dict[int, int] = {}
+        self._group_orders: dict[int, list[int]] = {}
         self._recent_groups: dict[int, _PackedGroup] = {}
         self.streams, self.identity = [stream], identity_of(stream, "packed", seed)
         if stream.has_chats and long_chats != "split":
@@ -235,30 +247,35 @@ class PackedSamples:
         return [samples // self.epoch_size()]
 
     def rows(self, samples: Ints) -> Iterable[BatchRow]:
-        if not len(samples):
-            return ()
-        found = self._spans_by_group(samples)
-        indexes, *columns = map(np.concatenate, zip(*found, strict=True))
-        order = np.argsort(indexes, kind="stable")
-        spans = zip(itertools.repeat(self._stream), *(column[order].tolist() for column in columns))
-        return (tuple(itertools.islice(spans, size)) for size in np.bincount(indexes).tolist())
+        return packed_rows([self], np.zeros_like(samples), samples)
 
-    def _spans_by_group(self, samples: Ints) -> Iterator[tuple[Ints, Ints, Ints, Ints]]:
-        """Yields the spans of these samples, one group at a time.
+    def places(self, samples: Ints) -> _Places:
+        if self._group_count == 1 and self._row_count(0):
+            epochs, offsets = np.divmod(samples, self._row_count(0))
+            groups, counts = np.zeros_like(samples), np.full_like(samples, self._row_count(0))
+        else:
+            epochs, groups, offsets, counts = np.empty((4, len(samples)), np.int64)
+            pending = np.arange(len(samples))
+            while len(pending):
+                epoch, group, first = self._locate(int(samples[pending[0]]))
+                count = self._row_count(group)
+                in_group = (samples[pending] >= first) & (samples[pending] < first + count)
+                own, pending = pending[in_group], pending[~in_group]
+                epochs[own], groups[own], counts[own] = epoch, group, count
+                offsets[own] = samples[own] - first
+        return _Places(np.repeat(self._key, len(samples)), epochs, groups, offsets, counts)
 
-        The four arrays give each span's index into `samples`, its start, its stop and whether
+    def spans(self, groups: Ints, rows: Ints) -> Iterator[tuple[Ints, Ints, Ints, Ints]]:
+        """Yields the spans of some rows, one group at a time.
+
+        The four arrays give each span's index into `rows`, its start, its stop and whether
         its document continues.
         """
-        pending = np.arange(len(samples))
-        while len(pending):
-            epoch, group, first = self._locate(int(samples[pending[0]]))
-            packed, count = self._packed_group(group), self._row_count(group)
-            in_group = (samples[pending] >= first) & (samples[pending] < first + count)
-            indexes, pending = pending[in_group], pending[~in_group]
-            keys = derive(derive(self._key, epoch + 1), group + 1)
-            rows = permute(samples[indexes] - first, count, keys)
-            sizes = packed.row_bounds[rows + 1] - packed.row_bounds[rows]
-            spans = np.repeat(packed.row_bounds[rows], sizes) + _concatenated_ranges(sizes)
+        for group in dict.fromkeys(groups.tolist()):
+            packed, indexes = self._packed_group(group), np.flatnonzero(groups == group)
+            firsts = packed.row_bounds[rows[indexes]]
+            sizes = packed.row_bounds[rows[indexes] + 1] - firsts
+            spans = np.repeat(firsts, sizes) + _concatenated_ranges(sizes)
             yield (
                 np.repeat(indexes, sizes),
                 packed.starts[spans],
@@ -274,8 +291,7 @@ class PackedSamples:
         """
         epoch = first = 0
         while True:
-            keys = derive(derive(self._key, epoch + 1), 0)
-            for group in permute(np.arange(self._group_count), self._group_count, keys).tolist():
+            for group in self._groups_in(epoch):
                 if sample < first + self._row_count(group):
                     return epoch, group, first
                 first += self._row_count(group)
@@ -283,6 +299,13 @@ class PackedSamples:
                 raise _no_chat_fits(self._part.name, self._seq_len)
             epoch = sample // self.epoch_size()
             first = epoch * self.epoch_size()
+
+    def _groups_in(self, epoch: int) -> list[int]:
+        if epoch not in self._group_orders:
+            keys, count = derive(derive(self._key, epoch + 1), 0), self._group_count
+            first = {0: self._group_orders[0]} if epoch else {}  # `_locate` starts with it.
+            self._group_orders = first | {epoch: permute(np.arange(count), count, keys).tolist()}
+        return self._group_orders[epoch]
 
     def _row_count(self, group: int) -> int:
         if group not in self._row_counts:
@@ -326,6 +349,31 @@ class PackedSamples:
         stops = np.minimum(starts + length, ends)
         is_inside = (starts >= start) & (starts < stop)
         return starts[is_inside], stops[is_inside], (stops < ends)[is_inside]
+
+
+def packed_rows(
+    orders: Sequence[PackedSamples], choices: Ints, samples: Ints
+) -> Iterable[BatchRow]:
+    """Returns rows from several orders of one stream. Shuffling all at once spares many calls."""
+    if not len(samples):
+        return ()
+    by_order = np.argsort(choices, kind="stable")
+    parts = np.split(by_order, np.flatnonzero(np.diff(choices[by_order])) + 1)
+    chosen = [(orders[choices[own[0]]], own) for own in parts]
+    found = (order.places(samples[own]) for order, own in chosen)
+    places = _Places._make(map(np.concatenate, zip(*found, strict=True)))
+    keys = derive(derive(places.keys, places.epochs + 1), places.groups + 1)
+    groups, rows = np.empty((2, len(samples)), np.int64)
+    groups[by_order], rows[by_order] = places.groups, permute(places.offsets, places.counts, keys)
+    by_group = (
+        (own[indexes], *columns)
+        for order, own in chosen
+        for indexes, *columns in order.spans(groups[own], rows[own])
+    )
+    indexes, *columns = map(np.concatenate, zip(*by_group, strict=True))
+    in_order = np.argsort(indexes, kind="stable")
+    spans = zip(itertools.repeat(orders[0].streams[0]), *(c[in_order].tolist() for c in columns))
+    return (tuple(itertools.islice(spans, size)) for size in np.bincount(indexes).tolist())
 
 
 def _no_chat_fits(name: str, seq_len: int) -> UsageError:
