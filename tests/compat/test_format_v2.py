@@ -13,6 +13,7 @@ import pytest
 import tokenmill
 from support.chats import trained_texts
 from support.loading import digest
+from support.scoring import pages, scored
 
 FOLDER = Path(__file__).parent / "format-v2"
 VERSION = "7120573edb5943771d4f5de9de13c4391ce4a70353537fdd30f53647f8a3bfbf"
@@ -62,3 +63,12 @@ def test_the_reader_of_v1_refuses_the_chats_that_are_built_now(mixed, tmp_path):
 
 def test_the_reader_of_v2_opens_them(mixed, tmp_path):
     assert read_with(RELEASE_OF_V2, mixed.folder, tmp_path).stdout == f"{mixed.documents()[310]}\n"
+
+
+def test_the_reader_of_v2_opens_attributes_and_buckets_and_refuses_a_curve(store, data, tmp_path):
+    source = {"buckets": {"score": 2}}
+    built = scored(store, data, pages(400), source)
+    assert read_with(RELEASE_OF_V2, built.folder, tmp_path).stdout == f"{built.documents()[310]}\n"
+    mixture = {"tokens": 1000, "weights": {"web": 1}, "repeat": {"web": {"score": [1, 2]}}}
+    scored(store, data, pages(400), source, mixture=mixture)
+    assert "tokenmill-v3, which is newer" in read_with(RELEASE_OF_V2, built.folder, tmp_path).stderr
