@@ -292,3 +292,25 @@ def test_dolmas_attributes_must_fit_the_documents(store, data):
     shutil.rmtree(data / "attributes/tags/b")
     with pytest.raises(InputError, match=r"attributes/tags has no file for documents/b/c"):
         build(store, source)
+
+
+def test_blank_lines_do_not_part_dolmas_attributes_from_their_documents(store, data):
+    documents = jsonl([{"id": n, "text": text} for n, text in enumerate("abc")])
+    tagged = jsonl([{"id": n, "attributes": {"q__n": [[0, 1, n]]}} for n in range(3)])
+    for blanks in ((1, 0), (0, 1)):
+        pairs = zip((documents, tagged), blanks, strict=True)
+        contents = [content.replace(b"\n", b"\n\n", count) for content, count in pairs]
+        write(data, dict(zip(("documents/a.jsonl", "attributes/q/a.jsonl"), contents, strict=True)))
+        built = build(store, {"path": f"{data}/documents", "attributes": ["q__n"]})
+        assert column(built.open()["train"], "q__n") == [0, 1, 2]
+
+
+def test_one_odd_value_is_named_and_can_be_spared(store, data):
+    rows = [*pages(9), pages(10)[9] | {"score": "n/a", "topic": "odd"}]
+    with pytest.raises(InputError, match='line 10: step 1, where: "score" is "n/a"'):
+        scored(store, data, rows, {"steps": [{"where": HIGH}]})
+    steps = [{"where": [{"field": "topic", "op": "!=", "value": "odd"}]}]
+    built = scored(store, data, rows, {"steps": steps, "buckets": {"score": 2}})
+    assert sorted(column(built.open()["train"], "score")) == sorted(
+        row["score"] for row in rows[:9]
+    )

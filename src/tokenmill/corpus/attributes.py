@@ -1,7 +1,8 @@
 """Attributes: the values that a document has beside its text, such as a score or a URL.
 
 An attribute's column holds flags, whole numbers, floats, times or text. A cell of CSV is text that
-a test may read as a number.
+a test may read as a number. Values of mixed types are held as JSON, so that an odd one spoils no
+other.
 """
 
 import json
@@ -32,6 +33,7 @@ _RESERVED = {*OWN_COLUMNS, "text", "file_index"}
 ORIGIN_PREFIX = "origin:"
 _PREFIX = "attribute:"
 _CELL = field_column([CsvCell()]).type
+_MIXED = pa.json_(pa.large_string())
 
 
 def attribute_column(name: str) -> str:
@@ -70,7 +72,7 @@ def as_attribute(column: pa.Array) -> pa.Array:
 
 
 def attribute_of(values: Sequence[Any]) -> pa.Array:
-    """Makes a column of Python values. Where their types differ or are nested, it has text."""
+    """Makes a column of Python values. Nested ones become text."""
     values = [None if isinstance(value, Absent) else value for value in values]
     kinds = {type(value) for value in values} - {type(None)}
     if kinds <= {CsvCell}:
@@ -83,7 +85,15 @@ def attribute_of(values: Sequence[Any]) -> pa.Array:
         return pa.array(values, pa.int64())
     if kinds in ({float}, {int, float}):
         return pa.array([None if value is None else float(value) for value in values])
-    return pa.array(map(_spelled, values), pa.large_string(), size=len(values))
+    texts = list(map(_spelled, values))
+    if CsvCell in kinds:
+        return field_column([None if text is None else CsvCell(text) for text in texts])
+    if len(kinds) > 1 and kinds & {int, float, bool}:
+        pairs = zip(values, texts, strict=True)
+        own = (v if type(v) in (int, float, bool) else text for v, text in pairs)
+        spelled = [None if value is None else json.dumps(value) for value in own]
+        return _MIXED.wrap_array(pa.array(spelled, pa.large_string()))
+    return pa.array(texts, pa.large_string())
 
 
 def _spelled(value: Any) -> str | None:
@@ -94,11 +104,13 @@ def _spelled(value: Any) -> str | None:
     return SURROGATE.sub("\ufffd", text)
 
 
-def without_cells(column: pa.Array) -> pa.Array:
-    """Returns a column as it is published, where a cell of CSV is text."""
-    return (
-        attribute_of(list(map(_spelled, field_values(column)))) if column.type == _CELL else column
-    )
+def as_published(column: pa.Array) -> pa.Array:
+    """Returns a column in which cells of CSV, and values whose types still differ, are text."""
+    if column.type == _MIXED:
+        column = attribute_of(field_values(column))
+    if column.type in (_CELL, _MIXED):
+        return pa.array(list(map(_spelled, field_values(column))), pa.large_string())
+    return column
 
 
 def concat_attributes(parts: Sequence[pa.Array]) -> pa.Array:
@@ -123,6 +135,7 @@ def with_values(column: pa.Array, rows: NDArray[np.intp], values: pa.Array) -> p
 
 def numbers_of(column: pa.Array, name: str) -> NDArray[np.float64]:
     """Returns the values by which documents are ranked, with NaN for a null."""
+    column = as_published(column) if column.type == _MIXED else column
     if column.null_count == len(column):
         return np.full(len(column), np.nan)
     if pa.types.is_timestamp(column.type):

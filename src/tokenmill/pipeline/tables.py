@@ -16,7 +16,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import storage
-from tokenmill.corpus.attributes import ID, attribute_column, concat_attributes
+from tokenmill.corpus.attributes import ID, as_published, attribute_column, concat_attributes
 from tokenmill.corpus.batch import ORIGIN, flags
 from tokenmill.corpus.blocks import HASH, LENGTH, Rows, hashes_in
 from tokenmill.corpus.job import Job
@@ -115,7 +115,9 @@ def _attributes_among(columns: Columns, texts_only: bool = False) -> Columns:
 def _joined(parts: Sequence[Columns]) -> Columns:
     names = dict.fromkeys(name for part in parts for name in part)
     return {
-        name: concat_attributes([part.get(name, pa.nulls(len(part["bytes"]))) for part in parts])
+        name: as_published(
+            concat_attributes([part.get(name, pa.nulls(len(part["bytes"]))) for part in parts])
+        )
         for name in names
     }
 

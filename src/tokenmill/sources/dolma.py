@@ -136,11 +136,15 @@ def columns_beside(
     columns: dict[str, list[Any]] = {name: [] for name in names}
     for number, own in itertools.groupby(rows, lambda row: row[0]):
         with open_file(number) as file:
-            lines = _lines(source, file)
+            lines, line = _lines(source, file), None
             for _, record, id_ in own:
-                line = next((line for line in lines if line[0] >= record), None)
-                has_id = id_ is not None and not isinstance(id_, Absent)
-                if line is None or line[0] != record or (has_id and line[1] != as_text(id_)):
+                wanted = None if isinstance(id_, Absent) else as_text(id_)
+                # A blank line in either file shifts the numbers, so the ids count first.
+                follows, line = line is not None, next(lines, None)
+                while line and line[0] < record and not (follows and line[1] == wanted):
+                    follows, line = False, next(lines, None)
+                has_id = wanted is not None
+                if line is None or (line[1] != wanted if has_id else line[0] != record):
                     found = f"the id {quoted(line[1])}" if line else "nothing"
                     raise InputError(
                         f"{file.name}, line {record:,}: it has {found}, where the documents have "

@@ -309,7 +309,7 @@ class SortJob(BlocksJob[SortedBlocks], frozen=True):
         present, starts = np.unique(buckets[order], return_index=True)
         ranges: dict[int, dict[str, tuple[float, float]]] = {n: {} for n in present.tolist()}
         for name in (axis.attribute for axis in self.axes if axis.values is None):
-            column = table[attribute_column(name)].combine_chunks()
+            column = table[attribute_column(name)].chunk(0)
             numbers = numbers_of(column, name)[order]
             least, most = (how.reduceat(numbers, starts) for how in (np.minimum, np.maximum))
             for own, pair in zip(

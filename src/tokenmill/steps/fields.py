@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import AfterValidator, Field, create_model
 
-from tokenmill.corpus.attributes import ID, as_attribute, checked_name, without_cells
+from tokenmill.corpus.attributes import ID, as_attribute, as_published, checked_name
 from tokenmill.corpus.batch import DocumentBatch, column_of, flags
 from tokenmill.corpus.fields import SURROGATE, Absent, as_text, field_values
 from tokenmill.corpus.ledger import bad
@@ -116,6 +116,6 @@ class KeepFields(Step):
     def attributes_in(self, measures: DocumentBatch) -> Mapping[str, pa.Array]:
         found = {name: as_attribute(measures[column_of(f)]) for name, f in self.fields.items()}
         if self._url:
-            urls = pc.utf8_lower(without_cells(found[self._url]).cast(pa.large_string()))
+            urls = pc.utf8_lower(as_published(found[self._url]).cast(pa.large_string()))
             found[DOMAIN] = pc.struct_field(pc.extract_regex(urls, _HOST), "host")
         return found

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import model_validator
 
-from tokenmill.corpus.attributes import without_cells
+from tokenmill.corpus.attributes import as_published
 from tokenmill.corpus.batch import TEXT, DocumentBatch
 from tokenmill.corpus.texts import matching_rows, with_replaced
 from tokenmill.settings import TextOrEmpty
@@ -166,7 +166,7 @@ def redacted(text: str, steps: Iterable[Redact]) -> str:
 
 def redacted_column(column: pa.Array, steps: Iterable[Redact]) -> pa.Array:
     """Returns an attribute, or a column of names, as it may be published."""
-    column = without_cells(column)
+    column = as_published(column)
     for step in steps if column.type == pa.large_string() else ():
         texts = column.fill_null("").view(pa.large_binary())
         edited: Any = step.measure(pa.record_batch({TEXT: texts}), None)[TEXT]
