@@ -28,6 +28,7 @@ from tokenmill.corpus.selection import BlockChanges, BlockSlice, ShardPlan, Spli
 from tokenmill.corpus.store import Blob, Partitions, Store
 from tokenmill.dataset.hashing import key
 from tokenmill.dataset.manifest import encode_manifest
+from tokenmill.manage.work_files import DocumentTable
 from tokenmill.pipeline.assemble import assemble
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.encode import EncodeResult, ShardFiles, encode
@@ -35,6 +36,7 @@ from tokenmill.pipeline.extract import ExtractResult, extract
 from tokenmill.pipeline.fetch import FetchResult, fetch
 from tokenmill.pipeline.select import select
 from tokenmill.pipeline.shard import shard
+from tokenmill.pipeline.tables import WrittenTable
 from tokenmill.pipeline.train import train
 from tokenmill.pipeline.validate import ValidateResult, validate
 from tokenmill.recipe.files import load_recipe
@@ -42,6 +44,7 @@ from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.formats.reader import FilePart
 from tokenmill.sources.listing import Listing, SourceFile
 from tokenmill.sources.notes import ReadingNotes
+from tokenmill.steps.corpus_step import ChangeJob
 from tokenmill.steps.dedup import FoundDuplicates
 from tokenmill.storage import FileInfo
 
@@ -71,7 +74,7 @@ class MadeUpRunner(Runner):
         return Blob(path.format(f"{next(self._numbers):064x}"[::-1]), size)
 
     def _block(self) -> Block:
-        names = (HASH, LENGTH), tuple(ORIGIN.names)
+        names = (HASH, LENGTH), ("rest_of_hash",), tuple(ORIGIN.names)
         return Block(
             rows=_DOCUMENTS_IN_A_BLOCK,
             documents=_DOCUMENTS_IN_A_BLOCK,
@@ -110,8 +113,10 @@ class MadeUpRunner(Runner):
                 return self._partitions(job.partitions)
             case "find duplicates":
                 return FoundDuplicates(BlockChanges(), self._partitions(len(job.group_starts)), [])
+            case _ if isinstance(job, ChangeJob):
+                return BlockChanges()
             case "cut candidates":
-                count = sum(block.splits.documents[job.split] for block in job.blocks)
+                count = sum(own.selected.splits.documents[own.split] for own in job.slices)
                 self._documents[blob := self._blob()] = count
                 return blob
             case "choose cuts":
@@ -130,16 +135,19 @@ class MadeUpRunner(Runner):
             case "validate":
                 paths = "details/{}.chunks", "details/{}.statistics.json"
                 return ValidateResult(*map(self._blob, paths))
+            case "shard tables":
+                tables = (DocumentTable(self._blob(), self._blob(), job.source) for _ in job.shards)
+                return list(map(WrittenTable, tables))
 
     def _plan(self, job: Any, start: int, stop: int) -> ShardPlan:
-        each = job.blocks[0].splits.documents[job.split]
-        blocks = job.blocks[start // each : -(-stop // each)]
-        slices = [BlockSlice(block, job.split, 0, block.block.rows) for block in blocks]
+        split = job.slices[0].split
+        each = job.slices[0].selected.splits.documents[split]
+        slices = job.slices[start // each : -(-stop // each)]
         # A worker's result is a copy, which shares no object with what the flow holds.
         slices = msgspec.json.decode(msgspec.json.encode(slices), type=list[BlockSlice])
         origins, count = self._blob("details/{}.origins.json"), stop - start
         figures = origins.sha256, count, count * _DOCUMENT_BYTES, 0
-        return ShardPlan(job.label, 0, job.split, slices, *figures, origins)
+        return ShardPlan(job.label, 0, split, slices, *figures, origins)
 
 
 def planner(bench: Bench, terabytes: Sequence[float] = (1, 3)) -> None:
@@ -166,8 +174,9 @@ def planner(bench: Bench, terabytes: Sequence[float] = (1, 3)) -> None:
         extract(build, cursors)
         selection = select(build, corpus)
         tokenizer = train(build, selection, None)
-        shards = encode(build, shard(build, selection), tokenizer)
-        manifest = assemble(build, selection, tokenizer, shards, validate(build, shards)).manifest
+        plans, buckets = shard(build, selection)
+        validated = validate(build, shards := encode(build, plans, tokenizer))
+        manifest = assemble(build, selection, tokenizer, buckets, shards, validated).manifest
         seconds, peak = time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF)
         sizes = megabytes(peak.ru_maxrss * 1024), f"{len(encode_manifest(manifest)) // 1000:,} kB"
         row(f"{size} TB", workers, len(files), runner.tasks.total(), len(shards), seconds, *sizes)
