@@ -78,7 +78,7 @@ def hashes_in(column: pa.Array) -> Hashes:
     return np.asarray(column.flatten()).reshape(-1, 2)
 
 
-class Columns(Struct, frozen=True):
+class Columns(Struct, frozen=True, gc=False):
     """Some columns that were made together, as one Arrow stream."""
 
     names: tuple[str, ...]
@@ -93,7 +93,7 @@ class Columns(Struct, frozen=True):
         return dict(zip(self.names, _deserialized(store.get(self.blob)), strict=True))
 
 
-class TextLayer(Struct, frozen=True):
+class TextLayer(Struct, frozen=True, gc=False):
     """A column of text in compressed frames, so that a few documents cost little to read.
 
     The blob starts with a table of its frames. In a layer of edits, a null is an unchanged text.
@@ -156,7 +156,7 @@ class BlockOrigins(NamedTuple):
     records: NDArray[np.int64]
 
 
-class Block(Struct, frozen=True):
+class Block(Struct, frozen=True, gc=False):
     rows: int
     documents: int  # The rows that reading and the source's own steps have kept.
     size: int  # The bytes of their text.
@@ -165,8 +165,8 @@ class Block(Struct, frozen=True):
 
     def fingerprint(self) -> object:
         """Leaves out the wording of errors."""
-        columns = [(part.names, part.blob.path) for part in self.columns if part.names != ("why",)]
-        return [layer.blob.path for layer in self.layers], columns
+        parts = (f"{c.names}{c.blob.path}" for c in self.columns if c.names != ("why",))
+        return "".join([*(layer.blob.path for layer in self.layers), *parts])
 
     def holder_of(self, name: str) -> Columns | None:
         return next((part for part in reversed(self.columns) if name in part.names), None)

@@ -40,7 +40,7 @@ TRAIN = 0
 DROPPED = 255
 
 
-class SplitColumn(Struct, frozen=True):
+class SplitColumn(Struct, frozen=True, gc=False):
     """A block's column `split`, with the documents and the bytes that each split has in it."""
 
     documents: dict[int, int]
@@ -49,7 +49,7 @@ class SplitColumn(Struct, frozen=True):
     reasons: tuple[str, ...] = ()  # The stored column `reason` counts in these, from 1.
 
 
-class CorpusBlock(Struct, frozen=True):
+class CorpusBlock(Struct, frozen=True, gc=False):
     """A block, where it stands in the corpus, and the splits of its documents so far."""
 
     block: Block
@@ -57,6 +57,19 @@ class CorpusBlock(Struct, frozen=True):
     first_file: int  # The block's file numbers count from this one among its source's files.
     split: str | None  # The split of its files. None stands for train, less the holdout.
     splits: SplitColumn
+
+    def fingerprint(self) -> object:
+        """The counts follow from the stored column, or from the block."""
+        splits = self.splits
+        column = splits.stored.blob.path if splits.stored else list(splits.documents)
+        return (
+            self.block.fingerprint(),
+            self.source,
+            self.first_file,
+            self.split,
+            column,
+            splits.reasons,
+        )
 
     def read_splits(self, store: Store) -> NDArray[np.uint8]:
         if self.splits.stored:
@@ -248,13 +261,16 @@ def block_groups(
     return groups
 
 
-class BlockSlice(Struct, frozen=True):
+class BlockSlice(Struct, frozen=True, gc=False):
     """The documents from row `start` to `stop` of a block that belong to one split."""
 
     selected: CorpusBlock
     split: int
     start: int
     stop: int
+
+    def fingerprint(self) -> object:
+        return self.selected.fingerprint(), self.split, self.start, self.stop
 
     def rows_among(self, splits: NDArray[np.uint8]) -> Rows:
         return self.start + np.flatnonzero(splits[self.start : self.stop] == self.split)

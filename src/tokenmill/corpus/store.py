@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -22,9 +22,10 @@ T = TypeVar("T")
 
 DEFAULT_STORE = "tokenmill-store"
 HELD_IN_MEMORY = 4 << 20
+_CONTAINERS = (list, tuple, dict)
 
 
-class Blob(Struct, frozen=True):
+class Blob(Struct, frozen=True, gc=False):
     """A file that a job wrote into the store. Its name starts with its SHA-256."""
 
     path: str  # It starts at the store's root.
@@ -49,16 +50,24 @@ def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def blobs_in(value: Any) -> Iterator[Blob]:
-    """Yields every blob that a job or a result names, however deeply."""
-    if isinstance(value, Blob):
-        yield value
-    elif isinstance(value, Struct):
-        yield from blobs_in(msgspec.structs.astuple(value))
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            if not isinstance(item, str | int):  # Lists of those can be very long.
-                yield from blobs_in(item)
+def blobs_in(value: Any) -> list[Blob]:
+    """Returns every blob that a job or a result names, however deeply."""
+    found: list[Blob] = []
+    _add_blobs((value,), found)
+    return found
+
+
+def _add_blobs(values: Iterable[Any], found: list[Blob]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind is Blob:
+            found.append(value)
+        elif kind is str or kind is int:  # Most values are, so these are ruled out early.
+            continue
+        elif isinstance(value, Struct):
+            _add_blobs(msgspec.structs.astuple(value), found)
+        elif isinstance(value, _CONTAINERS):
+            _add_blobs(value.values() if isinstance(value, dict) else value, found)
 
 
 def in_dataset(dataset: str, path: str) -> str:
