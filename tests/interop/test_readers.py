@@ -118,7 +118,7 @@ def test_llmc_headers_and_nanogpts_limit(built, tmp_path):
 
 @pytest.mark.parametrize(
     "model",
-    [None, "openai-community/gpt2", "google/flan-t5-small", "google-bert/bert-base-uncased"],
+    [None, "openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-uncased"],
 )
 def test_a_published_folder_loads_in_auto_tokenizer(store, data, pretrained, model):
     from transformers import AutoTokenizer

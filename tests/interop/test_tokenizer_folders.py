@@ -52,7 +52,7 @@ def test_the_literal_values_are_those_of_transformers(tmp_path, name):
     "model",
     [
         "openai-community/gpt2",
-        "google/flan-t5-small",
+        "google-t5/t5-small",
         "google-bert/bert-base-uncased",
         "FacebookAI/roberta-base",
         "FacebookAI/xlm-roberta-base",

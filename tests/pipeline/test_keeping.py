@@ -124,7 +124,7 @@ def test_a_model_is_not_taken_from_the_working_directory(tmp_path, monkeypatch):
 
 def test_a_tokenizer_that_cannot_represent_a_source_stops_the_build(store, data, pretrained):
     write(data, {"a.jsonl": jsonl(f"第{n}章 这是一个很长的句子。" for n in range(9))})
-    tokenizer = {"load": pretrained("google/flan-t5-small")}
+    tokenizer = {"load": pretrained("google-t5/t5-small")}
     with pytest.raises(InputError, match=r"tokens are unknown.*tokenizer.max_unknown"):
         build(store, data, tokenizer=tokenizer)
     assert build(store, data, tokenizer=tokenizer | {"max_unknown": 1}).source["counted"]

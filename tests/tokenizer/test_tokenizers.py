@@ -294,7 +294,7 @@ def test_the_fast_engine_is_renewed_only_when_memory_has_grown(small_tokenizer, 
             {"lost_bytes"},
         ),
         (
-            "google/flan-t5-small",
+            "google-t5/t5-small",
             True,
             {"pad": 0, "unk": 2, "eos": 1},
             "a Unigram model",
@@ -324,7 +324,7 @@ def test_real_tokenizers(store, data, pretrained, model, common, ids, slow, coun
 def test_unigram_text_that_spells_eos_and_text_with_no_tokens(store, data, pretrained):
     t5, bert = (
         shutil.copytree(pretrained(m), data.parent / m)
-        for m in ("google/flan-t5-small", "google-bert/bert-base-uncased")
+        for m in ("google-t5/t5-small", "google-bert/bert-base-uncased")
     )
     write(data, {"a.jsonl": jsonl(["fine", "a </s> b", "\x01"])})
     assert (
