@@ -68,14 +68,14 @@ $(VENV)/service: $(VENV)/dev
 # dependencies are left out.
 $(VENV)/interop: $(VENV)/dev
 	$(PIP) torch==2.13.0 transformers accelerate datasets ipykernel nbclient \
-		loguru humanize multiprocess orjson
+		loguru humanize multiprocess orjson fasteners pyahocorasick spacy
 	$(PIP) --no-deps megatron-core datatrove trl
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
 		--target $(VENV)/tokenizers-1 tokenizers==1.0.0
 	touch $@
 
 $(VENV)/bench: $(VENV)/interop
-	$(PIP) daft rustbpe spacy
+	$(PIP) daft rustbpe faust-cchardet python-magic
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
 		--target $(VENV)/gigabpe gigabpe==0.1.0
 	touch $@

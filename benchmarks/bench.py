@@ -20,8 +20,11 @@ from tokenmill.deployments import NO_TELEMETRY
 
 
 class Bench(ExitStack):
-    def __init__(self, corpus: Path, scratch: Path, repeats: int, python: str) -> None:
+    def __init__(
+        self, corpus: Path, scratch: Path, repeats: int, python: str, pages: Path | None
+    ) -> None:
         super().__init__()
+        self.pages = pages  # A folder of real web pages, as .html.gz files.
         self.corpus, self.scratch, self.repeats = corpus, scratch, repeats
         self.python = python  # This interpreter's tokenmill runs the builds.
         self.store = scratch / "store"

@@ -12,8 +12,9 @@ from contenders import SPECIAL, batches, files
 from measure import medians, megabytes, row, table
 from support.cleaning import results, wet
 from tokenmill.corpus import texts
-from tokenmill.steps import models
 from tokenmill.steps.dedup.minhash import signatures_of
+from tokenmill.steps.models import fasttext
+from tokenmill.steps.models.language import Language
 
 _RULES = ["gopher_repetition", "gopher_quality", "fineweb_quality"]
 _PEER_BYTES = 500_000  # datatrove takes about ten seconds for each megabyte.
@@ -91,11 +92,10 @@ def crawl(bench: Bench) -> None:
     from datatrove.pipeline.tokens.tokenizer import DocumentTokenizer
     from datatrove.utils.hashing import HashConfig
 
-    language = models.Language(keep=["en"])
-    model, filters = models._load(language.find_file(None)), _datatrove_filters()
+    model, filters = Language(keep=["en"]).find_file(None), _datatrove_filters()
 
     def theirs(documents: list[str]) -> None:
-        english = (text for text in documents if models._scores(model, text).get("en", 0) > 0.65)
+        english = (t for t in documents if fasttext.scores(model, [t])[0].get("en", 0) > 0.65)
         kept = [
             document
             for document in (Document(text, "") for text in english)

@@ -45,7 +45,7 @@ from tokenmill.sources.formats.reader import FilePart
 from tokenmill.sources.listing import Listing, SourceFile
 from tokenmill.sources.notes import ReadingNotes
 from tokenmill.steps.corpus_step import ChangeJob
-from tokenmill.steps.dedup import FoundDuplicates
+from tokenmill.steps.dedup.exact import FoundDuplicates
 from tokenmill.storage import FileInfo
 
 _WORKERS_FOR_A_TERABYTE = 10  # A thousand workers would have 100 TB.

@@ -10,6 +10,7 @@ from building import build, datatrove, options, startup, train
 from chats import chats
 from cleaning import crawl, minhash, near, rules
 from contenders import files
+from curation import block_urls, fineweb, passages, repeats, repeats_at_scale
 from encoding import tokenizers
 from layouts import many_shards, on_s3, one_file, short, small_files, small_shards
 from loading import loader, loader_on_s3, mixture
@@ -22,26 +23,30 @@ USUAL = (
     *(short, one_file, small_files, small_shards, many_shards, on_s3),
     *(loader, mixture, loader_on_s3),
     *(rules, minhash, near, crawl, chats),
+    *(repeats, passages, block_urls, fineweb),
     *(deciding, histogram, many_buckets, neural),
 )
-SECTIONS = {section.__name__: section for section in (*USUAL, datatrove, scale)}
+SECTIONS = {section.__name__: section for section in (*USUAL, datatrove, scale, repeats_at_scale)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument(
-        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all but the last two"
+        "sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all but the last three"
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(
         "--python", default=sys.executable, help="to time the builds of another installation"
     )
+    parser.add_argument("--pages", type=Path, help="a folder of .html.gz files, for fineweb")
     given = parser.parse_args()
     if not files(given.corpus):
         parser.error(f"{given.corpus} has no .parquet files directly in it.")
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Bench(given.corpus.resolve(), Path(scratch), given.repeats, given.python) as bench,
+        Bench(
+            given.corpus.resolve(), Path(scratch), given.repeats, given.python, given.pages
+        ) as bench,
     ):
         for section in map(SECTIONS.__getitem__, given.sections) if given.sections else USUAL:
             section(bench)

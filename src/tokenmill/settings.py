@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import string
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Annotated, Any, Self, TypeVar
@@ -131,6 +132,17 @@ def _text(value: str) -> str:
     if re.search("[\ud800-\udfff]", value):
         raise ValueError("it holds a lone surrogate, which is not text")
     return value
+
+
+def template_parts(template: str) -> list[tuple[str, str | None]]:
+    """Returns each piece of plain text with the name of the field after it, if there is one."""
+    try:
+        parsed = list(string.Formatter().parse(template))
+    except ValueError:
+        raise ValueError("its braces do not pair up. Write {{ and }} for plain ones") from None
+    if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
+        raise ValueError("put only a field's name between braces, as in {title}")
+    return [(plain, name) for plain, name, _, _ in parsed]
 
 
 class PlacedText(str):

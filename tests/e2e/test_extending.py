@@ -15,6 +15,7 @@ from support.building import build, recipe_of
 from support.corpora import jsonl, write
 from tokenmill.corpus.selection import BlockChanges, change_blocks
 from tokenmill.corpus.store import Store
+from tokenmill.corpus.texts import texts_of
 from tokenmill.steps.corpus_step import ChangeJob
 from tokenmill.steps.length import Length
 
@@ -73,7 +74,7 @@ class ShoutJob(ChangeJob, frozen=True):
     def run(self, store) -> BlockChanges:
         def change(block):
             texts = block.block.read_texts(store).to_pylist()
-            block.edit({1: texts[1].upper() + b"!"})
+            block.edit([1], texts_of([texts[1].upper() + b"!"]))
             block.write({"rank": pa.array(range(block.block.rows))})
 
         return change_blocks(store, self.blocks, change)

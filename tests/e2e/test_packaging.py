@@ -118,7 +118,7 @@ def test_every_package_that_is_imported_is_declared():
         for name in itertools.chain(project["dependencies"], *extras)
     }
     modules = {
-        "fasttext_predict": "fasttext",
+        "pyyaml": "yaml",
         "backports.zstd": "backports",
         "ruamel.yaml": "ruamel",
     }

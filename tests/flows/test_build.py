@@ -116,7 +116,7 @@ def test_a_run_shows_its_tasks_artifacts_and_event_and_no_secret(api, store, sit
     def all_tasks():
         found = api.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
         return (
-            len(found) == 10
+            len(found) == 11
             and all(task.state.is_completed() for task in found)
             and {t.name: t for t in found}
         )
@@ -125,7 +125,7 @@ def test_a_run_shows_its_tasks_artifacts_and_event_and_no_secret(api, store, sit
     assert {"fetch: {a}|<b>.jsonl", "encode: source-1/train, shard 1"} < tasks.keys()
     assert {task.task_key.partition("-")[0] for task in tasks.values()} == {
         *("fetch_files", "extract_files", "run_selector", "count_words", "learn_merges"),
-        *("plan_shards", "encode_shard", "validate_shard", "write_version"),
+        *("plan_shards", "encode_shard", "validate_shard", "list_documents", "write_version"),
     }
     upstream = {item.id for item in tasks["validate: source-1/train, shard 1"].task_inputs["jobs"]}
     assert upstream == {tasks["encode: source-1/train, shard 1"].id}

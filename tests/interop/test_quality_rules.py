@@ -2,14 +2,21 @@
 
 import os
 import random
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from support.cleaning import article, results, sentence
+from support.cleaning import article, results, sentence, words
+from tokenmill.steps.urls import BlockUrls
 
-pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [
+    pytest.mark.interop,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:.*registered_domain"),
+]
 
 PIECES = [
     *"\n\n\n\r\x0b\x85\u2028  \xa0#…•-.!?\"'’,{_１。½İ東é\x00",
@@ -85,3 +92,63 @@ def test_a_corpus_gets_datatroves_verdicts(name, ours, theirs):
     for path in sorted(Path(os.environ["CORPUS"]).glob("*.parquet")):
         for batch in pq.ParquetFile(path).iter_batches(500, columns=["text"]):
             compare(name, ours, theirs, batch[0].to_pylist())
+
+
+def test_words_are_those_of_spacy():
+    """On the manual, which has prose, tables, commands and links."""
+    import spacy
+
+    tokenizer, differing, total = spacy.blank("en").tokenizer, 0, 0
+    for path in (Path(__file__).parents[2] / "docs").glob("*.md"):
+        theirs = Counter(token.text for token in tokenizer(path.read_text()) if token.text.strip())
+        ours = Counter(words(path.read_text()))
+        differing, total = differing + (theirs - ours).total(), total + theirs.total()
+    assert differing < total / 200
+
+
+def test_urls_get_datatroves_verdicts(monkeypatch):
+    import tldextract
+    from datatrove.data import Document
+    from datatrove.pipeline.filters.url_filter import URLFilter
+
+    offline = partial(tldextract.TLDExtract, suffix_list_urls=(), cache_dir=None)
+    monkeypatch.setattr(tldextract, "TLDExtract", offline)
+    rng, labels = random.Random(0), ["ab", "cd", "Ab", "www", "é", "x-y", "9", "blogspot"]
+    suffixes = ["com", "co.uk", "uk", "COM", "test", "ck", "com.", "рф", "1"]
+    pieces = [*labels, *"/?#@:.-_ 。", "//", "bet", "win", "free", "Free", "pi", "lls", "[::1]"]
+
+    def host():
+        return ".".join([*rng.choices(labels, k=rng.randrange(3)), rng.choice(suffixes)])
+
+    def url():
+        start = rng.choice(
+            ["https://"] * 6 + ["", "//", "a+b://", "http:/", " http://", "ftp://u@"]
+        )
+        return start + host() + "".join(rng.choices(pieces, k=rng.randrange(9)))
+
+    urls = [url() for _ in range(30_000)]
+    lists = {
+        "domains": [host() for _ in range(40)],
+        "urls": [own for own in urls[:300] if own == own.strip()],
+        "words": ["Bet", "x-y"],
+        "soft_words": ["win", "free", "cd"],
+        "substrings": ["PILLS", "9-9"],
+    }
+    theirs = URLFilter(
+        2,
+        *(lists[name] for name in ("domains", "urls", "words", "substrings", "soft_words")),
+        use_integrated_lists=False,
+    )
+    names = [
+        "domain",
+        "subdomain",
+        "url",
+        "hard_blacklisted",
+        "soft_blacklisted",
+        "blacklisted_subword",
+    ]
+    found = (theirs.filter(Document("", "", metadata={"url": own})) for own in urls)
+    wanted = [0 if verdict is True else names.index(verdict[1]) + 1 for verdict in found]
+    step = BlockUrls(**lists)
+    assert step.verdicts(pa.array(urls), step.find_file(None)).tolist() == wanted
+    assert len(set(wanted)) == 7

@@ -152,7 +152,7 @@ def test_an_index_that_is_lost_after_validation_is_written_again(store, data):
 def test_the_last_block_of_a_shard_is_compared_with_the_reference(refused, monkeypatch):
     whole = encode.ShardEncoder.encode
 
-    def wrong_at_the_end(self, block):
+    def wrong_at_the_end(self, block, parts):
         for tokens in whole(self, block):
             if block[-1].as_py() == texts(30)[-1].encode():
                 tokens[-2] = 100
@@ -178,7 +178,9 @@ def test_an_id_that_would_wrap_around_fails(store, data, monkeypatch):
 
 def test_a_lost_document_fails(refused, monkeypatch):
     whole = encode.ShardEncoder.encode
-    monkeypatch.setattr(encode.ShardEncoder, "encode", lambda self, texts: whole(self, texts[:-1]))
+    monkeypatch.setattr(
+        encode.ShardEncoder, "encode", lambda self, texts, _: whole(self, texts[:-1])
+    )
     refused("does not hold the 30 documents planned")
 
 

@@ -26,7 +26,7 @@ def test_every_record_has_a_row(any_store, data, cli):
     built = scored(any_store, data, rows, {"steps": [HIGH]}, dedup=True, steps=[UPPER], **settings)
     found = cli("query", built.folder, "SELECT * FROM documents", "--json").json["rows"]
     own = ["source", "split", "document", "id", "sha256", "bytes", "tokens", "dropped"]
-    assert list(found[0]) == [*own, "domain", "score", "topic", "url"]
+    assert list(found[0]) == [*own, "copies", "domain", "score", "topic", "url"]
     by_id, dataset = {row["id"]: row for row in found}, built.open()
     assert (len(found), by_id["again"]["dropped"], by_id[None]["dropped"]) == (
         202,

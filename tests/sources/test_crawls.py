@@ -51,8 +51,8 @@ def test_an_upgrade_redoes_only_the_jobs_that_use_the_package(
     store, data, monkeypatch, files, package, is_redone
 ):
     build(store, write(data, files))
-    installed = html._installed_version
-    monkeypatch.setattr(html, "_installed_version", lambda n: installed(n) if n != package else "9")
+    installed = html.installed_version
+    monkeypatch.setattr(html, "installed_version", lambda n: installed(n) if n != package else "9")
     assert ("extract" in build(store, data).ran) == is_redone
     assert "extract" not in build(store, data).ran
 

@@ -7,7 +7,8 @@ import pytest
 
 from support.building import build
 from support.corpora import jsonl, texts, write
-from tokenmill.steps.dedup.duplicates import ENTRY, find_duplicates
+from tokenmill.steps.dedup.exact import HASH_FIELDS, find_duplicates
+from tokenmill.steps.dedup.precedence import IN_TRAIN, Precedence
 
 
 @pytest.fixture
@@ -81,5 +82,8 @@ def test_with_dedup_a_new_file_re_encodes_only_the_shards_that_it_affects(store,
 
 
 def test_documents_that_share_only_half_of_their_hash_are_not_copies():
-    entries = np.array([(1, 2, 0), (1, 3, 1), (4, 2, 2), (1, 2, 3)], ENTRY)
-    assert find_duplicates(entries).redundant.tolist() == [3]
+    entries = np.array(
+        [(1, 2, 0), (1, 3, 1), (4, 2, 2), (1, 2, 3)], Precedence().dtype(*HASH_FIELDS)
+    )
+    entries["rank"] += IN_TRAIN
+    assert find_duplicates(entries).redundant["rank"].tolist() == [IN_TRAIN + 3]

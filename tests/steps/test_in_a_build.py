@@ -121,7 +121,7 @@ def test_plan_follows_the_steps_and_writes_nothing(cleaned, store, data, small_t
         ),
         ({"drop_matching": {"pattern": "(?<=a)b"}}, r"steps\[1\].drop_matching: .*no look-around"),
         ({"replace": {"pattern": "a", "with": r"\2"}}, r"steps\[1\].replace: Invalid replacement"),
-        ({"redact": ["phone"]}, r"steps\[1\].redact: list email, ip or both"),
+        ({"redact": ["phone"]}, r"steps\[1\].redact: list any of email, ip and secrets"),
         ("language", r"steps\[1\].language.keep: this key is required"),
         ({"language": {"keep": ["eng"]}}, r'steps\[1\].language: its model has no label "eng"'),
         (

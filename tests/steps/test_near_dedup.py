@@ -95,7 +95,7 @@ def test_groups_give_the_same_version_and_signatures_are_reused(deduplicated, st
 
 
 def test_a_bucket_of_any_size_gives_at_most_four_pairs_for_each_document():
-    entries = np.zeros(200_000, jobs._BUCKET_ENTRY)
+    entries = np.zeros(200_000, jobs.Precedence().dtype(jobs._KEY))
     entries["rank"] = np.arange(len(entries))
     pairs = jobs._pairs_in_buckets(entries)
     assert (pairs["earlier"] < pairs["later"]).all()

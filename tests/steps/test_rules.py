@@ -45,7 +45,7 @@ def test_a_limit_itself_is_allowed_and_null_turns_a_rule_off():
     code = ["é" * 100 + "\r\n", "a\n" * 5 + "# Automatically generated"]
     assert [reason for _, reason in results("code_quality", code)] == [None, None]
     off = {"code_quality": {"max_line_length": None, "max_mean_line_length": None}}
-    assert results(off, ["a" * 5000])[0][1] is None
+    assert results(off, ["word " * 1000])[0][1] is None
 
 
 def test_c4_removes_lines_and_citations():

@@ -10,6 +10,8 @@ from datatrove.pipeline.filters.gopher_quality_filter import GopherQualityFilter
 from datatrove.pipeline.filters.gopher_repetition_filter import GopherRepetitionFilter
 from datatrove.utils.word_tokenizers import WordTokenizer
 
+from support.cleaning import words
+
 FILTERS = {
     "gopher_repetition": GopherRepetitionFilter,
     "gopher_quality": GopherQualityFilter,
@@ -41,7 +43,7 @@ RULES = {
 
 class OurWords(WordTokenizer):
     def word_tokenize(self, text):
-        return re.findall(r"\w+(?:[.,'’]\w+)*|\.{2,}|\S", text)
+        return words(text)
 
     def span_tokenize(self, text):
         ends = [found.end() for found in re.finditer(r"""[.!?]["']?\s+(?=\S)""", text)]

@@ -7,6 +7,8 @@ other.
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -143,11 +145,22 @@ def numbers_of(column: pa.Array, name: str) -> NDArray[np.float64]:
     if column.type in (pa.int64(), pa.float64(), pa.bool_()):
         return np.asarray(column.cast(pa.float64(), safe=False).fill_null(np.nan))
     try:
-        if column.type == _CELL:
-            return np.array([float((cell or "").strip() or "nan") for cell in field_values(column)])
+        encoded = as_published(column).dictionary_encode("encode")
+        texts, is_cell = encoded.dictionary.to_pylist(), column.type == _CELL
+        return np.take([_number(text, is_cell) for text in texts], np.asarray(encoded.indices))
     except ValueError:
-        pass
-    raise InputError(
-        f"The attribute {quoted(name)} holds text, and `top` and quantiles or edges of `buckets` "
-        "need numbers. Name another, or make a number of it in a python step."
-    )
+        raise InputError(
+            f"The attribute {quoted(name)} holds text, and only numbers or dates such as "
+            "2024-01-31 can be ranked. Name another, or make a number of it in a python step."
+        ) from None
+
+
+def _number(text: str | None, is_cell: bool) -> float:
+    """JSON and WARC have their times as text. Those count microseconds, as a table's do."""
+    if not (text := (text or "").strip()):
+        return np.nan
+    with suppress(ValueError):
+        if is_cell:
+            return float(text)
+    time = datetime.fromisoformat(text)
+    return round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1e6)

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from tokenmill.corpus.attributes import ID, attribute_column, attributes_among
+from tokenmill.corpus.attributes import ID, attribute_column, attributes_among, concat_attributes
 from tokenmill.corpus.batch import (
     ORIGIN,
     OUTCOME,
@@ -49,6 +49,8 @@ FRAME_BYTES = 512 << 10
 HASH, LENGTH = "hash", "length"  # Of the text as it is now. A hash is 128 bits of its SHA-256.
 IDENTITY = "identity"  # The hash of the text as it was read, once a step has changed any.
 _REST_OF_HASH = "rest_of_hash"  # With the identity, it makes the SHA-256 of the text as read.
+# A document that `group` has made has its files' identities, and the kind and length of each part.
+MEMBERS, PARTS = "members", "parts"
 _FRAME = np.dtype([("end_row", "<i8"), ("end_byte", "<i8"), ("checksum", "S32")])
 _LZ4 = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
@@ -57,17 +59,19 @@ Hashes = NDArray[np.uint64]
 Rows = NDArray[np.intp]
 
 
-def _serialized(columns: Sequence[pa.Array], options: pa.ipc.IpcWriteOptions | None) -> pa.Buffer:
-    batch = pa.record_batch(list(columns), [str(number) for number in range(len(columns))])
+def serialized(batch: DocumentBatch, options: pa.ipc.IpcWriteOptions | None = _LZ4) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
         writer.write_batch(batch)
     return sink.getvalue()
 
 
-def _deserialized(data: bytes | memoryview) -> list[pa.Array]:
-    stream = pa.ipc.open_stream(pa.py_buffer(data), options=_ONE_THREAD)
-    return list(stream.read_next_batch().columns)
+def deserialized(data: bytes | memoryview) -> DocumentBatch:
+    return pa.ipc.open_stream(pa.py_buffer(data), options=_ONE_THREAD).read_next_batch()
+
+
+def _unnamed(columns: Sequence[pa.Array]) -> DocumentBatch:
+    return pa.record_batch(list(columns), [str(number) for number in range(len(columns))])
 
 
 def hash_column(hashes: Hashes) -> pa.Array:
@@ -86,11 +90,11 @@ class Columns(Struct, frozen=True, gc=False):
 
     @classmethod
     def put(cls, store: Store, columns: Mapping[str, pa.Array], compress: bool = True) -> Self:
-        data = _serialized(list(columns.values()), _LZ4 if compress else None)
+        data = serialized(_unnamed(list(columns.values())), _LZ4 if compress else None)
         return cls(tuple(columns), store.put(data.to_pybytes()))
 
     def read(self, store: Store) -> dict[str, pa.Array]:
-        return dict(zip(self.names, _deserialized(store.get(self.blob)), strict=True))
+        return dict(zip(self.names, deserialized(store.get(self.blob)).columns, strict=True))
 
 
 class TextLayer(Struct, frozen=True, gc=False):
@@ -106,7 +110,7 @@ class TextLayer(Struct, frozen=True, gc=False):
     @classmethod
     def put(cls, store: Store, texts: Texts) -> Self:
         parts = list(batches(texts, FRAME_BYTES))
-        frames = [memoryview(_serialized([part], _LZ4)) for part in parts]
+        frames = [memoryview(serialized(_unnamed([part]))) for part in parts]
         table = np.empty(len(parts), _FRAME)
         table["end_row"] = np.cumsum(list(map(len, parts)))
         table["end_byte"] = np.cumsum(list(map(len, frames))) + table.nbytes
@@ -128,7 +132,7 @@ class TextLayer(Struct, frozen=True, gc=False):
         is_wanted[rows] = True
         return pa.concat_arrays(
             [
-                filter_texts(_deserialized(frame)[0], is_wanted[start:stop])
+                filter_texts(deserialized(frame)[0], is_wanted[start:stop])
                 for frame, (start, stop) in zip(frames, itertools.pairwise(starts), strict=True)
                 if is_wanted[start:stop].any()
             ]
@@ -226,6 +230,11 @@ class Block(Struct, frozen=True, gc=False):
         first = IDENTITY if self.holder_of(IDENTITY) else HASH
         return np.hstack(list(map(hashes_in, self.read(store, first, _REST_OF_HASH).columns)))
 
+    def text_only(self) -> "Block":
+        """Leaves out what says nothing of the kept text, for a job that should outlast it."""
+        needed = filter(None, (self.holder_of(HASH), self.holder_of("dropped")))
+        return structs.replace(self, columns=tuple(needed))
+
     def with_columns(self, *added: Columns) -> "Block":
         names = {name for part in added for name in part.names}
         shown = (part for part in self.columns if not names.issuperset(part.names))
@@ -290,13 +299,50 @@ def read_kept_columns(store: Store, block: Block) -> DocumentBatch:
     """Reads all that the later stages need of a document, apart from its text."""
     first = IDENTITY if block.holder_of(IDENTITY) else HASH
     attributes = map(attribute_column, block.attribute_names())
-    found = block.read(store, HASH, LENGTH, first, _REST_OF_HASH, *ORIGIN.names, *attributes)
+    others = *ORIGIN.names, *attributes, *filter(block.holder_of, (MEMBERS, PARTS))
+    found = block.read(store, HASH, LENGTH, first, _REST_OF_HASH, *others)
     return with_columns(found, {IDENTITY: found[first]})
+
+
+def with_text(batch: DocumentBatch, texts: Texts) -> DocumentBatch:
+    """Makes new documents of some rows of `read_kept_columns`, each with its own identity."""
+    hashes, lengths = whole_hashes(texts), pa.array(lengths_of(texts), pa.int32())
+    first, rest = hash_column(hashes[:, :2]), hash_column(hashes[:, 2:])
+    columns = {TEXT: texts, HASH: first, IDENTITY: first, _REST_OF_HASH: rest, LENGTH: lengths}
+    return with_columns(batch, columns)
+
+
+def concat_kept(parts: list[DocumentBatch]) -> pa.Table:
+    """Joins blocks' documents without copying their text. Their attributes may differ."""
+    columns = {}
+    for name in dict.fromkeys(name for part in parts for name in part.column_names):
+        own = [part[name] if name in part.column_names else pa.nulls(len(part)) for part in parts]
+        is_uniform = all(column.type == own[0].type for column in own)
+        columns[name] = pa.chunked_array(
+            own
+            if name == TEXT
+            else [pa.concat_arrays(own) if is_uniform else concat_attributes(own)]
+        )
+    return pa.table(columns)
+
+
+def take_kept(table: pa.Table, rows: NDArray[np.intp]) -> DocumentBatch:
+    """Takes rows. Arrow would first join all chunks of the text."""
+    others = {name: table[name].chunk(0).take(rows) for name in table.column_names if name != TEXT}
+    if TEXT not in table.column_names:
+        return pa.record_batch(others)
+    rising, texts, start = np.sort(rows), [], 0
+    for chunk in table[TEXT].chunks:
+        low, high = rising.searchsorted([start, start + len(chunk)])
+        texts.append(chunk.take(rising[low:high] - start))
+        start += len(chunk)
+    return pa.record_batch(others | {TEXT: pa.concat_arrays(texts).take(rising.searchsorted(rows))})
 
 
 def put_kept_columns(store: Store, batch: DocumentBatch) -> Block:
     """Writes a block of some documents, given their text and `read_kept_columns`."""
-    groups = [HASH, LENGTH], [IDENTITY, _REST_OF_HASH], ORIGIN.names
+    grouped = [[name] for name in (MEMBERS, PARTS) if name in batch.column_names]
+    groups = [HASH, LENGTH], [IDENTITY, _REST_OF_HASH], ORIGIN.names, *grouped
     attributes = list(map(attribute_column, attributes_among(batch.column_names)))
     return Block(
         rows=len(batch),
@@ -306,6 +352,7 @@ def put_kept_columns(store: Store, batch: DocumentBatch) -> Block:
         columns=tuple(
             Columns.put(store, {name: batch[name] for name in names})
             for names in (*groups, attributes)
+            if names
         ),
     )
 

@@ -62,7 +62,7 @@ class Job(Struct, Generic[R_co], frozen=True, dict=True):
 
     def key(self) -> str:
         names = [name for name in self.__struct_fields__ if name not in self.unkeyed]
-        return key(self.kind, self.revision, [_hashed(getattr(self, name)) for name in names])
+        return key(self.kind, self.revision, [hashed(getattr(self, name)) for name in names])
 
     @functools.cached_property
     def cache_entry(self) -> str:
@@ -75,14 +75,14 @@ class Job(Struct, Generic[R_co], frozen=True, dict=True):
         return get_type_hints(cls.run)["return"]
 
 
-def _hashed(value: Any) -> Any:
+def hashed(value: Any) -> Any:
     if hasattr(value, "fingerprint"):
         return value.fingerprint()
     if isinstance(value, Section):
         return value.model_dump(mode="json")
     if isinstance(value, Struct):
-        return _hashed(msgspec.structs.astuple(value))
-    return list(map(_hashed, value)) if isinstance(value, list | tuple) else value
+        return hashed(msgspec.structs.astuple(value))
+    return list(map(hashed, value)) if isinstance(value, list | tuple) else value
 
 
 def describe_files(names: list[str]) -> str:

@@ -25,11 +25,16 @@ _MIN_RUNS = 16
 _RUN = np.dtype([("first", RANK), ("last", RANK), ("bytes", "<i8")])
 
 
-def ranks_of(values: NDArray[np.float64], block: OpenBlock, first_row: int) -> Ranks:
-    """Returns bytes that sort as the documents do. NaN comes before every number."""
+def sortable_bits(values: NDArray[np.float64]) -> NDArray[np.uint64]:
+    """Returns whole numbers that sort as the values do. NaN comes before every number."""
     bits = (values + 0.0).view(np.uint64)  # Adding turns -0 into 0.
+    return np.where(np.isnan(values), 0, np.where(values < 0, ~bits, bits | 1 << 63))
+
+
+def ranks_of(values: NDArray[np.float64], block: OpenBlock, first_row: int) -> Ranks:
+    """Returns bytes that sort as the documents do."""
     words = np.empty((len(values), 3), ">u8")
-    words[:, 0] = np.where(np.isnan(values), 0, np.where(values < 0, ~bits, bits | 1 << 63))
+    words[:, 0] = sortable_bits(values)
     words[:, 1] = block.identities[:, 1]  # The holdout draws on the other half.
     words[:, 2] = first_row + np.arange(len(values))
     return words.view(RANK).ravel()

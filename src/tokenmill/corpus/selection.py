@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tokenmill import progress
 from tokenmill.corpus.blocks import (
     IDENTITY,
+    PARTS,
     Block,
     BlockHashes,
     BlockOrigins,
@@ -33,7 +34,7 @@ from tokenmill.corpus.ledger import (
     excerpt_of,
 )
 from tokenmill.corpus.store import Blob, Store
-from tokenmill.corpus.texts import Texts, hash_prefixes, lengths_of, texts_of
+from tokenmill.corpus.texts import Texts, hash_prefixes, lengths_of
 from tokenmill.parallel import prefetch_map
 
 TRAIN = 0
@@ -141,10 +142,10 @@ class OpenBlock:
         """Adds columns, which have a value for every row."""
         self.block = self.block.with_columns(Columns.put(self._store, columns))
 
-    def edit(self, texts: Mapping[int, bytes]) -> None:
-        """Gives some rows new text."""
-        edits = texts_of([texts.get(row) for row in range(self.block.rows)])
-        rows, changed = sorted(texts), edits.drop_null()
+    def edit(self, rows: Rows, changed: Texts) -> None:
+        """Gives some rows, which are in order, new text."""
+        is_edited = np.isin(np.arange(self.block.rows), rows)
+        edits = changed.take(pa.array(np.cumsum(is_edited) - 1, mask=~is_edited))
         self.hashes, self.lengths = self.hashes.copy(), self.lengths.copy()
         self.hashes[rows], self.lengths[rows] = hash_prefixes(changed), lengths_of(changed)
         now = BlockHashes(self.hashes, self.lengths)
@@ -280,6 +281,9 @@ class BlockSlice(Struct, frozen=True, gc=False):
 
     def read_texts(self, store: Store) -> Texts:
         return self.selected.block.read_texts(store, self.read_rows(store))
+
+    def read_parts(self, store: Store) -> pa.Array:
+        return self.selected.block.read(store, PARTS)[PARTS].take(self.read_rows(store))
 
 
 class ShardPlan(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """The store: the folder or S3 prefix that holds raw files, finished work and datasets."""
 
 import io
+import itertools
 import os
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeVar
@@ -194,6 +195,12 @@ def put_partitions(
     view = memoryview(data)
     checksums = [checksum(view[offsets[n] : offsets[n + 1]]) for n in range(count)]
     return Partitions(store.put(data) if data else None, offsets, checksums)
+
+
+def put_parts(store: Store, parts: Sequence[bytes]) -> list[BlobRange]:
+    blob, edges = store.put(b"".join(parts)), itertools.accumulate(map(len, parts), initial=0)
+    spans = zip(itertools.pairwise(edges), parts, strict=True)
+    return [BlobRange(blob, *span, checksum(memoryview(part))) for span, part in spans]
 
 
 def ranges_of(written: Iterable[Partitions], number: int) -> list[BlobRange]:

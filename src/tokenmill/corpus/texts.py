@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -75,6 +75,24 @@ def matching_rows(texts: Texts, pattern: str) -> list[int]:
     """Returns the rows in which RE2 finds a pattern. It takes linear time, whatever that is."""
     matches = pc.match_substring_regex(texts.view(pa.large_string()), pattern)
     return list(pc.indices_nonzero(matches).to_pylist())
+
+
+class Spans(NamedTuple):
+    """Pieces of some texts, in order. They count bytes from the start of their own text."""
+
+    rows: NDArray[np.int64]
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
+
+
+def match_spans(texts: Texts, pattern: str) -> Spans:
+    """Returns every match of a pattern for ASCII. RE2 takes linear time, and not the GIL."""
+    # Arrow cannot list matches, so it encloses each in a byte that UTF-8 does not have.
+    data, offsets = buffers(pc.replace_substring_regex(texts, pattern, b"\xff\\0\xff"))
+    marks = np.flatnonzero(data == 0xFF)
+    rows = offsets.searchsorted(marks[::2], "right") - 1
+    places = (marks - np.arange(len(marks))).reshape(-1, 2).T - buffers(texts)[1][rows]
+    return Spans(rows, *places)
 
 
 def differing_rows(first: Texts, second: Texts) -> list[int]:

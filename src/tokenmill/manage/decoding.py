@@ -62,11 +62,25 @@ class DocumentDecoder:
         self, wanted: bytes, source: str, tokens: Tokens, bounds: NDArray[np.int64]
     ) -> list[int]:
         """Returns the rows of these documents that hold a text."""
-        if markers := self._fim_ids(source):
-            documents = [_in_written_order(d, markers) for d in np.split(tokens, bounds[1:-1])]
-            tokens, bounds = np.concatenate(documents), np.cumsum([0, *map(len, documents)])
-        matches = pc.match_substring(self._decode(tokens, bounds), wanted)
+        is_rearranged = self._fim_ids(source)  # Its last token then stands before the suffix.
+        texts = (
+            self.texts(source, tokens, bounds) if is_rearranged else self._decode(tokens, bounds)
+        )
+        matches = pc.match_substring(texts, wanted)
         return list(pc.indices_nonzero(matches).to_pylist())
+
+    def _as_written(
+        self, source: str, tokens: Tokens, bounds: NDArray[np.int64]
+    ) -> tuple[Tokens, NDArray[np.int64]]:
+        if not (markers := self._fim_ids(source)):
+            return tokens, bounds
+        starts = bounds
+        if header := self._settings[source].get("group", {}).get("header"):
+            added = (t for t in self._spec.json["added_tokens"] if header.startswith(t["content"]))
+            first = max(added, key=lambda token: len(token["content"]))["id"]
+            starts = np.union1d(bounds, np.flatnonzero(tokens == first))
+        files = [_in_written_order(own, markers) for own in np.split(tokens, starts[1:-1])]
+        return np.concatenate(files), np.cumsum([0, *map(len, files)])[starts.searchsorted(bounds)]
 
     def _fim_ids(self, source: str) -> list[int]:
         vocabulary = self._spec.vocabulary
@@ -91,9 +105,7 @@ class DocumentDecoder:
         ]
         tokens = np.delete(tokens, np.concatenate(framing)) if framing else tokens
         bounds = bounds - np.arange(len(bounds)) * (before + after)
-        if markers := self._fim_ids(source):
-            documents = [_in_written_order(d, markers) for d in np.split(tokens, bounds[1:-1])]
-            tokens, bounds = np.concatenate(documents), np.cumsum([0, *map(len, documents)])
+        tokens, bounds = self._as_written(source, tokens, bounds)
         return self._decode(tokens, bounds)
 
 
@@ -104,7 +116,12 @@ def _in_written_order(tokens: Tokens, markers: list[int]) -> Tokens:
         return tokens
     first, second, third = places
     return np.concatenate(
-        [tokens[first + 1 : second], tokens[third + 1 :], tokens[second + 1 : third]]
+        [
+            tokens[:first],
+            tokens[first + 1 : second],
+            tokens[third + 1 :],
+            tokens[second + 1 : third],
+        ]
     )
 
 

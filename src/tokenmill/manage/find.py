@@ -111,7 +111,7 @@ def _as_published(id: str, manifest: Manifest, source: str) -> list[str]:
     (settings,) = (found for found in manifest.recipe["sources"] if found["name"] == source)
     steps = [*settings.get("steps", ()), *manifest.recipe.get("steps", ())]
     given = (step["redact"] for step in steps if "redact" in step)
-    redactions = [Redact(email=own.get("email"), ip=own.get("ip")) for own in given]
+    redactions = [Redact(**{kind: own.get(kind) for kind in Redact.lent_keys()}) for own in given]
     return [comparable(id), comparable(redacted(id, redactions))]
 
 

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import progress, storage
 from tokenmill.corpus.job import Job
 from tokenmill.corpus.ledger import NOTHING_TO_TRAIN_ON, Drop, DropRecord, bad
-from tokenmill.corpus.selection import ShardPlan
+from tokenmill.corpus.selection import BlockSlice, ShardPlan
 from tokenmill.corpus.store import Blob, Store, in_dataset
 from tokenmill.corpus.texts import Texts, batches, buffers, texts_of
 from tokenmill.dataset import layout
@@ -69,10 +70,11 @@ class ShardEncoder:
         self.counted: Counter[str] = Counter()
         self.text_bytes = 0
 
-    def encode(self, texts: Texts) -> Iterator[NDArray[Any]]:
-        """Yields the framed ids of the documents that are kept."""
-        file = self.tokenizer.file
+    def encode(self, texts: Texts, parts: pa.Array | None = None) -> Iterator[NDArray[Any]]:
+        """Yields the framed ids of the documents that are kept. Grouped ones have `parts`."""
+        file, parts = self.tokenizer.file, pa.nulls(len(texts)) if parts is None else parts
         for batch in batches(texts, engines.engine(file).batch_bytes):
+            own, parts = parts[: len(batch)], parts[len(batch) :]
             engine = engines.engine(file)  # It is renewed from time to time.
             # A document that is too large for anything is a batch of its own.
             size, reference_limit = len(buffers(batch)[0]), engines.ReferenceEngine.document_limit
@@ -82,18 +84,18 @@ class ShardEncoder:
                 self._drop(0, bad("too_large", _too_large_to_render_cause(reference_limit)))
             else:
                 try:
-                    yield self._encode_batch(engine, batch)
+                    yield self._encode_batch(engine, batch, own)
                 except engines.UncuttableDocument:
                     self._drop(0, bad("too_large", _uncuttable_cause(reference_limit)))
             self._documents_seen += len(batch)
             progress.advance(size)
 
-    def _encode_batch(self, engine: _Engine, batch: Texts) -> NDArray[Any]:
+    def _encode_batch(self, engine: _Engine, batch: Texts, parts: pa.Array) -> NDArray[Any]:
         # To share one very large document among cores, gigatoken would hold its ids twice.
         parallel = self._use_all_cores and len(batch) > 1
         by_engine, unusable = partial(engine.encode, parallel=parallel), _Unusable()
         if self._renderer:
-            rendered = self._render(self._renderer, batch, unusable)
+            rendered = self._render(self._renderer, batch, parts, unusable)
             (ids, offsets), mask, forged = self._renderer.encoder.encode(rendered, by_engine)
             unusable |= {
                 row: bad("special_token", _forged_cause(token)) for row, token in forged.items()
@@ -115,13 +117,13 @@ class ShardEncoder:
         return self._frame(ids, lengths)
 
     def _render(
-        self, renderer: SourceRenderer, batch: Texts, unusable: _Unusable
+        self, renderer: SourceRenderer, batch: Texts, parts: pa.Array, unusable: _Unusable
     ) -> list[RenderedText]:
         """Returns an empty text for each document that it adds to `unusable`."""
         rendered = []
-        for row, text in enumerate(batch.to_pylist()):
+        for row, (text, own) in enumerate(zip(batch.to_pylist(), parts.to_pylist(), strict=True)):
             try:
-                document = renderer.render(text.decode())
+                document = renderer.render(text.decode(), own)
                 if self._has_mask and not document.trained:
                     unusable[row] = Drop(NOTHING_TO_TRAIN_ON)
             except BadChat as cause:
@@ -259,9 +261,13 @@ class EncodeJob(Job[EncodeResult], frozen=True):
         encoder = ShardEncoder(tokenizer, settings.framing, self.use_all_cores, settings.rendering)
         folder = store.url_of(in_dataset(self.settings.dataset, layout.SHARD_TOKENS.folder()))
         concurrency = min(3, store.io_concurrency)
+
+        def read(part: BlockSlice) -> tuple[Texts, pa.Array | None]:
+            return part.read_texts(store), part.read_parts(store) if settings.rendering else None
+
         with storage.draft(folder) as draft:
-            for texts in prefetch_map(lambda s: s.read_texts(store), self.plan.slices, concurrency):
-                for tokens in encoder.encode(texts):
+            for documents in prefetch_map(read, self.plan.slices, concurrency):
+                for tokens in encoder.encode(*documents):
                     draft.write(tokens.data)
             files = self._commit(store, draft, encoder) if draft.size else None
         fallback_reason = engines.fallback_reason(encoder.tokenizer.file)

@@ -1,8 +1,8 @@
 """extract: reads raw files into blocks, and runs each source's steps on those.
 
-Reading is keyed by the files and by `DocumentSettings` alone. It takes along the fields that the
-steps need now, and a field that is needed later is added to the same blocks. With `max_bytes` it
-stops early, and a build that needs more reads on from there.
+Reading is keyed by the files and by `DocumentSettings`, and for pages by `block_urls`. It takes
+along the fields that the steps need now, and a field that is needed later is added to the same
+blocks. With `max_bytes` it stops early, and a build that needs more reads on from there.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from msgspec.structs import replace
 
 from tokenmill import progress
@@ -28,7 +28,7 @@ from tokenmill.corpus.batch import (
     rows_dropped_as,
 )
 from tokenmill.corpus.blocks import AccountedBlock, Block, BlockWriter, Columns, put_fields
-from tokenmill.corpus.job import Job, describe_files
+from tokenmill.corpus.job import Job, describe_files, hashed
 from tokenmill.corpus.ledger import BAD, UNREAD
 from tokenmill.corpus.store import Store
 from tokenmill.corpus.texts import buffers
@@ -47,7 +47,7 @@ from tokenmill.sources.raw import RawFile, open_chunked, open_raw_files
 from tokenmill.sources.reading import DocumentReader, FileRecords
 from tokenmill.sources.records import DocumentSettings
 from tokenmill.steps.listed import require_attributes
-from tokenmill.steps.running import StepsJob
+from tokenmill.steps.running import ReadyStep, StepsJob
 from tokenmill.steps.where import Where
 
 PART_BYTES = 128 << 20
@@ -62,6 +62,12 @@ class Reading(Struct, frozen=True):
     unpack: bool
     part: FilePart | None
     skipped: int  # The rows that earlier jobs have given.
+    blocklists: list[ReadyStep]
+
+    def fingerprint(self) -> object:
+        """In code, a file's name gives fields."""
+        names = [file.name for file in self.files if self.settings.format == "code"]
+        return hashed(structs.astuple(self)), names
 
     @property
     def size(self) -> int:
@@ -111,7 +117,9 @@ class _ReadingJob(Job[J], frozen=True):
 
     def _reader(self, skipped: float) -> DocumentReader:
         how = self.reading
-        return DocumentReader(how.settings, how.unpack, self.fields, how.where, skipped)
+        return DocumentReader(
+            how.settings, how.unpack, self.fields, how.where, skipped, how.blocklists
+        )
 
 
 class ExtractResult(Struct, frozen=True):
@@ -291,11 +299,13 @@ def _divide_large_files(build: Build, cursors: list[SourceCursor]) -> None:
 def _reading_jobs(build: Build, cursor: SourceCursor) -> list[ExtractJob]:
     listing, where = cursor.listing, cursor.listing.source.where_step()
     settings, unpack = listing.document_settings(), listing.unpacks_archives()
-    at_once = where if settings.join else None
+    at_once, blocklists = where if settings.join else None, listing.blocklists()
     tolerance = Tolerance(build.recipe.max_bad_records, listing.is_evaluation, where != at_once)
     return [
         ExtractJob(
-            reading=Reading(piece.files, settings, at_once, unpack, piece.part, piece.skipped),
+            reading=Reading(
+                piece.files, settings, at_once, unpack, piece.part, piece.skipped, blocklists
+            ),
             fields=own_fields(listing),
             text_wanted=cursor.text_wanted(),
             tolerance=tolerance,

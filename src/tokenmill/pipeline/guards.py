@@ -58,7 +58,8 @@ def require_known_text(build: Build, new: Manifest) -> None:
 
 def _usable(source: SourceRecord) -> int:
     """Counts the documents that passed the source's own settings, whatever select then did."""
-    selected = ("excluded", "contaminated", "duplicate", "near_duplicate")
+    selected = ["excluded", "contaminated", "duplicate", "near_duplicate", "reference"]
+    selected += ["dedup.lines", "dedup.passages"]
     return source.documents_published + sum(source.dropped.get(why, 0) for why in selected)
 
 

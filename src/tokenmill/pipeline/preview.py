@@ -16,13 +16,20 @@ from tokenmill.corpus.batch import DocumentBatch, concat_batches, is_kept, with_
 from tokenmill.corpus.blocks import Block, BlockWriter, Rows
 from tokenmill.corpus.fields import plain_values
 from tokenmill.corpus.ledger import BAD, EXAMPLES_PER_REASON, Ledger
+from tokenmill.corpus.runner import Runner
+from tokenmill.corpus.selection import TRAIN, CorpusBlock, SplitColumn
 from tokenmill.corpus.store import DEFAULT_STORE, Store, named_store
 from tokenmill.display import record_location
 from tokenmill.recipe import Recipe
+from tokenmill.sources.corpus import ExtractedSource
 from tokenmill.sources.dolma import SideFile, columns_beside, own_fields, side_file, with_steps
 from tokenmill.sources.listing import Listing, SourceFile, list_source
 from tokenmill.sources.reading import describe_bad_record
 from tokenmill.sources.sampling import sample_files
+from tokenmill.steps.corpus_step import Selection
+from tokenmill.steps.dedup import Dedup
+from tokenmill.steps.dedup.repeats import cut_repeats
+from tokenmill.steps.group import join_groups
 from tokenmill.steps.redact import redacted_column
 from tokenmill.steps.running import ReadyStep, StepOutcome, StepRun
 from tokenmill.steps.step import StepFile
@@ -35,6 +42,13 @@ from tokenmill.tokenizer.spec import spec_of
 ASSUMED_BYTES_PER_TOKEN = 4
 _EXCERPT_CHARACTERS = 160
 _ENCODED_BYTES = 200_000
+_FIGURES = [
+    "documents_before",
+    "documents_after",
+    "bytes_before",
+    "bytes_after",
+    "documents_changed",
+]
 
 
 class PreviewExample(Struct, frozen=True):
@@ -96,7 +110,9 @@ def preview(recipe: Recipe, documents: int) -> tuple[Preview, list[SampledDocume
     for source, ready in zip(recipe.sources, steps, strict=True):
         store = named_store(recipe.store, DEFAULT_STORE) or DEFAULT_STORE
         listing = with_steps(list_source(source, store), ready)
-        sources.append(_preview_source(listing, documents, count_tokens, sampled))
+        sources.append(
+            _preview_source(listing, Dedup.taken_from(recipe), documents, count_tokens, sampled)
+        )
     estimates = [source.estimated_tokens for source in sources]
     total = None if None in estimates else sum(filter(None, estimates))
     return Preview(sources, total, bool(recipe.tokenizer.load)), sampled
@@ -116,6 +132,7 @@ def _token_counter(recipe: Recipe) -> Callable[[list[str]], float]:
 
 def _preview_source(
     listing: Listing,
+    dedup: Dedup,
     documents: int,
     count_tokens: Callable[[list[str]], float],
     sampled: list[SampledDocument],
@@ -132,13 +149,15 @@ def _preview_source(
     with tempfile.TemporaryDirectory() as folder, closing(BlockWriter(Store(folder))) as writer:
         for batch in _with_attribute_files(listing, [batch for batch, _ in sample.batches]):
             writer.add(batch)
-        for read in writer.finish():
-            run = _SampleRun(Store(folder), read.block, steps, listing)
-            ledger.merge(run.steps.result().ledger)
+        runs = [_SampleRun(Store(folder), read.block, steps, listing) for read in writer.finish()]
+        for run in runs:
+            ledger.merge(run.result.ledger)
             for ready, outcome, after in run.each_step():
                 if ready.number is not None:
                     sampled += run.describe(ready, outcome, after, shown[ready.number])
-            weight_of = list(itertools.islice(weights, read.block.rows))
+        later = _run_corpus_steps(Store(folder), listing, dedup, runs)
+        for run in runs:
+            weight_of = list(itertools.islice(weights, run.left.block.rows))
             for row, document in run.documents_left().items():
                 sampled.append(document)
                 if not document.reason:
@@ -147,7 +166,7 @@ def _preview_source(
     tokens = None
     if all(weight for _, weight in sample.batches):
         size = min(estimated_bytes, source.max_bytes or estimated_bytes)
-        tokens = round(size * _tokens_per_byte(kept, count_tokens))
+        tokens = 0 if source.reference else round(size * _tokens_per_byte(kept, count_tokens))
     sample.ledger.count_drops(BAD, ledger.dropped.get(BAD, 0))
     for drop in [drop for drop in ledger.examples if drop.reason == BAD][:1]:
         file = listing.files[drop.file]
@@ -160,11 +179,48 @@ def _preview_source(
         dropped_in_reading=sample.ledger.dropped,
         documents=sum(len(batch) for batch, _ in sample.batches),
         kept=len(kept),
-        steps=list(shown.values()),
+        steps=[*shown.values(), *later],
         counted=ledger.counted,
         estimated_tokens=tokens,
         warnings=[*listing.warnings(), *sample.warnings],
     )
+
+
+def _run_corpus_steps(
+    store: Store, listing: Listing, dedup: Dedup, runs: "list[_SampleRun]"
+) -> list[PreviewStep]:
+    """Cuts what repeats within the sample, and groups its files."""
+    runs = [run for run in runs if run.left.block.documents]
+    selection = Selection(
+        runner=Runner(store),
+        sources=[ExtractedSource(listing)],
+        evaluation_sources=[],
+        splits=["train"],
+        blocks=[run.left for run in runs],
+        ledgers=[Ledger()],
+        funnels=[[]],
+        emptied=[],
+    )
+    if runs and dedup.repeats:
+        cut_repeats(selection, dedup.repeats, dedup.precedence([]))
+    examples = []
+    for run, selected in zip(runs, selection.blocks, strict=True):
+        examples += run.take_cuts(selected)
+    join_groups(selection, 0)
+    steps = []
+    for record in selection.funnels[0]:
+        figures = {name: getattr(record, name) for name in _FIGURES}
+        dropped = {
+            n: count for n, count in selection.ledgers[0].dropped.items() if n == record.name
+        }
+        own = [example for example in examples if example.reason == record.name]
+        steps.append(
+            PreviewStep(record.name, **figures, dropped=dropped, examples=own[:EXAMPLES_PER_REASON])
+        )
+    changes = [example for example in examples if not example.reason][:EXAMPLES_PER_REASON]
+    for step in [step for step in steps if step.documents_changed][-1:]:
+        step.examples += changes
+    return steps
 
 
 def _with_attribute_files(listing: Listing, batches: list[DocumentBatch]) -> list[DocumentBatch]:
@@ -187,6 +243,11 @@ class _SampleRun:
     ) -> None:
         self._listing, self._ready = listing, steps
         self.steps = StepRun(store, block, steps, [file.name for file in listing.files])
+        self._store, self.result = store, self.steps.result()
+        left = self.result.block
+        self.left = CorpusBlock(
+            left, 0, 0, None, SplitColumn({TRAIN: left.documents}, {TRAIN: left.size})
+        )
         self._origins = block.read_origins(store)
         redactions, found = listing.redactions(), self.steps.attributes().items()
         self._attributes = {n: plain_values(redacted_column(own, redactions)) for n, own in found}
@@ -221,14 +282,35 @@ class _SampleRun:
         step.bytes_after += size - int(outcome.lost_bytes.sum())
         return dropped
 
+    def take_cuts(self, selected: CorpusBlock) -> list[PreviewExample]:
+        """Goes on with the block as dedup has left it, and returns what that did."""
+        if selected is self.left:
+            return []
+        before, self.left, examples = self.documents_left(), selected, []
+        for row, now in self.documents_left().items():
+            if now.text != before[row].text:
+                examples.append(
+                    PreviewExample(
+                        "", _origin(now), "", *_around_first_change(before[row].text, now.text)
+                    )
+                )
+            elif now.reason != before[row].reason:
+                examples.append(
+                    PreviewExample(now.reason, _origin(now), "", now.text[:_EXCERPT_CHARACTERS])
+                )
+        return examples
+
     def documents_left(self) -> dict[int, SampledDocument]:
-        """Returns what the steps kept. One that is too short or too long has that reason."""
+        """Returns what the steps kept. One that dedup or its length drops has that reason."""
         rows = np.flatnonzero(is_kept(self.steps.table))
-        left = self._documents(self.steps.block, rows)
+        left = self._documents(self.left.block, rows)
         lengths = np.array([len(document.text.encode()) for document in left.values()], np.int64)
         for reason, is_dropped in self._listing.source.length_limits().drops(lengths).items():
             left |= {row: left[row]._replace(reason=reason) for row in rows[is_dropped].tolist()}
-        return left
+        reasons = zip(
+            rows.tolist(), self.left.read_reasons(self._store).take(rows).to_pylist(), strict=True
+        )
+        return left | {row: left[row]._replace(reason=reason) for row, reason in reasons if reason}
 
     def _documents(self, block: Block, rows: Rows) -> dict[int, SampledDocument]:
         files, members, records = self._origins

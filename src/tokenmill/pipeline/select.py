@@ -12,7 +12,8 @@ from tokenmill.recipe import MAX_SPLITS, Recipe
 from tokenmill.sources.corpus import Corpus, SourceBlock, describe_accounts
 from tokenmill.steps.corpus_step import Selection
 from tokenmill.steps.dedup import Dedup
-from tokenmill.steps.dedup.near import NearDedup
+from tokenmill.steps.exclude import Exclude
+from tokenmill.steps.group import join_groups
 from tokenmill.steps.holdout import Holdout
 from tokenmill.steps.listed import require_attributes, run_listed
 
@@ -27,6 +28,9 @@ def select(build: Build, corpus: Corpus) -> Selection:
         for step in recipe.corpus_steps():
             step.run(selection)
         run_listed(selection, [steps.after_dedup for steps in listed])
+        for number in range(len(selection.sources)):
+            join_groups(selection, number)
+        Exclude.taken_from(recipe).finish(selection)
         for number, source in enumerate(selection.sources):
             if (buckets := source.listing.source.buckets_step()).buckets and source.documents:
                 steps = [*(ready.step for ready in source.listing.steps.in_order()), buckets]
@@ -73,7 +77,6 @@ def _initial_selection(build: Build, corpus: Corpus) -> Selection:
         column = SplitColumn({split: block.documents}, {split: block.size})
         return CorpusBlock(block, source, found.first_file, found.split, column)
 
-    dedup = Dedup.taken_from(recipe).dedup
     blocks = [placed(n, block) for n, source in enumerate(sources) for block in source.blocks]
     return Selection(
         runner=build.runner,
@@ -84,7 +87,7 @@ def _initial_selection(build: Build, corpus: Corpus) -> Selection:
         emptied=[selected for selected in blocks if not selected.block.documents],
         funnels=[source.funnel() for source in sources],
         ledgers=[deepcopy(source.ledger) for source in sources],
-        near=dedup if isinstance(dedup, NearDedup) else None,
+        near=Dedup.taken_from(recipe).similarity,
         past=past_of(build),
     )
 

@@ -32,6 +32,7 @@ from tokenmill.parallel import prefetch_map
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.encode import EncodedShard, ShardFiles
 from tokenmill.steps.corpus_step import Selection
+from tokenmill.steps.group import GROUPED
 from tokenmill.steps.redact import Redact, redacted_column
 from tokenmill.steps.running import PAST_MAX_BYTES
 
@@ -191,7 +192,8 @@ class DroppedTableJob(_TableJob, frozen=True):
     def run(self, store: Store) -> list[WrittenTable]:
         def read(number: int) -> Columns:
             reasons = self.blocks[number].read_reasons(store)
-            rows = np.flatnonzero(flags(pc.not_equal(reasons, PAST_MAX_BYTES)))
+            is_hidden = pc.is_in(reasons, pa.array([None, PAST_MAX_BYTES, GROUPED], reasons.type))
+            rows = np.flatnonzero(~flags(is_hidden))
             columns = self._columns(store, number, self.blocks[number], rows)
             return columns | {"dropped": reasons.take(rows)}
 

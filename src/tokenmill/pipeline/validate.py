@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from tokenmill import storage
+from tokenmill.corpus.blocks import PARTS
 from tokenmill.corpus.job import Job, forget
 from tokenmill.corpus.store import Blob, Store
 from tokenmill.dataset.manifest import token_type_for
@@ -101,12 +102,12 @@ class ValidateJob(Job[ValidateResult], frozen=True):
         if self.files.document_count + len(self.shard.result.drops) != job.plan.document_count:
             yield f"{url} does not hold the {job.plan.document_count:,} documents planned for it"
         framing, mask = job.settings.framing, self.files.mask
-        for document, text in self._excerpts(store):
+        for document, text, parts in self._excerpts(store):
             start, stop = scan.offsets[document : document + 2].tolist()
             if renderer:
                 mask_url, rendered = (
                     store.url_of(mask.blob.path) if mask else None,
-                    renderer.render(str(text, "utf-8")),
+                    renderer.render(str(text, "utf-8"), parts),
                 )
                 found = rendered_problem(
                     url, mask_url, start, stop, rendered, renderer.encoder, framing
@@ -116,7 +117,7 @@ class ValidateJob(Job[ValidateResult], frozen=True):
             if found:
                 yield f"{url}, document {document:,}, {found}"
 
-    def _excerpts(self, store: Store) -> Iterator[tuple[int, memoryview]]:
+    def _excerpts(self, store: Store) -> Iterator[tuple[int, memoryview, list[int] | None]]:
         """Yields some documents of the first and last blocks, with their numbers in the shard."""
         plan, dropped = self.shard.job.plan, np.array(self.shard.dropped_documents(), np.int64)
         for number in dict.fromkeys([0, len(plan.slices) - 1]):
@@ -128,10 +129,11 @@ class ValidateJob(Job[ValidateResult], frozen=True):
             rows = np.arange(first, first + len(in_block))
             rows = rows[~np.isin(rows, dropped)]
             spread = np.linspace(0, len(rows) - 1, min(len(rows), _EXCERPTS_PER_SLICE)).astype(int)
+            parts = block.read(store, PARTS)[PARTS]
             for row in rows[spread].tolist():
                 document = row - int(np.searchsorted(dropped, row))
                 at = int(in_block[row - first])
-                yield document, memoryview(block.read_text(store, at))
+                yield document, memoryview(block.read_text(store, at)), parts[at].as_py()
 
 
 def validate(build: Build, shards: list[EncodedShard]) -> dict[ShardFiles, ValidateResult]:

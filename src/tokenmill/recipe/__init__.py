@@ -27,6 +27,7 @@ from tokenmill.settings import PERCENT, Location, Name, Section, Volume, share_o
 from tokenmill.sources.records import Chat
 from tokenmill.sources.settings import CorpusSources, Source, require_rules_for_the_language
 from tokenmill.steps.buckets import count_of
+from tokenmill.steps.dedup import Dedup
 from tokenmill.steps.fim import USUAL_FIM_TOKENS
 from tokenmill.steps.holdout import Holdout
 from tokenmill.steps.listed import SourceSteps, check_attributes
@@ -171,11 +172,16 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _mixes_train_sources(self) -> Self:
         splits = {source.label: source.split or "train" for source in self.sources}
+        references = [source.label for source in self.sources if source.reference]
+        if len(references) == len(self.sources):
+            raise ValueError("every source is a reference, so nothing would be published")
         for number, phase in enumerate(self.mixture):
             for name in phase.weights:
                 place = f"mixture[{number}] names {quoted(name)}"
                 if name not in splits:
                     raise ValueError(f"{place}, and the sources are {listed(splits)}")
+                if name in references:
+                    raise ValueError(f"{place}, which is a reference. Remove it there")
                 if splits[name] != "train":
                     raise ValueError(f"{place}, all of which is held out. Remove it there")
             for name in phase.repeat.keys() - phase.weights.keys():
@@ -191,12 +197,17 @@ class Recipe(Section):
             raise ValueError("fim is carried out as a source is encoded. List it in that source")
         for step in (*own, *(step for source in self.sources for step in source.listed_steps())):
             step.check_source_names(names)
+        dedup = Dedup.taken_from(self)
+        dedup.check_attributes([[*s.keyed_steps(), *s.listed_steps()] for s in self.sources])
         for source in self.sources:
-            settled = (step.for_source(source.label) for step in (*source.listed_steps(), *own))
-            steps = [step for step in settled if step]
-            if source.chat and any(step.name == "c4" for step in steps):
+            first, later = (
+                [found for step in some if (found := step.for_source(source.label))]
+                for some in (source.listed_steps(), [] if source.reference else own)
+            )
+            steps = [*first, dedup, *later]
+            for step in (step for step in steps if source.chat and not step.suits_chats):
                 raise ValueError(
-                    "c4 does not apply to chats. Give it "
+                    f"{step.name} does not apply to chats. Give it "
                     f"`unless: [{{field: source, value: {source.label}}}]`"
                 )
             require_rules_for_the_language(steps)
@@ -208,7 +219,12 @@ class Recipe(Section):
         found = make_ready("The recipe", list(map(step_in, self.steps)), fetch)
         own = [structs.replace(ready, after_dedup=True) for ready in found]
         return [
-            SourceSteps.of([*s.ready_steps(fetch), *for_source(own, s.label, bool(s.chat))])
+            SourceSteps.of(
+                [
+                    *s.ready_steps(fetch),
+                    *for_source([] if s.reference else own, s.label, bool(s.chat)),
+                ]
+            )
             for s in self.sources
         ]
 
@@ -218,7 +234,7 @@ class Recipe(Section):
         return sorted(found, key=lambda chat: chat.template is None)
 
     def tokenizer_settings(self) -> TokenizerSettings:
-        """Returns `tokenizer`, with the special tokens that ChatML and fim need."""
+        """Returns `tokenizer`, with the special tokens that ChatML, fim and `group` need."""
         settings, needed = self.tokenizer, list[str]()
         for chat in self.chats()[:1]:
             if chat.template == CHATML or not (chat.template or settings.load):
@@ -226,6 +242,8 @@ class Recipe(Section):
         for source in () if settings.load else self.sources:
             if fim := source.fim():
                 needed += fim.tokens or USUAL_FIM_TOKENS[0]
+            if grouping := source.grouping():
+                needed += grouping.spelled_tokens()
         given = {
             *settings.spellings.values(),
             *settings.extra_special_tokens,

@@ -245,8 +245,8 @@ class ExtractedSource:
                     f"Source {quoted(self.name)} keeps {step.documents_after:,} of "
                     f"{step.documents_before:,} documents in the step {step.name}, whose rules are "
                     f"made for English. {lost:,} of the others seem to be in another language. "
-                    "Give the step limits or stop_words that suit it, or put a language step "
-                    "first to drop such documents on purpose."
+                    "Give the step a config, limits or stop_words that suit it, or put a language "
+                    "step first to drop such documents on purpose."
                 )
 
 

@@ -72,9 +72,21 @@ def is_web_archive(name: str) -> bool:
     return _uncompressed(name.lower()).endswith((".warc", ".wet", ".arc"))
 
 
+def holds_pages(name: str) -> bool:
+    return _uncompressed(name.lower()).endswith((".warc", ".arc", ".wacz"))
+
+
+def path_fields(name: str, member: str | None, depth: int) -> dict[str, str]:
+    """Divides a file's name into its repository and its path. An archive is a repository."""
+    if member:
+        return {"repository": _DATA_SUFFIXES.sub("", name), "path": member}
+    *folders, path = name.split("/", depth)
+    return {"repository": "/".join(folders), "path": path}
+
+
 def is_markup(name: str) -> bool:
     """Says whether a file is a written document, whose name is then its subject."""
-    return is_web_page(name) or name.lower().endswith((".md", ".rst"))
+    return is_web_page(name) or name.lower().endswith((".md", ".rst", ".pdf"))
 
 
 def partitions(name: str) -> dict[str, str | None]:

@@ -91,7 +91,7 @@ class ReadingNotes(Struct, frozen=True):
                 "as it is."
             )
         held_out = filenames.held_out_by_name(self.split_members)
-        if held_out and goes_to_train and not settings.split:
+        if held_out and goes_to_train and not settings.fixed_split:
             yield (
                 f"{source} puts {listed(held_out, 3)} into train, though its name says that it is "
                 "held out. Unpack the archive, and give each split a source with its `split`, or "

@@ -1,7 +1,8 @@
 """The way from a raw file to batches of documents: unpack, detect, read, and check the text."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import pyarrow as pa
@@ -24,7 +25,7 @@ from tokenmill.corpus.batch import (
     with_drops,
     with_drops_of_reading,
 )
-from tokenmill.corpus.fields import RECORD, field_column
+from tokenmill.corpus.fields import RECORD, field_column, field_values
 from tokenmill.corpus.ledger import Drop, DropRecord
 from tokenmill.corpus.texts import blank_rows, buffers, is_utf8, texts_of
 from tokenmill.display import quoted, record_location, redact
@@ -40,6 +41,7 @@ from tokenmill.sources.formats.archives import (
 )
 from tokenmill.sources.formats.detect import detect
 from tokenmill.sources.formats.encoding import has_wide_characters
+from tokenmill.sources.formats.html import UTF8_PAGE, Page, page_record
 from tokenmill.sources.formats.reader import (
     BATCH_RECORDS,
     FilePart,
@@ -53,6 +55,8 @@ from tokenmill.sources.join import joined
 from tokenmill.sources.notes import ReadingNotes
 from tokenmill.sources.raw import ChunkedFile
 from tokenmill.sources.records import ChatText, DocumentSettings, TemplateText
+from tokenmill.steps.running import ReadyStep
+from tokenmill.steps.urls import BlockUrls
 from tokenmill.steps.where import Where
 
 BATCH_BYTES = 1 << 20
@@ -82,6 +86,7 @@ class DocumentReader:
         fields: Sequence[str] = (),
         where: Where | None = None,
         skipped: float = 0,
+        blocklists: Sequence[ReadyStep] = (),
     ) -> None:
         """
         Args:
@@ -89,6 +94,7 @@ class DocumentReader:
             fields: The fields that the batches are to have.
             where: A filter to apply at once, and so before `join`.
             skipped: How many records at the start may come without their text.
+            blocklists: Steps that will drop some pages, which so need no extraction.
         """
         self._settings, self._unpack, self._where = settings, unpack, where
         self._maker, self._skipped = settings.text_maker(), 0 if settings.join else skipped
@@ -97,6 +103,7 @@ class DocumentReader:
         self._fields = list(dict.fromkeys([*self._tested, *fields]))
         made_of = self._maker.fields if self._maker else ()
         self._to_read = list(dict.fromkeys([*made_of, *self._fields]))
+        self._blocklists = blocklists
         self.notes, self.is_at_the_end = ReadingNotes(), False
 
     def read(
@@ -129,7 +136,8 @@ class DocumentReader:
         try:
             for member, content in self._unpacked(stream, name, size):
                 spec, content = self._detect(content, f"{name}/{member}" if member else name)
-                spec = replace(spec, part=part, skipped=self._skipped)
+                spec = replace(spec, part=part, skipped=self._skipped, stand_in=self._stand_in)
+                spec = self._with_path_fields(spec, name, member)
                 try:
                     yield FileRecords(name, number, member, spec, records(content, spec, member))
                 finally:
@@ -137,6 +145,21 @@ class DocumentReader:
                 member = None
         except UnreadableFile as error:
             raise located(error, member) from error
+
+    def _stand_in(self, fields: Mapping[str, Any]) -> str | None:
+        for ready in self._blocklists:
+            step = cast(BlockUrls, ready.step)
+            url = fields.get(step.field)
+            if isinstance(url, str) and url.strip() and step.blocks(url, ready.file):
+                return url
+        return None
+
+    def _with_path_fields(self, spec: ReadSpec, name: str, member: str | None) -> ReadSpec:
+        if self._settings.format != "code" or not spec.fields:
+            return spec
+        found = filenames.path_fields(name, member, self._settings.repository_depth or 0)
+        others = [field for field in spec.fields if field not in found]
+        return replace(spec, fields=others, partition_values=spec.partition_values | found)
 
     def batches(self, files: Iterable[FileRecords]) -> Iterator[DocumentBatch]:
         """Makes batches of what `read` gave. Several small files share one."""
@@ -154,10 +177,13 @@ class DocumentReader:
         try:
             for file in files:
                 builder.start(file)
-                for item in file.records:
+                has_pages = self._settings.html and "text_field" in READERS[file.spec.format].keys
+                for item in _one_by_one(file.records) if has_pages else file.records:
                     if isinstance(item, Record):
                         self._skipped -= 1
-                        if builder.add(item):
+                        if builder.add(
+                            item, partial(self._extract, file.spec) if has_pages else None
+                        ):
                             yield from builder.take()
                     else:
                         self._skipped -= len(item.numbers)
@@ -168,6 +194,17 @@ class DocumentReader:
             raise
         self.is_at_the_end = not self._settings.join
         yield from builder.take()
+
+    def _extract(self, spec: ReadSpec, record: Record, fields: Mapping[str, Any]) -> None:
+        """Turns a field that holds a page into its text. One that is not valid is left to fail."""
+        if self._skipped >= 0:
+            record.text = b""
+        elif url := self._stand_in(fields):
+            record.set_text(url)
+        elif record.text and (record.is_binary or is_utf8(texts_of([record.text]))):
+            page = Page(record.text, None if record.is_binary else UTF8_PAGE)
+            found = page_record(1, page, replace(spec, skipped=0))
+            record.text, record.drop = found.text, found.drop
 
     def _checked(self, batch: DocumentBatch) -> DocumentBatch:
         """Drops text that is null, too large or not UTF-8, and then what fails `where`."""
@@ -218,6 +255,23 @@ class DocumentReader:
         return Unpacker(size, only_data_files).unpack(stream)
 
 
+_Extract = Callable[[Record, Mapping[str, Any]], None]
+
+
+def _one_by_one(items: Iterable[Record | RecordColumns]) -> Iterator[Record]:
+    for item in items:
+        if isinstance(item, Record):
+            yield item
+            continue
+        rows = zip(
+            item.numbers.tolist(),
+            item.texts.to_pylist(),
+            *map(field_values, item.fields),
+            strict=True,
+        )
+        yield from (Record(n, text, values, is_binary=item.is_binary) for n, text, *values in rows)
+
+
 class _BatchBuilder:
     """Turns records into columns."""
 
@@ -235,11 +289,11 @@ class _BatchBuilder:
         self._file, self._unit = file, UNITS.index(READERS[spec.format].unit(spec))
         self._records_before = spec.part.records_before if spec.part else 0
 
-    def add(self, record: Record) -> bool:
+    def add(self, record: Record, extract: "_Extract | None" = None) -> bool:
         """Adds a record, and says whether the batch is now full."""
         file, is_unparsed = self._file, record.drop is not None
+        values = {}
         if self._fields or self._maker:
-            values = {}
             if not is_unparsed:
                 values = dict(zip(file.spec.fields, record.values, strict=True))
                 values |= file.spec.partition_values
@@ -247,6 +301,8 @@ class _BatchBuilder:
                     self._maker.make(record, values)
             for name, column in self._fields.items():
                 column.append(values.get(name))
+        if extract and record.text and not record.drop:
+            extract(record, values)
         record.number += self._records_before
         record.values = ()
         if file.member:

@@ -1,6 +1,5 @@
 """The keys that make a record into a document, and how `template` and `chat` make its text."""
 
-import string
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -10,7 +9,7 @@ from tokenmill.corpus.fields import RECORD, SURROGATE, Absent, as_text
 from tokenmill.corpus.ledger import NOTHING_TO_TRAIN_ON, UNREAD, Drop, bad, missing_field
 from tokenmill.display import listed, quoted
 from tokenmill.errors import InputError
-from tokenmill.settings import PathText, Section, Text, checked_location
+from tokenmill.settings import PathText, Section, Text, checked_location, template_parts
 from tokenmill.sources.formats import READERS
 from tokenmill.sources.formats.reader import ReadSettings, Record
 from tokenmill.sources.join import Join
@@ -19,21 +18,9 @@ from tokenmill.tokenizer.chat.records import is_labelled_bad, read_conversation
 from tokenmill.tokenizer.chat.template import CHATML, compile_template
 
 
-def _parts(template: str) -> list[tuple[str, str | None]]:
-    """Returns each piece of plain text with the name of the field after it, if there is one."""
-    try:
-        parsed = list(string.Formatter().parse(template))
-    except ValueError:
-        raise ValueError("its braces do not pair up. Write {{ and }} for plain ones") from None
-    if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
-        raise ValueError("put only a field's name between braces, as in {title}")
-    if all(name is None for _, name, _, _ in parsed):
-        raise ValueError("name at least one field, as in {title}")
-    return [(plain, name) for plain, name, _, _ in parsed]
-
-
 def _checked(template: str) -> str:
-    _parts(template)
+    if all(name is None for _, name in template_parts(template)):
+        raise ValueError("name at least one field, as in {title}")
     return template
 
 
@@ -47,7 +34,10 @@ def _spelled(value: Any, separator: str) -> str | None:
 
 class TemplateText:
     def __init__(self, template: str, separator: str | None) -> None:
-        self._parts, self._separator = _parts(template), "\n" if separator is None else separator
+        self._parts, self._separator = (
+            template_parts(template),
+            "\n" if separator is None else separator,
+        )
         self.fields = list(dict.fromkeys(name for _, name in self._parts if name))
 
     def make(self, record: Record, fields: Mapping[str, Any]) -> None:
@@ -158,6 +148,9 @@ class DocumentSettings(ReadSettings):
     """Join consecutive rows into documents."""
     strip: bool = False
     """Remove white space from both ends of each document."""
+
+    repository_depth: Annotated[int, Field(strict=True, ge=0, le=20)] | None = None
+    """In code, how many folders below `path` name a repository. Default: as .git shows, or 1."""
 
     def fingerprint(self) -> object:
         """The source's name is only for messages, and a chat meets its template in encode."""

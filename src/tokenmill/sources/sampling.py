@@ -88,7 +88,9 @@ def sample_files(listing: Listing, documents: int, fields: Sequence[str]) -> Sou
 
 def _reader_of(listing: Listing, fields: Sequence[str] = ()) -> DocumentReader:
     settings, where = listing.document_settings(), listing.source.where_step()
-    return DocumentReader(settings, listing.unpacks_archives(), fields, where)
+    return DocumentReader(
+        settings, listing.unpacks_archives(), fields, where, 0, listing.blocklists()
+    )
 
 
 def _text_bytes(batch: DocumentBatch) -> int:

@@ -12,12 +12,14 @@ from tokenmill.sources.records import DocumentSettings
 from tokenmill.steps.buckets import Buckets
 from tokenmill.steps.decontaminate import Decontaminate
 from tokenmill.steps.fim import Fim
+from tokenmill.steps.group import Group, Grouping
 from tokenmill.steps.length import LengthLimits
 from tokenmill.steps.models.language import Language
 from tokenmill.steps.quality import GopherQuality
 from tokenmill.steps.registry import STEPS, StepList, step_in
 from tokenmill.steps.running import ReadyStep, for_source, make_ready
 from tokenmill.steps.step import CorpusStep, FetchFile, Step
+from tokenmill.steps.urls import BlockUrls
 from tokenmill.steps.where import Where
 
 _CHAT_FORMATS = ("auto", "json", "parquet", "arrow")
@@ -90,6 +92,8 @@ class Source(DocumentSettings, SourceLocation):
     """Stop reading at the last document that fits in this much text, in each of its splits."""
     split: Name | None = None
     """Send the whole source to this split. Default: train, less the holdout."""
+    reference: bool = False
+    """Publish nothing of this source, and drop its copies from the others."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -107,6 +111,8 @@ class Source(DocumentSettings, SourceLocation):
             raise ValueError(
                 "anonymous uses no AWS account. Remove it, or profile and requester_pays"
             )
+        if self.reference and (self.split or self.buckets_step().buckets or self.grouping()):
+            raise ValueError("a reference is not published. Remove its split, buckets or group")
         if self.min_length and self.max_length and self.min_length > self.max_length:
             raise ValueError("min_length is greater than max_length")
         return self
@@ -117,10 +123,11 @@ class Source(DocumentSettings, SourceLocation):
         if "fim" in names[:-1]:
             raise ValueError("fim is carried out after all other steps. List it last, and once")
         if self.chat:
-            keys = ("text_field", "template", "documents", "join", "strip", "html")
+            keys = ("text_field", "template", "documents", "join", "strip", "html", "group")
             given = [key for key in keys if getattr(self, key)]
             given += [f"format: {self.format}"] * (self.format not in _CHAT_FORMATS)
-            if others := given + [name for name in names if name in ("c4", "fim")]:
+            unsuited = (step.name for step in map(step_in, self.steps) if not step.suits_chats)
+            if others := [*given, *unsuited]:
                 raise ValueError(f"{others[0]} does not apply to chats. Remove it, or chat")
         return self
 
@@ -130,8 +137,11 @@ class Source(DocumentSettings, SourceLocation):
         return self
 
     def listed_steps(self) -> list[Step]:
-        """Returns the entries of `steps` but `fim`, which is carried out in encode."""
-        return [step for step in map(step_in, self.steps) if not isinstance(step, Fim)]
+        """Returns `steps` as they run: `block_urls` first, and without `fim`."""
+        steps = (step for step in map(step_in, self.steps) if not isinstance(step, Fim))
+        return sorted(
+            steps, key=lambda step: not (isinstance(step, BlockUrls) and step.needs_only_the_url)
+        )
 
     def fim(self) -> Fim | None:
         return next((step for step in map(step_in, self.steps) if isinstance(step, Fim)), None)
@@ -148,6 +158,14 @@ class Source(DocumentSettings, SourceLocation):
         given = [step for step in keyed if step.model_dump(exclude_defaults=True)]
         on_blocks = (step for step in given if not isinstance(step, CorpusStep))
         return [step for step in on_blocks if not (self.join and isinstance(step, Where))]
+
+    def grouping(self) -> Grouping | None:
+        return Group.taken_from(self).group
+
+    @property
+    def fixed_split(self) -> str | None:
+        """A reference stands in train, and out of the holdout, until dedup drops it."""
+        return "train" if self.reference else self.split
 
     def buckets_step(self) -> Buckets:
         return Buckets.taken_from(self)
@@ -178,10 +196,12 @@ class Source(DocumentSettings, SourceLocation):
 def require_rules_for_the_language(steps: list[Step]) -> None:
     others = [n for s in steps if isinstance(s, Language) for n in s.others_than_english()]
     on_all = (step for step in steps if not (step.when or step.unless))
-    if others and any(isinstance(step, GopherQuality) and step.assumes_english for step in on_all):
+    rules = (step for step in on_all if isinstance(step, GopherQuality) and not step.config)
+    if others and any(step.assumes_english for step in rules):
         raise ValueError(
             f"language keeps {listed(others)}, and gopher_quality drops text without English "
-            "stop words. Give it stop_words of every language to keep, or min_stop_words: null"
+            "stop words. Give it a `config`, stop_words of every language to keep, or "
+            "min_stop_words: null"
         )
 
 

@@ -18,7 +18,6 @@ from pydantic import AfterValidator, Field
 
 from tokenmill.corpus.attributes import (
     attribute_column,
-    concat_attributes,
     numbers_of,
 )
 from tokenmill.corpus.batch import TEXT, DocumentBatch, with_columns
@@ -27,8 +26,10 @@ from tokenmill.corpus.blocks import (
     BLOCK_ROWS,
     LENGTH,
     Block,
+    concat_kept,
     put_kept_columns,
     read_kept_columns,
+    take_kept,
 )
 from tokenmill.corpus.fields import plain_values
 from tokenmill.corpus.ranking import RANK, ranks_of
@@ -248,7 +249,7 @@ class SortJob(BlocksJob[SortedBlocks], frozen=True):
     def run(self, store: Store) -> SortedBlocks:
         opened = open_blocks(store, self.blocks)
         parts = [self._documents(store, b) for b in opened if b.selected.splits.documents]
-        table = _concat(parts)
+        table = concat_kept(parts)
         del parts
         splits, buckets = table["split"].to_numpy(), table["bucket"].to_numpy()
         order = np.lexsort((buckets, splits))
@@ -259,7 +260,7 @@ class SortJob(BlocksJob[SortedBlocks], frozen=True):
             for start, stop in itertools.pairwise(edges):
                 bucket, size = int(buckets[rows[start]]), int(lengths[rows[start:stop]].sum())
                 found.runs.append((bucket, len(found.blocks), start, stop, size))
-            batch = _taken(table.drop_columns(["split", "bucket"]), rows)
+            batch = take_kept(table.drop_columns(["split", "bucket"]), rows)
             found.blocks.append(self._placed(put_kept_columns(store, batch), int(splits[rows[0]])))
         return found
 
@@ -317,31 +318,6 @@ class SortJob(BlocksJob[SortedBlocks], frozen=True):
             ):
                 own[name] = tuple(pair)
         return ranges
-
-
-def _concat(parts: list[DocumentBatch]) -> pa.Table:
-    """Joins blocks' documents without copying their text. Their attributes may differ."""
-    columns = {}
-    for name in dict.fromkeys(name for part in parts for name in part.column_names):
-        own = [part[name] if name in part.column_names else pa.nulls(len(part)) for part in parts]
-        is_uniform = all(column.type == own[0].type for column in own)
-        columns[name] = pa.chunked_array(
-            own
-            if name == TEXT
-            else [pa.concat_arrays(own) if is_uniform else concat_attributes(own)]
-        )
-    return pa.table(columns)
-
-
-def _taken(table: pa.Table, rows: NDArray[np.intp]) -> DocumentBatch:
-    """Takes rows. Arrow would first join all chunks of the text."""
-    rising, texts, start = np.sort(rows), [], 0
-    for chunk in table[TEXT].chunks:
-        low, high = rising.searchsorted([start, start + len(chunk)])
-        texts.append(chunk.take(rising[low:high] - start))
-        start += len(chunk)
-    others = {name: table[name].chunk(0).take(rows) for name in table.column_names if name != TEXT}
-    return pa.record_batch(others | {TEXT: pa.concat_arrays(texts).take(rising.searchsorted(rows))})
 
 
 def _in_blocks(

@@ -16,7 +16,7 @@ from tokenmill.display import counted
 
 if TYPE_CHECKING:
     from tokenmill.sources.corpus import ExtractedSource
-    from tokenmill.steps.dedup.near import NearDedup
+    from tokenmill.steps.dedup.near import Similarity
     from tokenmill.steps.exclude.takedowns import Takedowns
 
 R = TypeVar("R", covariant=True)
@@ -57,9 +57,10 @@ class Selection:
     emptied: list[CorpusBlock]  # The blocks of which extract has left no document.
     overlaps: list[Overlap] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    near: "NearDedup | None" = None
+    near: "Similarity | None" = None
     past: Past = field(default_factory=Past)
     takedowns: "Takedowns" = field(default_factory=dict)
+    unmatched: list[str] = field(default_factory=list)  # Lines that name no document so far.
     lost_track: list[str] = field(default_factory=list)  # Takedowns that may no longer hold.
 
     def documents(self) -> Documents:

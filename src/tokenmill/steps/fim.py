@@ -5,6 +5,7 @@ So holdout, dedup, decontamination and tokenizer training all see a document as 
 
 import hashlib
 import itertools
+import re
 from collections.abc import Collection, Sequence
 from typing import Annotated, Self
 
@@ -27,6 +28,8 @@ class Fim(Step):
     """Rearranges some documents, so that a model learns to fill in the middle of a text."""
 
     name = "fim"
+    suits_chats = False
+    is_for_code = True
 
     rate: _Rate = 0.5
     """The share of documents to rearrange."""
@@ -45,33 +48,57 @@ class Fim(Step):
         return self
 
 
-class FimRenderer:
-    def __init__(
-        self, rate: float, spm_rate: float, tokens: Sequence[str], parsed: Collection[str]
-    ) -> None:
-        self._rate, self._spm_rate, self._tokens = rate, spm_rate, tokens
-        self.controls = set(tokens) - set(parsed)
-        self._control, self._parsed = pattern_of(self.controls), pattern_of(parsed)
+# The parts of a grouped document: text of a header, a field's value in it, and a file.
+LITERAL, VALUE, CONTENT = range(3)
 
-    def render(self, document: str) -> RenderedText:
-        # The holdout draws on the plain hash, so this one has a prefix.
-        digest = hashlib.sha256(b"fim " + document.encode()).digest()
-        chance, order, *draws = (int.from_bytes(digest[at : at + 8]) for at in range(0, 32, 8))
-        parts, notices = [document], []
-        if chance < self._rate * 2**64:
-            start, stop = sorted(self._cut(document, draw % (len(document) + 1)) for draw in draws)
-            before, after, between = self._tokens
-            if order < self._spm_rate * 2**64:
-                parts = ["", before, "", after, document[stop:], between, document[:stop]]
-                notices = ["fim:spm"]
-            else:
-                prefix, middle, suffix = document[:start], document[start:stop], document[stop:]
-                parts, notices = ["", before, prefix, after, suffix, between, middle], ["fim:psm"]
+
+def packed_part(characters: int, kind: int) -> int:
+    return characters << 2 | kind
+
+
+class CodeRenderer:
+    """Writes the control tokens of fill-in-the-middle and of `group`'s headers."""
+
+    def __init__(
+        self,
+        rates: Sequence[float],
+        tokens: Sequence[str],
+        header_tokens: Collection[str],
+        parsed: Collection[str],
+    ) -> None:
+        self._rate, self._spm_rate = list(rates) or [0.0, 0.0]
+        self._tokens = tokens
+        self.controls = {*tokens, *header_tokens} - set(parsed)
+        self._control, self._parsed = pattern_of(self.controls), pattern_of(parsed)
+        self._in_a_header = re.compile(f"({pattern_of(header_tokens).pattern})")
+
+    def render(self, document: str, parts: Sequence[int] | None = None) -> RenderedText:
+        pieces, notices, start = [""], list[str](), 0  # Text and control tokens take turns.
+        for part in parts or [packed_part(len(document), CONTENT)]:
+            text, kind = document[start : (start := start + (part >> 2))], part & 3
+            own = self._in_a_header.split(text) if kind == LITERAL else [text]
+            first, *others = self._rearranged(text, notices) if kind == CONTENT else own
+            pieces[-1:] = [pieces[-1] + first, *others]
         controls = None
-        if self._control.search(document):
-            edges = list(itertools.accumulate(map(len, parts)))
-            controls = list(zip(edges[:-1:2], edges[1::2], strict=True))
-        return RenderedText("".join(parts), None, controls, notices)
+        if any(map(self._control.search, pieces[::2])):
+            edges = list(itertools.accumulate(map(len, pieces)))
+            spans = zip(edges[:-1:2], edges[1::2], pieces[1::2], strict=True)
+            controls = [(start, stop) for start, stop, token in spans if token in self.controls]
+        return RenderedText("".join(pieces), None, controls, notices)
+
+    def _rearranged(self, file: str, notices: list[str]) -> list[str]:
+        # The holdout draws on the plain hash, so this one has a prefix.
+        digest = hashlib.sha256(b"fim " + file.encode()).digest() if self._rate else bytes(32)
+        chance, order, *draws = (int.from_bytes(digest[at : at + 8]) for at in range(0, 32, 8))
+        if chance >= self._rate * 2**64:
+            return [file]
+        start, stop = sorted(self._cut(file, draw % (len(file) + 1)) for draw in draws)
+        before, after, between = self._tokens
+        if order < self._spm_rate * 2**64:
+            notices.append("fim:spm")
+            return ["", before, "", after, file[stop:], between, file[:stop]]
+        notices.append("fim:psm")
+        return ["", before, file[:start], after, file[stop:], between, file[start:stop]]
 
     def _cut(self, document: str, place: int) -> int:
         """Moves a place out of a parsed token, whose halves would be plain text."""

@@ -1,6 +1,7 @@
 """Moves a share of the documents from train into held-out splits, by their text as it was read."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from tokenmill.corpus.store import (
 from tokenmill.settings import Name, Share
 from tokenmill.steps.corpus_step import BlocksJob, ChangeJob, Selection
 from tokenmill.steps.dedup.duplicates import DocumentNumbers, starts_a_text, with_repeated
+from tokenmill.steps.group import Grouping
 from tokenmill.steps.step import CorpusStep
 
 if TYPE_CHECKING:
@@ -60,7 +62,8 @@ class Holdout(CorpusStep):
     def run(self, selection: Selection) -> None:
         if shares := self._shares(selection.sources):
             by_number = [shares.get(split, 0.0) for split in selection.splits]
-            selection.change(lambda group: HoldoutJob(selection.blocks[group], by_number))
+            groupings = [own.listing.source.grouping() for own in selection.sources]
+            selection.change(lambda own: HoldoutJob(selection.blocks[own], by_number, groupings))
             join_equal_texts(selection)
 
     def _shares(self, sources: "Collection[ExtractedSource]") -> dict[str, float]:
@@ -79,13 +82,16 @@ class HoldoutJob(ChangeJob, frozen=True):
     activity = "Drawing splits"
 
     shares: list[float]  # There is one for each split.
+    groupings: list[Grouping | None]  # A source that has one holds out whole repositories.
 
     def run(self, store: Store) -> BlockChanges:
         undecided = [number for number, block in enumerate(self.blocks) if block.split is None]
-        return change_blocks(store, self.blocks, self._assign_splits, undecided)
+        return change_blocks(store, self.blocks, partial(self._assign_splits, store), undecided)
 
-    def _assign_splits(self, block: OpenBlock) -> None:
-        draws = block.identities[:, 0] >> np.uint64(11)  # These are uniform below 2**53.
+    def _assign_splits(self, store: Store, block: OpenBlock) -> None:
+        grouping = self.groupings[block.selected.source]
+        hashes = grouping.keys(store, block) if grouping else block.identities
+        draws = hashes[:, 0] >> np.uint64(11)  # These are uniform below 2**53.
         start, is_kept = 0.0, block.splits != DROPPED
         for split, share in enumerate(self.shares):
             stop = start + share
@@ -104,11 +110,14 @@ _DRAW = np.dtype([("high", "<u8"), ("low", "<u8"), ("document", "<i8"), ("split"
 
 def join_equal_texts(selection: Selection) -> None:
     blocks, map_jobs = selection.blocks, selection.runner.map
+    grouped = [n for n, own in enumerate(selection.sources) if own.listing.source.grouping()]
     if not any(found.block.holder_of(IDENTITY) and found.split is None for found in blocks):
         return
     numbers, groups = DocumentNumbers(blocks), block_groups(blocks, MAX_PARTITIONS)
     starts = [numbers.first_in(group) for group in groups]
-    draws = map_jobs([ListDrawsJob(blocks[g], numbers.first_in(g), len(groups)) for g in groups])
+    draws = map_jobs(
+        [ListDrawsJob(blocks[g], numbers.first_in(g), len(groups), grouped) for g in groups]
+    )
     moves = map_jobs([FindMovesJob(ranges_of(draws, n), starts) for n in range(len(groups))])
     jobs = {
         group.start: MoveJob(blocks[group], starts[number], ranges)
@@ -124,10 +133,15 @@ class ListDrawsJob(BlocksJob[Partitions], frozen=True):
 
     first_document: int
     partitions: int
+    grouped: list[int]  # The files of these sources stay with their repositories.
 
     def run(self, store: Store) -> Partitions:
         starts = DocumentNumbers(self.blocks).starts + self.first_document
-        drawn = [number for number, block in enumerate(self.blocks) if block.split is None]
+        drawn = [
+            number
+            for number, block in enumerate(self.blocks)
+            if block.split is None and block.source not in self.grouped
+        ]
         parts = [np.empty(0, _DRAW)]
         for block in open_blocks(store, self.blocks, drawn):
             draws = np.empty(len(block.splits), _DRAW)

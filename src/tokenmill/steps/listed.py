@@ -49,7 +49,7 @@ def check_attributes(source: str, steps: Iterable[Step]) -> None:
         place = f"in source {quoted(source)}, {step.title}"
         for name in _needed_by(step):
             if name not in known and not is_open:
-                raise ValueError(f"{place} needs {_unknown(name, known)}")
+                raise ValueError(f"{place} needs {unknown_attribute(name, known)}")
         for test in step.conditions():
             if (kind := known.get(test.field)) and not test.suits(kind):
                 raise ValueError(
@@ -70,7 +70,7 @@ def _needed_by(step: Step) -> list[str]:
     return [*(test.field for test in step.conditions()), *step.needs()]
 
 
-def _unknown(name: str, known: Iterable[str]) -> str:
+def unknown_attribute(name: str, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(name, list(known), 1)
     hint = f"Did you mean {quoted(near[0])}? " if near else ""
     hint = hint or (f"It has {listed(known)}. " if known else "")
@@ -95,7 +95,8 @@ def require_attributes(source: str, steps: Iterable[Step], blocks: Iterable[Bloc
                 )
         for name in (name for name in _needed_by(step) if name not in present | promised):
             raise InputError(
-                f"In source {quoted(source)}, {step.title} needs {_unknown(name, sorted(present))}."
+                f"In source {quoted(source)}, {step.title} needs "
+                f"{unknown_attribute(name, sorted(present))}."
             )
         promised |= step.gives().keys()
 

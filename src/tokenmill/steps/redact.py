@@ -1,7 +1,9 @@
-"""Replaces the e-mail and IP addresses that can lead to a person, each kind with one fixed text."""
+"""Replaces addresses that can lead to a person, and secrets, each kind with one fixed text."""
 
 import ipaddress
+import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
@@ -11,12 +13,15 @@ from pydantic import model_validator
 
 from tokenmill.corpus.attributes import as_published
 from tokenmill.corpus.batch import TEXT, DocumentBatch
-from tokenmill.corpus.texts import matching_rows, with_replaced
+from tokenmill.corpus.texts import Texts, matching_rows, texts_of, with_replaced
 from tokenmill.settings import TextOrEmpty
-from tokenmill.steps.step import NOTICES, Measures, Step, StepFile
+from tokenmill.steps.secrets import pattern, secrets_in
+from tokenmill.steps.step import NOTICES, FetchFile, Measures, Step, StepFile
 
 # These are reserved for examples, and so belong to nobody.
-_USUAL = {"email": "email@example.com", "ip": "192.0.2.1"}
+_ADDRESSES = {"email": "email@example.com", "ip": "192.0.2.1"}
+_USUAL = {"secrets": "<SECRET>", **_ADDRESSES}  # A password in a URL looks like an e-mail address.
+_Kind = Literal["email", "ip", "secrets"]
 
 # RE2 quickly finds the few documents that may have an address. It cannot look around a match, so
 # Python's engine then searches those, with patterns whose matches have a bounded length.
@@ -97,35 +102,43 @@ _LENGTHS: dict[str, Callable[[re.Match[str]], int]] = {"email": _email_length, "
 
 
 class Redact(Step):
-    """Replaces addresses. Give a list of the kinds, or what to put in the place of each."""
+    """Replaces addresses and secrets. List the kinds, or say what to put in the place of each."""
 
     name = "redact"
     meaning = "Removing its addresses left no text."
     only_edits = True
-    short_form = list[Literal["email", "ip"]] | Literal["email", "ip"]
+    short_form = list[_Kind] | _Kind
     revision = 2
 
     email: TextOrEmpty | None = None
     """What replaces an e-mail address."""
     ip: TextOrEmpty | None = None
     """What replaces an IPv4 or IPv6 address."""
+    secrets: TextOrEmpty | None = None
+    """What replaces a key, a token, or a password in a URL."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_kinds(cls, value: Any) -> Any:
         if isinstance(value, str | list):
             kinds = [value] if isinstance(value, str) else value
-            if not kinds or any(kind not in ("email", "ip") for kind in kinds):
-                raise ValueError("list email, ip or both")
+            if not kinds or any(kind not in tuple(_USUAL) for kind in kinds):
+                raise ValueError("list any of email, ip and secrets")
             return {kind: _USUAL[kind] for kind in kinds}
-        return _USUAL if value in ({}, {"email": None, "ip": None}) else value
+        is_empty = isinstance(value, dict) and all(
+            kind in _USUAL and text is None for kind, text in value.items()
+        )
+        return _ADDRESSES if is_empty else value
 
     @property
     def kinds(self) -> list[str]:
         return [kind for kind in _USUAL if getattr(self, kind) is not None]
 
     def replace_kind(self, kind: str, text: str) -> tuple[str, int]:
-        """Returns a text without the addresses of one kind, and how many it had."""
+        """Returns a text without what is of one kind, and how many it had."""
+        if kind == "secrets":
+            edits, counts = self._without_secrets(texts_of([text.encode(errors="replace")]))
+            return edits[0].decode() if edits else text, counts[0]
         count = 0
 
         def replace(found: re.Match[str]) -> str:
@@ -137,13 +150,28 @@ class Redact(Step):
 
         return _PATTERNS[kind].sub(replace, text), count
 
+    def _without_secrets(self, texts: Texts) -> tuple[dict[int, bytes], Counter[int]]:
+        edits, counts = {}, Counter[int]()
+        for row, spans in itertools.groupby(secrets_in(texts), lambda span: span[0]):
+            text, edges = texts[row].as_py(), [0, *(at for span in spans for at in span[1:]), None]
+            kept = [text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+            edits[row], counts[row] = (self.secrets or "").encode().join(kept), len(kept) - 1
+        return edits, counts
+
+    def find_file(self, fetch: FetchFile) -> StepFile | None:
+        return None if self.secrets is None else StepFile.of(pattern().encode())
+
     def writes(self) -> list[str]:
         return [TEXT]
 
     def measure(self, batch: DocumentBatch, file: StepFile | None) -> Measures:
         texts, changes = batch[TEXT], dict[int, str]()
         notices: list[list[str]] = [[] for _ in range(len(batch))]
-        for kind in self.kinds:
+        if self.secrets is not None:
+            without, counts = self._without_secrets(texts)
+            texts = with_replaced(texts, without)
+            notices = [["redact:secrets"] * counts[row] for row in range(len(batch))]
+        for kind in (kind for kind in self.kinds if kind in _ADDRESSES):
             for row in matching_rows(texts, _HINTS[kind]):
                 text = changes[row] if row in changes else texts[row].as_py().decode()
                 changes[row], count = self.replace_kind(kind, text)

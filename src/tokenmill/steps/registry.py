@@ -12,16 +12,20 @@ from tokenmill.steps import (
     exclude,
     fields,
     fim,
+    group,
     holdout,
     length,
+    mojibake,
     patterns,
     python,
     quality,
     redact,
     top,
+    urls,
     where,
 )
 from tokenmill.steps.models import classify, language
+from tokenmill.steps.quality import code
 from tokenmill.steps.step import Step
 
 # Steps that are keys of a source or of the recipe run in this order. The others run as listed.
@@ -29,12 +33,16 @@ STEPS: tuple[type[Step], ...] = (
     where.Where,
     fields.Identify,
     fields.KeepFields,
+    group.Group,
+    urls.BlockUrls,
+    mojibake.FixMojibake,
     language.Language,
     quality.GopherRepetition,
     quality.GopherQuality,
     quality.C4,
     quality.FineWebQuality,
-    quality.CodeQuality,
+    quality.CleanLines,
+    code.CodeQuality,
     classify.Classify,
     where.WhereStep,
     top.Top,

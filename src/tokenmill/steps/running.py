@@ -63,7 +63,7 @@ from tokenmill.corpus.blocks import (
 from tokenmill.corpus.fields import plain_values
 from tokenmill.corpus.job import Job, load_cached, put_cached
 from tokenmill.corpus.ledger import Drop, Ledger, StepTally
-from tokenmill.corpus.store import Blob, Store, blobs_in
+from tokenmill.corpus.store import Blob, Store, blobs_in, checksum
 from tokenmill.corpus.texts import (
     Texts,
     batches,
@@ -108,7 +108,8 @@ class ReadyStep(Struct, frozen=True):
     after_dedup: bool = False  # It is one of the recipe's own steps.
 
     def fingerprint(self) -> object:
-        return self.number, self.after_dedup, self._identity(self.step.settings())
+        limits = self.file and checksum(self.file.limits)
+        return self.number, self.after_dedup, self._identity(self.step.settings()), limits
 
     def _identity(self, settings: dict[str, Any]) -> object:
         file = self.file
@@ -270,7 +271,7 @@ class StepRun:
             self.measured.entries.append(entry)
             self.measured.blobs.extend(blobs_in(measurement))
             changed = self._take_edits(measurement, measures, rows)
-            measures = measures.take(rows)
+            measures = step.with_limits(measures.take(rows), ready.file)
             with self._naming_failures(ready, rows):
                 decision = _with_emptied(step.decide(measures), measures, ready.on_chats)
                 self._give(step.attributes_in(measures), rows)
@@ -515,21 +516,33 @@ def step_records(
     steps: Sequence[ReadyStep], ledger: Ledger, documents: int, size: int
 ) -> list[StepRecord]:
     """Returns a source's funnel, given the documents and the bytes that its last step left."""
+    listed = [ready for ready in steps if ready.number is not None]
+    tallies = [(own.step.title, ledger.steps.get(own.number or 0, StepTally())) for own in listed]
+    return [
+        structs.replace(
+            record,
+            sha256=ready.file.sha256 if ready.file else None,
+            after_dedup=ready.after_dedup,
+            revision=ready.file.revision if ready.file else None,
+        )
+        for ready, record in zip(listed, funnel_of(tallies, documents, size), strict=True)
+    ]
+
+
+def funnel_of(
+    steps: Sequence[tuple[str, StepTally]], documents: int, size: int
+) -> list[StepRecord]:
     records = []
-    for ready in reversed(steps):
-        if ready.number is not None:
-            tally = ledger.steps.get(ready.number, StepTally())
-            record = StepRecord(
-                name=ready.step.title,
-                sha256=ready.file.sha256 if ready.file else None,
-                documents_before=documents + tally.dropped,
-                bytes_before=size + tally.lost_bytes,
-                documents_after=documents,
-                bytes_after=size,
-                documents_changed=tally.changed,
-                after_dedup=ready.after_dedup,
-                revision=ready.file.revision if ready.file else None,
-            )
-            documents, size = record.documents_before, record.bytes_before
-            records.append(record)
+    for name, tally in reversed(steps):
+        record = StepRecord(
+            name=name,
+            sha256=None,
+            documents_before=documents + tally.dropped,
+            bytes_before=size + tally.lost_bytes,
+            documents_after=documents,
+            bytes_after=size,
+            documents_changed=tally.changed,
+        )
+        documents, size = record.documents_before, record.bytes_before
+        records.append(record)
     return records[::-1]

@@ -48,6 +48,7 @@ class StepFile(Struct, frozen=True):
     listed: "dict[str, dict[str, StepFile]]" = {}
     imports: dict[str, str] = {}  # Each module that code imports has its version or its hash.
     revision: str | None = None  # The commit of a model on the Hub.
+    limits: bytes = b""  # Limits that the file sets. No measure depends on them.
     memory: int = 0  # What a process needs to hold the model.
 
     @classmethod
@@ -114,6 +115,8 @@ class Step(Section):
     rules: ClassVar[tuple[Rule, ...]] = ()
     limits: ClassVar[tuple[str, ...]] = ()  # Settings for `decide` alone, beside the rules' own.
     only_edits: ClassVar[bool] = False  # It drops nothing, so it can edit a chat's every message.
+    suits_chats: ClassVar[bool] = True
+    is_for_code: ClassVar[bool] = False  # A source that has it holds source code.
     short_form: ClassVar[Any] = None  # A type that a recipe may give in place of the settings.
     revision: ClassVar[int] = 1  # Raise it whenever the same settings would give another result.
     allows_missing_fields: ClassVar[bool] = False  # A record without one is then no bad record.
@@ -198,22 +201,35 @@ class Step(Section):
         rows = rows[pass_all(self.when)] if self.when else rows
         return rows[~pass_all(self.unless)] if self.unless else rows
 
+    def with_limits(self, measures: DocumentBatch, file: StepFile | None) -> DocumentBatch:
+        """May add a column for a setting, with each row's own limit, or NaN for none."""
+        return measures
+
     def decide(self, measures: DocumentBatch) -> Decision:
         """Drops each row by the first rule that it breaks. A filter gets the columns it reads."""
         broken: dict[int, Rule] = {}
+        own = {
+            name: np.asarray(measures[name])
+            for name in measures.column_names
+            if name in self._rule_settings()
+        }
         for rule in reversed(self.rules):
-            if (limit := getattr(self, rule.setting)) is not None:
+            if (limit := own.get(rule.setting, getattr(self, rule.setting))) is not None:
                 values = np.asarray(measures[rule.column])
                 fails = values < limit if rule.setting.startswith("min") else values > limit
                 broken |= dict.fromkeys(np.flatnonzero(fails).tolist(), rule)
 
         def explain(row: int) -> str:
             rule = broken[row]
-            numbers = measures[rule.column][row].as_py(), getattr(self, rule.setting)
+            its = own[rule.setting][row] if rule.setting in own else getattr(self, rule.setting)
+            numbers = measures[rule.column][row].as_py(), its
             found, limit = (f"{round(number, 3):,.10g}" for number in numbers)
             return f"Its {rule.measure} is {found}, and {rule.setting} is {limit}."
 
         return Decision({row: rule.name for row, rule in broken.items()}, explain)
+
+    def _rule_settings(self) -> list[str]:
+        return [rule.setting for rule in self.rules]
 
     @property
     def title(self) -> str:
@@ -234,7 +250,7 @@ class Step(Section):
 
     def measuring_settings(self) -> dict[str, Any]:
         """Returns the settings on which `measure` depends."""
-        deciding = {*Step.model_fields, *self.limits, *(rule.setting for rule in self.rules)}
+        deciding = {*Step.model_fields, *self.limits, *self._rule_settings()}
         return {name: value for name, value in self.settings().items() if name not in deciding}
 
 

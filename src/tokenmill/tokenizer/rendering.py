@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from msgspec import Struct
 from tokenmill.display import quoted
 from tokenmill.errors import InputError
 from tokenmill.sources.settings import Source
-from tokenmill.steps.fim import USUAL_FIM_TOKENS, Fim, FimRenderer
+from tokenmill.steps.fim import USUAL_FIM_TOKENS, CodeRenderer, Fim
 from tokenmill.tokenizer.chat import BadChat, Conversation, RenderedText
 from tokenmill.tokenizer.chat.masks import ChatRenderer, ChatVocabulary
 from tokenmill.tokenizer.engines.controls import ControlEncoder
@@ -28,6 +29,7 @@ class Rendering(Struct, frozen=True):
     train_on: str = "all"
     fim_tokens: tuple[str, ...] = ()
     fim_rates: tuple[float, ...] = ()
+    header_tokens: tuple[str, ...] = ()
     revision: int = 0  # Raise `_REVISION` if the same settings would give another result.
 
     @property
@@ -52,21 +54,22 @@ class SourceRenderer:
             for name, source in rendering.chat_templates
         }
         controls = {token for chat in self.chats.values() for token in chat.controls}
-        self._fim = None
-        if rendering.fim_tokens:
-            rate, spm_rate = rendering.fim_rates
-            self._fim = FimRenderer(rate, spm_rate, rendering.fim_tokens, parsed)
-            controls = self._fim.controls
-        self.changes_text = bool(self.chats or self._fim)
+        self._code = None
+        if rendering.fim_tokens or rendering.header_tokens:
+            self._code = CodeRenderer(
+                rendering.fim_rates, rendering.fim_tokens, rendering.header_tokens, parsed
+            )
+            controls = self._code.controls
+        self.changes_text = bool(self.chats or self._code)
         self.control_ids = sorted(spec.vocabulary[token] for token in {*controls, *parsed})
         stops = (token for chat in self.chats.values() for token in chat.stop_tokens)
         self.stop_ids = [spec.vocabulary[token] for token in dict.fromkeys(stops)]
         self.encoder = ControlEncoder(tokenizer, controls, parsed)
 
-    def render(self, document: str) -> RenderedText:
+    def render(self, document: str, parts: Sequence[int] | None = None) -> RenderedText:
         """Raises BadChat."""
         if not self.chats:
-            return self._fim.render(document) if self._fim else RenderedText(document)
+            return self._code.render(document, parts) if self._code else RenderedText(document)
         conversation = Conversation.from_text(document)
         name = "tool_use" if conversation.tools and "tool_use" in self.chats else "default"
         return self.chats[name].render(conversation, document)
@@ -92,18 +95,34 @@ def _cached_renderer(key: _RendererKey) -> SourceRenderer:
 def plan_rendering(source: Source, tokenizer: Tokenizer) -> Rendering | None:
     """Returns None for plain documents, and refuses settings that do not suit the tokenizer."""
     chat, fim, parsed = source.chat, source.fim(), tuple(source.parse_special_tokens)
-    if not (chat or fim or parsed):
+    if not (chat or fim or parsed or source.grouping()):
         return None
     place, added = f"Source {quoted(source.label)}", _added_tokens(tokenizer)
-    for token in (*parsed, *((fim and fim.tokens) or ())):
+    literals = grouping.literals() if (grouping := source.grouping()) else []
+    special = spec_of(tokenizer.file).special
+    header_tokens = tuple(sorted(t for t in special if any(t in own for own in literals)))
+    if fim and grouping and not (grouping.header or "").startswith(tuple(added)):
+        raise InputError(
+            f"{place} has fim, so a model must be shown where each file ends. Start group.header "
+            'with a special token, as in "<|file_sep|>{path}\\n".'
+        )
+    named = (
+        *parsed,
+        *((fim and fim.tokens) or ()),
+        *(grouping.spelled_tokens() if grouping else ()),
+    )
+    for token in named:
         if token not in added:
             raise InputError(f"{place} names {quoted(token)}, which is no special token. {_ADD_IT}")
+    if not (chat or fim or parsed or header_tokens):
+        return None
     rendering = Rendering(
         parsed,
         tuple(sorted(tokenizer.chat_templates.items())) if chat else (),
         chat.train_on if chat else "all",
         _fim_tokens(place, fim, added) if fim else (),
         (fim.rate, fim.spm_rate) if fim else (),
+        header_tokens,
         _REVISION,
     )
     try:

@@ -16,7 +16,10 @@ _REASONS = {
     "bad": ("The record cannot be read, or would encode to a special token.", "max_bad_records"),
     "binary": ("The file is binary, in a source of code.", "format"),
     "filtered": ("The record fails a test on one of its fields.", "where"),
-    "joined": ("The row became part of an earlier row's document, and is not lost.", "join"),
+    "joined": (
+        "The row became part of an earlier row's document, and is not lost.",
+        "join or group",
+    ),
     "empty": ("The text is null, empty or only white space.", "text_field"),
     "too_short": ("The text has fewer bytes than its source allows.", "min_length"),
     "too_long": ("The text has more bytes than its source allows.", "max_length"),
@@ -24,6 +27,10 @@ _REASONS = {
     "contaminated": ("The document shares a run of words with evaluation data.", "decontaminate"),
     "duplicate": ("The document is an exact copy of another.", "dedup"),
     "near_duplicate": ("The document has most of its text in common with another.", "dedup"),
+    "dedup.lines": ("The document has only lines that stand in many others.", "dedup"),
+    "dedup.passages": ("Little is left of the document without its repeated passages.", "dedup"),
+    "reference": ("The source only removes its copies from the others.", "reference"),
+    "no_text_layer": ("The PDF file has only pictures of its text.", "pdf"),
     "not_a_page": (
         "The record is a request, an error, a redirect or another kind of file.",
         "path",

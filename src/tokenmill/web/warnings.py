@@ -39,11 +39,13 @@ def warnings_of(manifest: Manifest) -> list[str]:
 def _source_warnings(manifest: Manifest) -> Iterator[str]:
     for source in manifest.sources:
         name = f"Source {quoted(source.name)}"
-        if not source.documents_published:
+        if not (source.documents_published or "reference" in source.dropped):
             yield f"{name} gave no documents. Check its files and filters."
         if bad := source.dropped.get("bad"):
             yield f"{name} has {counted(bad, 'bad record')}, listed in {manifest.rejects_path}."
-        for step in source.steps:
+        if scans := source.dropped.get("no_text_layer"):
+            yield f"{name} has {counted(scans, 'PDF file')} with no text layer, which need OCR."
+        for step in (step for step in source.steps if step.name != "group"):
             before, after = step.documents_before, step.documents_after
             if before >= _MIN_JUDGED and after <= (1 - _NEARLY_ALL) * before:
                 yield (

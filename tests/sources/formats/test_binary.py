@@ -24,7 +24,7 @@ PNG = b"\x89PNG\r\n\x1a\n\0\0"
         ("a", lzma.compress(LINES, lzma.FORMAT_ALONE), "compressed with LZMA"),
         ("a", zlib.compress(LINES, 9), "compressed with zlib"),
         ("a.txt", PNG, "an image"),
-        ("a.pdf", b"%PDF-1.4\n1 0 obj", "a PDF file"),
+        ("a.pdf", b"%PDF-1.4\n1 0 obj", "(a|the) PDF file"),
         ("a.bin", random.Random(0).randbytes(2000), "binary data"),
         ("a.bin", np.arange(100, dtype="<u4").tobytes(), "binary data"),
     ],

@@ -38,7 +38,7 @@ def test_pages_become_text_and_other_records_are_counted(store, data, extractor)
         warc_record("request", b"GET / HTTP/1.1\r\n\r\n"),
         response(HTML),
         response(HTML, status=404),
-        response(b"%PDF-1.4", headers="Content-Type: application/pdf\r\n"),
+        response(b"GIF89a", headers="Content-Type: image/gif\r\n"),
         response(gzip.compress(HTML)[:-20]),
         warc_record("metadata", b"a: b"),
     ]

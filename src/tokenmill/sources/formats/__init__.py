@@ -1,6 +1,6 @@
 """A reader for each file format. None of them guesses: each follows a `ReadSpec`."""
 
-from tokenmill.sources.formats import csv, html, json, text, warc, wikiextractor
+from tokenmill.sources.formats import csv, html, json, pdf, text, warc, wikiextractor
 from tokenmill.sources.formats.reader import Reader
 from tokenmill.sources.formats.tables import ArrowReader, ParquetReader
 from tokenmill.sources.formats.text import CodeReader
@@ -16,4 +16,5 @@ READERS: dict[str, Reader] = {
     "wikiextractor": wikiextractor.WikiExtractorReader(),
     "warc": warc.WarcReader(),
     "html": html.HtmlReader(),
+    "pdf": pdf.PdfReader(),
 }

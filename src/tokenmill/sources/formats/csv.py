@@ -34,7 +34,7 @@ def _named_width(names: list[str]) -> int:
 
 
 class CsvReader(Reader):
-    keys = ("text_field", "keep_crlf", "delimiter", "quoting", "header", "escape")
+    keys = ("text_field", "keep_crlf", "delimiter", "quoting", "header", "escape", "html")
 
     def read(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
         if (layout := spec.csv_layout) is None:

@@ -53,6 +53,11 @@ def detect(
     )
     head = stream.peek(_SIGNATURE_BYTES)
     proven = next((kind for kind, reader in READERS.items() if reader.has_signature(head)), None)
+    is_for_files = settings.documents in (None, "file") and not settings.text_field
+    if proven == "pdf" and not (
+        settings.pdf and is_for_files and settings.format in ("auto", "pdf")
+    ):
+        proven = None  # It is then a binary file among text or records.
     if settings.format == "code":
         spec = replace(spec, format="code", is_binary=is_binary(head, settings.encoding))
         if not spec.is_binary:
@@ -117,7 +122,7 @@ def _as_text(stream: ByteStream, name: str, spec: ReadSpec) -> tuple[ReadSpec, B
         return replace(spec, format=kind), ByteStream(chain([BOM_UTF8], stream))
     if not READERS[kind].is_text:
         start = quoted(head.decode(errors="replace"), 40)
-        wanted = "WARC" if kind == "warc" else "Parquet or Arrow"
+        wanted = kind.upper() if kind in ("warc", "pdf") else "Parquet or Arrow"
         raise UnreadableFile(f"this is not {wanted}: it starts with {start}. Get it again.")
     if spec.optional_fields and kind != "json" and head.strip():
         raise _no_chats_error(kind)

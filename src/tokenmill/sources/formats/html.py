@@ -16,6 +16,8 @@ MAX_PAGE_BYTES = 16 << 20  # Parsing takes many times a page's size in memory.
 # Reasons for which a record of a crawl is dropped.
 NOT_A_PAGE, UNREADABLE_PAGE, PAGE_TOO_LARGE = "not_a_page", "unreadable_page", "page_too_large"
 
+UTF8_PAGE = "text/html; charset=utf-8"
+
 _DECODING_PACKAGES = ("warcio", "w3lib", "frostwork")  # w3lib decodes with frostwork.
 _EXTRACTING_PACKAGES = {
     "resiliparse": ("resiliparse",),
@@ -41,7 +43,7 @@ class HtmlReader(Reader):
         if spec.fields:
             raise UnreadableFile("a web page has no fields. Remove the keys that name any.")
         # With `encoding`, detection has converted the stream.
-        content_type = "text/html; charset=utf-8" if spec.settings.encoding else None
+        content_type = UTF8_PAGE if spec.settings.encoding else None
         for content in split_at(stream, None):
             if content is None:
                 yield Record(1, drop=TOO_LARGE)
@@ -80,11 +82,11 @@ def page_record(number: int, page: Page, spec: ReadSpec) -> Record:
 def page_packages(settings: ReadSettings) -> dict[str, str]:
     """Returns the installed versions of the packages that make a source's pages into text."""
     names = (*_DECODING_PACKAGES, *_EXTRACTING_PACKAGES[settings.html or "resiliparse"])
-    return {name: version for name in names if (version := _installed_version(name))}
+    return {name: version for name in names if (version := installed_version(name))}
 
 
 @functools.cache
-def _installed_version(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
     with suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(package)
     return None
@@ -92,4 +94,4 @@ def _installed_version(package: str) -> str | None:
 
 def is_installed(versions: Mapping[str, str]) -> bool:
     """Says whether the packages that made some cached text would make it now."""
-    return all(_installed_version(name) == version for name, version in versions.items())
+    return all(installed_version(name) == version for name, version in versions.items())

@@ -210,7 +210,7 @@ _TYPE_NAMES = {
 
 
 class JsonReader(Reader):
-    keys = ("text_field", "records", "list_separator")
+    keys = ("text_field", "records", "list_separator", "html")
 
     def unit(self, spec: ReadSpec) -> str:
         return "line" if spec.json_lines and not spec.records else "record"

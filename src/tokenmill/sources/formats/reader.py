@@ -4,7 +4,7 @@ import codecs
 import re
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, BinaryIO, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, field_validator
 
-from tokenmill.corpus.fields import SURROGATE, CsvCell
+from tokenmill.corpus.fields import SURROGATE
 from tokenmill.corpus.ledger import Drop, bad, missing_field
 from tokenmill.corpus.texts import Texts
 from tokenmill.display import listed, quoted
@@ -95,7 +95,9 @@ class ReadSettings(Section):
     escape: Literal["backslash"] | None = None
     """Whether a backslash escapes quotes and delimiters in CSV, as Spark and MySQL write it."""
     html: Literal["resiliparse", "trafilatura"] | None = None
-    """What turns web pages into text. Default: resiliparse."""
+    """What turns web pages into text. Default: resiliparse. Set it if a field holds pages."""
+    pdf: bool = True
+    """Read the text of PDF files, alone or in a web archive."""
 
     @field_validator("encoding")
     @classmethod
@@ -151,8 +153,10 @@ class ReadSpec(Struct, frozen=True, kw_only=True):
     is_binary: bool = False  # A file among source code is not text.
     binary_kind: str | None = None  # A file that is read as plain text looks like this instead.
     # The file's path gives these fields. Optional ones that a table lacks are here too.
-    partition_values: dict[str, CsvCell | None] = {}
+    partition_values: dict[str, str | None] = {}
     skipped: float = 0  # The text of this many records is not needed, so a reader may spare it.
+    # It gets a record's fields. A page for which it gives a text, its URL, is not extracted.
+    stand_in: Callable[[Mapping[str, Any]], str | None] = lambda fields: None
     part: FilePart | None = None  # Only this part of the file is to be read.
     # Detection and the reader add what they chose that loses no text, as a sentence.
     warnings: list[str] = []
@@ -215,6 +219,7 @@ class Record(Struct, gc=False):
     drop: Drop | None = None
     member: str | None = None  # Its own name inside the file, such as a page's URL.
     notices: Sequence[str] = ()
+    is_binary: bool = False
 
     def set_text(self, text: str | None) -> None:
         """JSON can spell half of a surrogate pair, which becomes U+FFFD."""
@@ -230,6 +235,7 @@ class RecordColumns(NamedTuple):
     numbers: NDArray[np.int64]
     texts: Texts
     fields: Sequence[pa.Array] = ()
+    is_binary: bool = False  # Its column does not say that it is UTF-8.
 
 
 class Reader(ABC):

@@ -39,7 +39,7 @@ from tokenmill.sources.raw import ChunkedFile
 # an empty path.
 ColumnPath = list[str]
 
-KEYS = ("text_field", "list_separator")
+KEYS = ("text_field", "list_separator", "html")
 BATCH_BYTES = 4 << 20
 SAMPLED_ROWS = 32
 
@@ -132,7 +132,9 @@ def _read_tables(
             numbers = np.arange(count + 1, (count := count + len(part[0])) + 1)
             fields = [_field(name, paths[name], columns[name]) for name in spec.fields]
             if spec.has_text:
-                yield RecordColumns(numbers, _texts(columns[spec.text_field], spec), fields)
+                own = columns[spec.text_field]
+                is_binary = "binary" in str(own.type) and not spec.settings.encoding
+                yield RecordColumns(numbers, _texts(own, spec), fields, is_binary)
             else:  # The text is made of these values, record by record.
                 values = [
                     _records(column) if name == RECORD else field_values(column)

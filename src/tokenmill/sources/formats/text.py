@@ -32,6 +32,8 @@ class TextReader(Reader):
         return split_after(file, rb"\n" if spec.settings.documents == "line" else rb"\n\r?\n", size)
 
     def read(self, stream: ByteStream, spec: ReadSpec) -> Iterator[Record]:
+        if spec.fields and spec.settings.format == "code":
+            raise UnreadableFile(spec.missing_field(spec.fields[0], ["path", "repository"]).why)
         if spec.fields:
             raise UnreadableFile(
                 "plain text has no fields for `where`, `join.by` or any other key. Remove those."

@@ -17,6 +17,7 @@ from tokenmill.sources.formats.html import (
     Page,
     page_record,
 )
+from tokenmill.sources.formats.pdf import MAX_PDF_BYTES, PDF_TYPES, is_pdf, pdf_record
 from tokenmill.sources.formats.reader import Reader, ReadSpec, Record
 from tokenmill.sources.formats.stream import CHUNK_BYTES, ByteStream, UnreadableFile, damaged_file
 
@@ -62,7 +63,7 @@ class WarcReader(Reader):
         for number, entry in enumerate(_arc_entries(stream) if is_arc else _entries(stream), 1):
             # Every byte is read, so that a false length cannot hide the records after it.
             is_text = _has_type(entry, "conversion", "text/plain")
-            limit = MAX_RECORD_BYTES if is_text else 2 * MAX_PAGE_BYTES
+            limit = MAX_RECORD_BYTES if is_text else MAX_PDF_BYTES + MAX_HEADER_BYTES
             content = entry.read(min(entry.size, limit))
             left = entry.size - len(content)
             while left and (skipped := entry.read(min(left, CHUNK_BYTES))):
@@ -77,7 +78,7 @@ class WarcReader(Reader):
             if number <= spec.skipped:
                 record = Record(number)
             elif not is_text:
-                record = _page_record(number, entry, content, url, spec)
+                record = _page_record(number, entry, content, fields, spec)
             elif len(content) < entry.size:
                 record = Record(number, drop=TOO_LARGE)
             else:
@@ -93,16 +94,17 @@ def _has_type(entry: _Entry, kind: str, content_type: str | tuple[str, ...]) -> 
 
 
 def _page_record(
-    number: int, entry: _Entry, content: bytes, url: str | None, spec: ReadSpec
+    number: int, entry: _Entry, content: bytes, fields: Mapping[str, Any], spec: ReadSpec
 ) -> Record:
-    headers, page = entry.headers, None
+    headers, url, page = entry.headers, fields["url"], None
+    types = (*PAGE_TYPES, *PDF_TYPES) if spec.settings.pdf else PAGE_TYPES
     is_truncated = "WARC-Truncated" in headers or "WARC-Segment-Number" in headers
     is_http = (url or "http").lower().startswith("http") or content.startswith(b"HTTP/")
-    if _has_type(entry, "resource", PAGE_TYPES):
+    if _has_type(entry, "resource", types):
         page = Page(content, headers["Content-Type"], is_truncated=is_truncated)
     elif headers.get("WARC-Type") == "response" and is_http and content:
         try:
-            page = page_in_response(content, is_truncated or len(content) < entry.size)
+            page = page_in_response(content, is_truncated or len(content) < entry.size, types)
         except UnreadableFile:
             return Record(number, drop=Drop(UNREADABLE_PAGE))
     elif _has_type(entry, "metadata", "application/json") and _WAT_START.match(content):
@@ -112,7 +114,14 @@ def _page_record(
         )
     if page is None:
         return Record(number, drop=Drop(NOT_A_PAGE))
-    record = page_record(number, page._replace(url=url), spec)
+    if stand_in := spec.stand_in(fields):
+        return Record(number, stand_in.encode(errors="replace"))
+    if spec.settings.pdf and (
+        is_pdf(page.content) or (page.content_type or "").lower().startswith(PDF_TYPES)
+    ):
+        record = pdf_record(number, page.content, spec)
+    else:
+        record = page_record(number, page._replace(url=url), spec)
     record.notices = ["truncated_pages"] if page.is_truncated else ()
     return record
 
@@ -204,7 +213,7 @@ _LAST_CHUNK = re.compile(rb"\r?\n0+[ \t]*(;.*)?(\r?\n[\w-]+:.*)*\s*\Z")
 _MAX_TRAILER_BYTES = 2048
 
 
-def page_in_response(stored: bytes, is_truncated: bool) -> Page | None:
+def page_in_response(stored: bytes, is_truncated: bool, types: tuple[str, ...]) -> Page | None:
     """Returns None for an error, a redirect or another kind of file.
 
     A crawler may undo a body's chunks or compression and keep their headers, so the body itself
@@ -221,14 +230,16 @@ def page_in_response(stored: bytes, is_truncated: bool) -> Page | None:
         file.seek(found.start(1))
         status, headers = int(found[1]), StatusAndHeadersParser([], verify=False).parse(file)
     content_type = headers.get_header("Content-Type", "")
-    is_other_file = content_type and not content_type.lower().startswith(PAGE_TYPES)
+    is_other_file = content_type and not content_type.lower().startswith(types)
     if status not in (200, 203) or is_other_file:
         return None
     body = file.read()
     if "chunked" in headers.get_header("Transfer-Encoding", "").lower():
         body, is_cut = _dechunked(body)
         is_truncated |= is_cut
-    body = _uncompressed(body, headers.get_header("Content-Encoding", "").lower(), is_truncated)
+    limit = MAX_PDF_BYTES if content_type.lower().startswith(PDF_TYPES) else MAX_PAGE_BYTES
+    coding = headers.get_header("Content-Encoding", "").lower()
+    body = _uncompressed(body, coding, is_truncated, limit)
     if not (content_type or STARTS_AS_PAGE.match(body)):
         return None
     return Page(body, content_type, is_truncated=is_truncated)
@@ -250,11 +261,11 @@ def _dechunked(body: bytes) -> tuple[bytes, bool]:
     return content, not last
 
 
-def _uncompressed(body: bytes, coding: str, is_truncated: bool) -> bytes:
-    """Gives at most a little more than the largest page."""
+def _uncompressed(body: bytes, coding: str, is_truncated: bool, limit: int) -> bytes:
+    """Gives at most a little more than the limit."""
     compression = compression_of(body)
     if compression not in (None, "gzip"):
-        return ByteStream(decompressed([body], str(compression))).read(MAX_PAGE_BYTES + 1)
+        return ByteStream(decompressed([body], str(compression))).read(limit + 1)
     if not compression and (coding not in ("br", "deflate") or _is_markup(body)):
         return body
     import brotli
@@ -262,14 +273,14 @@ def _uncompressed(body: bytes, coding: str, is_truncated: bool) -> bytes:
     try:
         if coding == "br" and not compression:
             unpacker = brotli.Decompressor()
-            page: bytes = unpacker.process(body, output_buffer_limit=MAX_PAGE_BYTES + 1)
+            page: bytes = unpacker.process(body, output_buffer_limit=limit + 1)
             is_complete = unpacker.is_finished()
         else:  # Servers disagree on whether deflate has zlib's header.
             inflater = zlib.decompressobj(47 if compression or body.startswith(b"x") else -15)
-            page, is_complete = inflater.decompress(body, MAX_PAGE_BYTES + 1), inflater.eof
+            page, is_complete = inflater.decompress(body, limit + 1), inflater.eof
     except (brotli.error, zlib.error) as error:
         raise UnreadableFile(str(error)) from None
-    if not (is_complete or is_truncated) and len(page) <= MAX_PAGE_BYTES:
+    if not (is_complete or is_truncated) and len(page) <= limit:
         raise UnreadableFile("its body is cut off")
     return page
 

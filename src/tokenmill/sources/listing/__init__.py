@@ -1,6 +1,8 @@
 """Lists each source's files, in order, under names that do not depend on where they lie."""
 
 import hashlib
+import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii as json_string
 from typing import NamedTuple
@@ -21,6 +23,8 @@ from tokenmill.sources.records import DocumentSettings
 from tokenmill.sources.settings import Hub, Source
 from tokenmill.steps.listed import SourceSteps
 from tokenmill.steps.redact import Redact, redactions_in
+from tokenmill.steps.running import ReadyStep
+from tokenmill.steps.urls import BlockUrls
 from tokenmill.storage import FileInfo, S3Login, access, hub, urls
 
 
@@ -67,9 +71,33 @@ class Listing(NamedTuple):
 
     def document_settings(self) -> DocumentSettings:
         settings = DocumentSettings.taken_from(self.source)
-        return (
-            settings.model_copy(update={"format": "code"}) if self.seems_to_be_code() else settings
+        if not self._is_code():
+            return settings
+        depth = settings.repository_depth
+        found = {
+            "format": "code",
+            "repository_depth": self._git_depth() if depth is None else depth,
+        }
+        return settings.model_copy(update=found)
+
+    def _git_depth(self) -> int:
+        """Says how many folders below the source its first file's .git lies. Default: one."""
+        for file in (file for file in self.files[:1] if urls.is_local(file.info.url)):
+            root, *folders = [file.info.url.removesuffix(file.name), *file.name.split("/")[:-1]]
+            depths = range(len(folders) + 1)
+            found = [n for n in depths if os.path.exists(os.path.join(root, *folders[:n], ".git"))]
+            return max(found, default=1)
+        return 1
+
+    def blocklists(self) -> list[ReadyStep]:
+        """Returns the `block_urls` steps that can spare reading the extraction of pages."""
+        source, names = self.source, self._names()
+        has_pages = source.html or source.format == "warc" or any(map(filenames.holds_pages, names))
+        listed = (ready for ready in self.steps.in_extract if ready.number is not None)
+        first = itertools.takewhile(
+            lambda r: isinstance(r.step, BlockUrls) and r.step.needs_only_the_url, listed
         )
+        return list(first) if has_pages and not source.join else []
 
     def _names(self) -> list[str]:
         return [file.name for file in self.files]
@@ -81,9 +109,14 @@ class Listing(NamedTuple):
     def _is_code(self) -> bool:
         return self.source.format == "code" or self.seems_to_be_code()
 
+    def holds_code(self) -> bool:
+        """Says whether its format or its steps show its documents to be source code."""
+        steps = [*self.source.listed_steps(), *filter(None, [self.source.fim()])]
+        return self._is_code() or any(step.is_for_code for step in steps)
+
     def held_out_by_name(self) -> dict[str, str]:
         """Returns the files that go to train by default, though their paths name another split."""
-        if self.source.split or self.source.hub or self.is_evaluation or self._is_code():
+        if self.source.fixed_split or self.source.hub or self.is_evaluation or self._is_code():
             return {}
         in_train = [file.name for file in self.files if file.split is None]
         if self.folder_split:
@@ -155,7 +188,7 @@ def require_no_doubt(listings: Sequence[Listing]) -> None:
         held_out.get(file.name)
         for listing, held_out in named
         for file in listing.files
-        if file.split in (None, "train") and not listing.is_evaluation
+        if file.split in (None, "train") and not (listing.is_evaluation or listing.source.reference)
     }
     for listing, held_out in named:
         if held_out and len(splits_in_train) > 1:
@@ -202,7 +235,7 @@ def _list_on_hub(source: Source, dataset: Hub) -> Listing:
     files = []
     for name, upstream_split in sorted(choose_files(dataset, repository).items()):
         info, sha256 = repository.listed_files[name]
-        split = source.split or (None if upstream_split == "train" else upstream_split)
+        split = source.fixed_split or (None if upstream_split == "train" else upstream_split)
         files.append(SourceFile(name, info, key(name, info.stamp), sha256, split))
     return Listing(source, key(dataset.dataset), files, repository.commit)
 
@@ -244,7 +277,9 @@ def _list_at_paths(source: Source, store: str) -> Listing:
             copies += 1
             unique_name = f"{copies}/{name}"
         identity, sha256 = identity_of(info, login_key), hashes.get(info.url)
-        files[unique_name] = SourceFile(unique_name, info, identity, sha256, source.split or split)
+        files[unique_name] = SourceFile(
+            unique_name, info, identity, sha256, source.fixed_split or split
+        )
     return Listing(
         source,
         key(sorted(roots.values())),

@@ -60,9 +60,11 @@ class Decontaminate(Section):
             )
         for source in sources:
             steps = source.listed_steps()
-            if source.buckets_step().buckets or any(isinstance(s, CorpusStep) for s in steps):
+            is_divided = source.buckets_step().buckets or source.grouping() or source.reference
+            if is_divided or any(isinstance(step, CorpusStep) for step in steps):
                 raise ValueError(
-                    "an evaluation source is used whole. Remove its `top` or `buckets`"
+                    "an evaluation source is used whole. Remove its `top` or `buckets`, and any "
+                    "`group` or `reference`"
                 )
             check_attributes(source.label, [*source.keyed_steps(), *steps])
         return sources

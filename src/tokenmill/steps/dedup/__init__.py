@@ -1,146 +1,163 @@
-"""Finds exact duplicates among any number of documents, and drops or counts them.
+"""The recipe's `dedup`: exact duplicates, near ones, and then repeated lines and passages."""
 
-It takes three rounds of jobs: each group of blocks sorts its hashes into partitions, each partition
-finds its duplicates, and each group drops its own.
-"""
+from collections.abc import Collection
+from typing import Annotated, Any, Self
 
-from typing import Any, Literal
+from pydantic import Field, model_validator
 
-import numpy as np
-from msgspec import Struct
-from numpy.typing import NDArray
+from tokenmill.corpus.selection import DROPPED, BlockChanges, OpenBlock, change_blocks
+from tokenmill.corpus.store import Store
+from tokenmill.display import quoted
+from tokenmill.errors import InputError
+from tokenmill.settings import Section, Size, Text
+from tokenmill.steps.corpus_step import ChangeJob, Selection
+from tokenmill.steps.dedup.exact import Dropping, drop_exact_duplicates
+from tokenmill.steps.dedup.near import Similarity, drop_near_duplicates
+from tokenmill.steps.dedup.precedence import COPIES, Precedence
+from tokenmill.steps.dedup.repeats import Repeats, cut_repeats
+from tokenmill.steps.length import Length
+from tokenmill.steps.listed import unknown_attribute
+from tokenmill.steps.step import SOURCE, AttributeTypes, CorpusStep, Step
 
-from tokenmill.corpus.job import Job
-from tokenmill.corpus.selection import MAX_PARTITIONS, BlockChanges, block_groups
-from tokenmill.corpus.store import (
-    BlobRange,
-    Partitions,
-    Store,
-    put_partitions,
-    ranges_of,
-    read_partition,
-)
-from tokenmill.steps.corpus_step import BlocksJob, Selection
-from tokenmill.steps.dedup.duplicates import (
-    ENTRY,
-    DocumentNumbers,
-    Duplicates,
-    SourceStarts,
-    drop_in_groups,
-    find_duplicates,
-    read_entries,
-)
-from tokenmill.steps.dedup.near import NearDedup, drop_near_duplicates
-from tokenmill.steps.step import CorpusStep
+IN_A_REFERENCE = "reference"
 
-DUPLICATE = "duplicate"
-# Which duplicates go. The others are counted. A leak is a copy in train of a held-out document.
-Dropping = Literal["all", "leaks", "none"]
+
+class Keep(Section):
+    """Which copy stays. A document without the attribute comes last."""
+
+    highest: Text | None = None
+    """Keep the copy with the greatest number or the latest date in this attribute."""
+    lowest: Text | None = None
+    """Keep the copy with the least number or the earliest date in this attribute."""
+
+    @model_validator(mode="after")
+    def _one_attribute(self) -> Self:
+        if (self.highest is None) == (self.lowest is None):
+            raise ValueError("give exactly one of highest and lowest, as in {highest: date}")
+        return self
+
+
+class DedupSettings(Section):
+    """Drops exact duplicates, and does what else these keys ask for."""
+
+    near: Annotated[float, Field(ge=0.5, le=1)] | None = None
+    """The least share of their runs of five words that two documents must have in common."""
+    within: Text | None = None
+    """Compare only within each `source`, or each value of an attribute. Default: across all."""
+    keep: Keep | None = None
+    """Which copy stays. Default: the first."""
+    lines: Annotated[int, Field(strict=True, ge=2, lt=2**62)] | None = None
+    """Remove a line that stands in this many documents or more."""
+    passages: Annotated[Size, Field(ge=50, le=100_000)] | None = None
+    """Remove each later copy of a passage of this many bytes or more."""
+    cut_code: bool = False
+    """Let lines and passages cut into source code and tables, which may break them."""
+
+    @model_validator(mode="after")
+    def _has_something_to_cut(self) -> Self:
+        if self.cut_code and not (self.lines or self.passages):
+            raise ValueError("cut_code is for lines and passages. Give one of those, or remove it")
+        return self
 
 
 class Dedup(CorpusStep):
     name = "dedup"
 
-    dedup: bool | NearDedup | None = None
-    """Drop exact duplicates of a document, across all sources. With `near`, drop near ones too.
+    dedup: bool | DedupSettings | None = None
+    """Drop exact duplicates of a document, across all sources, or more than that by these keys.
     Default: drop only those in train of a held-out document."""
 
     def settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={"dedup"})
+        is_switch = not isinstance(self.dedup, DedupSettings)
+        return {"dedup": self.dedup if is_switch else self._keys.model_dump(exclude_defaults=True)}
 
     @property
-    def _dropping(self) -> Dropping:
-        return "leaks" if self.dedup is None else "all" if self.dedup else "none"
+    def _keys(self) -> DedupSettings:
+        return self.dedup if isinstance(self.dedup, DedupSettings) else DedupSettings()
+
+    @property
+    def similarity(self) -> Similarity | None:
+        return Similarity(self._keys.near) if self._keys.near else None
+
+    @property
+    def repeats(self) -> Repeats | None:
+        keys = self._keys
+        return (
+            Repeats(keys.lines, keys.passages, keys.cut_code)
+            if keys.lines or keys.passages
+            else None
+        )
+
+    def gives(self) -> AttributeTypes:
+        return {COPIES: float} if self.dedup else {}
+
+    def attributes_named(self) -> dict[str, str]:
+        """Returns the attribute that each key names. It is enough that one source has it."""
+        keep, within = self._keys.keep, self._keys.within
+        named = {"keep": keep and (keep.highest or keep.lowest), "within": within}
+        return {
+            key: name for key, name in named.items() if name and (key, name) != ("within", SOURCE)
+        }
+
+    def check_attributes(self, sources: list[list[Step]]) -> None:
+        """Raises ValueError if it does not suit what the steps of all sources give."""
+        steps = [step for own in sources for step in own]
+        known = {name: kind for step in steps for name, kind in step.gives().items()}
+        if self.dedup and COPIES in map(str.lower, known):
+            remedy = f"Rename that one, as in {{field: {COPIES}, as: its_{COPIES}}}"
+            raise ValueError(f"dedup gives the attribute {COPIES}, and so does a source. {remedy}")
+        for key, name in self.attributes_named().items():
+            if name not in known and not any(step.has_any_attributes for step in steps):
+                raise ValueError(f"dedup.{key} needs {unknown_attribute(name, known)}")
+            if key == "keep" and known.get(name) is str:
+                raise ValueError(f"dedup.keep needs numbers or dates, and {quoted(name)} is text")
+
+    def precedence(self, references: Collection[int]) -> Precedence:
+        keep = self._keys.keep.model_dump() if self._keys.keep else {}
+        return Precedence(list(references), self._keys.within, **keep)
 
     def run(self, selection: Selection) -> None:
-        self._find_exact_duplicates(selection)
-        if isinstance(self.dedup, NearDedup):
-            drop_near_duplicates(selection, self.dedup)
+        self._require_attributes(selection)
+        sources = [source.listing.source for source in selection.sources]
+        precedence = self.precedence([n for n, own in enumerate(sources) if own.reference])
+        dropping: Dropping = "leaks" if self.dedup is None else "all" if self.dedup else "none"
+        drop_exact_duplicates(selection, precedence, dropping)
+        if self.similarity:
+            drop_near_duplicates(selection, self.similarity, precedence)
+        if self.repeats and cut_repeats(selection, self.repeats, precedence):
+            Length().run(selection)
+            drop_exact_duplicates(selection, precedence, dropping)  # Cuts make some texts equal.
+        if precedence.references:
+            selection.change(
+                lambda group: DropReferencesJob(selection.blocks[group], precedence.references)
+            )
 
-    def _find_exact_duplicates(self, selection: Selection) -> None:
-        blocks, groups = selection.blocks, block_groups(selection.blocks, MAX_PARTITIONS)
-        numbers, map_jobs = DocumentNumbers(blocks), selection.runner.map
-        firsts = [numbers.first_in(group) for group in groups]
-        written = map_jobs(
-            [PartitionHashesJob(blocks[g], numbers.first_in(g), len(groups)) for g in groups]
-        )
-        found = map_jobs(
-            [
-                FindDuplicatesJob(
-                    number, ranges_of(written, number), numbers.sources, firsts, self._dropping
-                )
-                for number in range(len(groups))
-            ]
-        )
-        for duplicates in found:
-            selection.count(duplicates.counts.ledgers)
-        pairs = np.array([pair for duplicates in found for pair in duplicates.examples], np.int64)
-        written = [duplicates.redundant for duplicates in found]
-        documents = [ranges_of(written, number) for number in range(len(groups))]
-        drop_in_groups(selection, groups, documents, pairs.reshape(-1, 2), DUPLICATE)
-
-
-class PartitionHashesJob(BlocksJob[Partitions], frozen=True):
-    kind = "partition hashes"
-    activity = "Finding duplicates"
-
-    first_document: int
-    partitions: int
-
-    def run(self, store: Store) -> Partitions:
-        entries = read_entries(store, self.blocks, self.first_document)
-        partition_of = entries["low"] % np.uint64(self.partitions)
-        return put_partitions(store, entries, partition_of, self.partitions)
+    def _require_attributes(self, selection: Selection) -> None:
+        if not self.dedup:
+            return
+        named = self.attributes_named()
+        present = {name for found in selection.blocks for name in found.block.attribute_names()}
+        for key, name in (pair for pair in named.items() if pair[1] not in present):
+            raise InputError(
+                f"dedup.{key} names {quoted(name)}, which no document has. Correct it."
+            )
+        if COPIES in present:
+            raise InputError(
+                f"dedup gives the attribute {COPIES}, and so does a step. Rename that."
+            )
 
 
-class FoundDuplicates(Struct, frozen=True):
-    counts: BlockChanges
-    redundant: Partitions  # The numbers of the documents to drop, by their groups.
-    examples: list[list[int]]  # Each is a redundant document and the copy that is kept.
+class DropReferencesJob(ChangeJob, frozen=True):
+    kind = "drop references"
+    activity = "Dropping duplicates"
 
+    references: list[int]
 
-class FindDuplicatesJob(Job[FoundDuplicates], frozen=True):
-    stage = "select"
-    kind = "find duplicates"
-    activity = "Finding duplicates"
+    def run(self, store: Store) -> BlockChanges:
+        def drop(block: OpenBlock) -> None:
+            block.drop(block.splits != DROPPED, IN_A_REFERENCE, examples=False)
 
-    partition: int
-    entries: list[BlobRange]
-    sources: SourceStarts
-    group_starts: list[int]
-    dropping: Dropping
-
-    def describe(self) -> str:
-        return f"copies in partition {self.partition + 1:,}"
-
-    def input_bytes(self) -> int:
-        return sum(part.stop - part.start for part in self.entries)
-
-    def run(self, store: Store) -> FoundDuplicates:
-        duplicates = find_duplicates(read_partition(store, self.entries, ENTRY))
-        pairs, counts = _decide(duplicates, self.dropping, self.sources)
-        groups = np.searchsorted(self.group_starts, pairs[:, 0], "right") - 1
-        return FoundDuplicates(
-            counts,
-            put_partitions(store, pairs[:, 0], groups, len(self.group_starts)),
-            self.sources.first_few_of_each(pairs).tolist(),
-        )
-
-
-def _decide(
-    duplicates: Duplicates, dropping: Dropping, sources: SourceStarts
-) -> tuple[NDArray[np.int64], BlockChanges]:
-    """Returns pairs of a document to drop and its kept copy, and the counts of those that stay."""
-    goes = (
-        duplicates.is_leak
-        if dropping == "leaks"
-        else np.full(len(duplicates.kept), dropping == "all")
-    )
-    staying = {"copies": duplicates.redundant[~goes]}
-    if dropping == "none":
-        staying["also_in_train"] = duplicates.leaked
-    changes = BlockChanges()
-    for what, documents in staying.items():
-        for source, count in enumerate(np.bincount(sources.of(documents)).tolist()):
-            changes.ledger_of(source).notice(what, count)
-    return np.column_stack([duplicates.redundant, duplicates.kept])[goes], changes
+        own = [
+            number for number, found in enumerate(self.blocks) if found.source in self.references
+        ]
+        return change_blocks(store, self.blocks, drop, own)

@@ -1,52 +1,32 @@
-"""Finds the documents that have equal hashes."""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+"""What exact and near dedup share: documents' numbers, and the round that drops duplicates."""
 
 import numpy as np
+import pyarrow as pa
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from tokenmill.corpus.attributes import attribute_column
 from tokenmill.corpus.ledger import EXAMPLES_PER_REASON, KeptDuplicate, Ledger
 from tokenmill.corpus.selection import (
     DROPPED,
-    TRAIN,
     BlockChanges,
     CorpusBlock,
     OpenBlock,
     change_blocks,
-    open_blocks,
 )
-from tokenmill.corpus.store import BlobRange, Store, read_partition
+from tokenmill.corpus.store import (
+    BlobRange,
+    Partitions,
+    Store,
+    put_partitions,
+    ranges_of,
+    read_partition,
+)
 from tokenmill.steps.corpus_step import ChangeJob, Selection
+from tokenmill.steps.dedup.precedence import COPIES, copies_in
 
-# The rank is a document's number in the corpus. Of equal hashes, the lowest rank is kept.
-ENTRY = np.dtype([("high", "<u8"), ("low", "<u8"), ("rank", "<i8")])
-IN_TRAIN = 1 << 62  # This is added to a rank, so that a held-out copy wins over any in train.
-
-
-class Duplicates(NamedTuple):
-    """Documents, by their numbers in the corpus."""
-
-    redundant: NDArray[np.int64]  # These are all duplicates but the one that is kept.
-    leaked: NDArray[np.int64]  # These are held out, and have a copy in train.
-    kept: NDArray[np.int64]  # For each redundant document, this is the copy that is kept.
-    is_leak: NDArray[np.bool_]  # For each, whether it is in train and the kept one is held out.
-
-
-def read_entries(
-    store: Store, blocks: Sequence[CorpusBlock], first_document: int
-) -> NDArray[np.void]:
-    """Returns an entry for each document of these blocks that has not been dropped."""
-    parts = []
-    for block in open_blocks(store, blocks):
-        rows = np.flatnonzero(block.splits != DROPPED)
-        entries = np.empty(len(rows), ENTRY)
-        entries["high"], entries["low"] = block.hashes[rows].T
-        entries["rank"] = rows + first_document + IN_TRAIN * (block.splits[rows] == TRAIN)
-        parts.append(entries)
-        first_document += len(block.splits)
-    return np.concatenate(parts)
+# With no copies, it drops the document. Otherwise the document now stands for so many more.
+CHANGE = np.dtype([("document", "<i8"), ("copies", "<i8")])
 
 
 def with_repeated(entries: NDArray[np.void], column: str) -> NDArray[np.void]:
@@ -67,16 +47,20 @@ def starts_a_text(entries: NDArray[np.void]) -> NDArray[np.bool_]:
     return is_first
 
 
-def find_duplicates(entries: NDArray[np.void]) -> Duplicates:
-    entries = with_repeated(entries, "high")
-    entries = entries[np.lexsort((entries["rank"], entries["low"], entries["high"]))]
-    ranks, is_first = entries["rank"], starts_a_text(entries)
-    texts = np.cumsum(is_first)
-    in_train = ranks >= IN_TRAIN
-    leaked = ~in_train & np.isin(texts, texts[in_train])
-    kept = ranks[is_first][texts[~is_first] - 1]
-    is_leak = in_train[~is_first] & (kept < IN_TRAIN)
-    return Duplicates(ranks[~is_first] % IN_TRAIN, ranks[leaked], kept % IN_TRAIN, is_leak)
+def put_changes(
+    store: Store,
+    dropped: NDArray[np.int64],
+    kept: NDArray[np.int64],
+    copies: NDArray[np.int64],
+    group_starts: list[int],
+) -> Partitions:
+    """Tells each group of its dropped documents, and of the copies that its kept ones gain."""
+    gaining, places = np.unique(kept, return_inverse=True)
+    changes = np.zeros(len(dropped) + len(gaining), CHANGE)
+    changes["document"] = np.append(dropped, gaining)
+    changes["copies"][len(dropped) :] = np.bincount(places, copies)
+    groups = np.searchsorted(group_starts, changes["document"], "right") - 1
+    return put_partitions(store, changes, groups, len(group_starts))
 
 
 class SourceStarts(Struct, frozen=True):
@@ -137,15 +121,17 @@ class DropListedJob(ChangeJob, frozen=True):
     activity = "Dropping duplicates"
 
     first_document: int
-    documents: list[BlobRange]
+    changes: list[BlobRange]
     examples: list[DuplicateExample]
     reason: str
+    counts_copies: bool
 
     def run(self, store: Store) -> BlockChanges:
-        documents = read_partition(store, self.documents, np.int64)
-        numbers = DocumentNumbers(self.blocks)
-        is_listed = np.zeros(numbers.starts[-1], bool)
-        is_listed[documents - self.first_document] = True
+        changes, numbers = read_partition(store, self.changes, CHANGE), DocumentNumbers(self.blocks)
+        documents, count = changes["document"] - self.first_document, int(numbers.starts[-1])
+        gains = np.bincount(documents, changes["copies"], count).astype(np.int64)
+        is_listed = np.zeros(count, bool)
+        is_listed[documents[changes["copies"] == 0]] = True
 
         def drop(block: OpenBlock) -> None:
             start, stop = numbers.starts[block.number : block.number + 2].tolist()
@@ -153,24 +139,35 @@ class DropListedJob(ChangeJob, frozen=True):
             for example in self.examples:
                 if start <= (number := example.document - self.first_document) < stop:
                     block.add_example(number - start, self.reason, copy_of=example.kept(store))
+            if self.counts_copies:
+                copies = copies_in(store, block) + gains[start:stop]
+                column = pa.array(copies, mask=block.splits == DROPPED)
+                block.write({attribute_column(COPIES): column})
 
-        affected = np.flatnonzero(np.logical_or.reduceat(is_listed, numbers.starts[:-1]))
-        return change_blocks(store, self.blocks, drop, affected.tolist())
+        uncounted = (
+            number
+            for number, found in enumerate(self.blocks)
+            if self.counts_copies and not found.block.holder_of(attribute_column(COPIES))
+        )
+        affected = sorted({*np.unique(numbers.blocks_of(documents)).tolist(), *uncounted})
+        return change_blocks(store, self.blocks, drop, affected)
 
 
 def drop_in_groups(
     selection: Selection,
     groups: list[slice],
-    documents: list[list[BlobRange]],
-    pairs: NDArray[np.int64],
+    written: list[Partitions],
+    pairs: list[list[int]],
     reason: str,
+    counts_copies: bool = True,
 ) -> None:
-    """Drops each group's `documents`. Examples come from `pairs` of a dropped and a kept one."""
-    numbers = DocumentNumbers(selection.blocks)
-    examples, jobs = numbers.examples(pairs), {}
-    for group, ranges in zip(groups, documents, strict=True):
+    """Carries out `put_changes`. Examples come from `pairs` of a dropped and a kept document."""
+    numbers, jobs = DocumentNumbers(selection.blocks), {}
+    examples = numbers.examples(np.array(pairs, np.int64).reshape(-1, 2))
+    for number, group in enumerate(groups):
         start, stop = numbers.starts[[group.start, group.stop]].tolist()
         own = [example for example in examples if start <= example.document < stop]
-        if ranges:
-            jobs[group.start] = DropListedJob(selection.blocks[group], start, ranges, own, reason)
+        blocks, ranges = selection.blocks[group], ranges_of(written, number)
+        if ranges or (counts_copies and not blocks[0].block.holder_of(attribute_column(COPIES))):
+            jobs[group.start] = DropListedJob(blocks, start, ranges, own, reason, counts_copies)
     selection.apply(jobs)

@@ -1,21 +1,25 @@
-"""The recipe's `dedup: {near: ...}`, and the sizes that follow from it."""
+"""Finds near-duplicates by MinHash, verifies each pair, and drops the one that comes later."""
 
-import itertools
 import math
 import unicodedata
 from collections.abc import Iterator
-from typing import Annotated, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
-from pydantic import Field
 
 from tokenmill import progress
 from tokenmill.corpus.blocks import Block
 from tokenmill.corpus.job import Job
 from tokenmill.corpus.runner import Runner
-from tokenmill.corpus.selection import DROPPED, MAX_PARTITIONS, TRAIN, CorpusBlock, block_groups
+from tokenmill.corpus.selection import (
+    DROPPED,
+    MAX_PARTITIONS,
+    CorpusBlock,
+    block_groups,
+    open_blocks,
+)
 from tokenmill.corpus.store import (
     Blob,
     BlobRange,
@@ -28,15 +32,28 @@ from tokenmill.corpus.store import (
 from tokenmill.corpus.texts import batches
 from tokenmill.display import counted
 from tokenmill.parallel import prefetch_map
-from tokenmill.settings import Section
 from tokenmill.steps.corpus_step import Documents, Selection
 from tokenmill.steps.dedup.duplicates import (
-    IN_TRAIN,
     DocumentNumbers,
     SourceStarts,
     drop_in_groups,
+    put_changes,
     with_repeated,
 )
+from tokenmill.steps.dedup.precedence import (
+    COPIES,
+    REFERENCE,
+    Precedence,
+    Ranks,
+    copies_in,
+    has_field,
+    order_of,
+    places_of,
+    scoped,
+    tiers_of,
+)
+
+R = TypeVar("R", covariant=True)
 
 SHINGLE_WORDS = 5
 MINIMA = 256
@@ -44,11 +61,8 @@ BANDS = 16
 _MIN_CHANCE = 0.9  # A pair right at the threshold becomes a candidate with this chance.
 
 
-class NearDedup(Section):
-    """Drops exact duplicates, and near ones too."""
-
-    near: Annotated[float, Field(ge=0.5, le=1)]
-    """The least share of their runs of five words that two documents must have in common."""
+class Similarity(NamedTuple):
+    near: float
 
     @property
     def band_rows(self) -> int:
@@ -62,13 +76,15 @@ class NearDedup(Section):
         return math.ceil(MINIMA * (self.near + (1 - self.near) / 256))
 
 
-# The jobs of near-deduplication, in the order in which they run. A document is known by its rank,
-# as in exact dedup: of two duplicates, the one with the lower is kept.
+# The jobs of near-deduplication, in the order in which they run. A document is known by its rank.
+# The earlier of a pair is the one that takes precedence.
 
 _BATCH_BYTES = 1 << 20
 _ACTIVITY = "Finding near-duplicates"
-_BUCKET_ENTRY = np.dtype([("key", "<u8"), ("rank", "<i8")])
+_KEY = ("key", "<u8")
+_PAIRS_IN_A_CHUNK, _CHUNKS_AT_ONCE = 1 << 13, 256
 _PAIR = np.dtype([("later", "<i8"), ("earlier", "<i8")])
+_SIMILAR = np.dtype([("order", "<i8"), *_PAIR.descr, (COPIES, "<i8")])  # Those are the later's.
 _REQUEST = np.dtype([("group", "<i8"), ("rank", "<i8")])  # A group asks for a signature.
 _SIGNATURE = np.dtype([("rank", "<i8"), ("minima", "u1", MINIMA)])
 
@@ -124,7 +140,7 @@ class SignatureGroup(Struct, frozen=True):
         return np.concatenate([minima for (minima,) in parts])
 
 
-class _GroupJob(Job[Partitions], frozen=True):
+class _GroupJob(Job[R], frozen=True):
     stage = "select"
     activity = _ACTIVITY
 
@@ -137,23 +153,22 @@ class _GroupJob(Job[Partitions], frozen=True):
         return self.group.size
 
 
-class BucketJob(_GroupJob, frozen=True):
+class BucketJob(_GroupJob[Partitions], frozen=True):
     """Enters each document that is still kept into the bucket of each of its bands."""
 
     kind = "near buckets"
 
     partitions: int
+    precedence: Precedence
 
     def run(self, store: Store) -> Partitions:
         parts, first = [], self.group.first_document
-        for selected, blob in zip(self.group.blocks, self.group.bands, strict=True):
-            (bands,), splits = store.get_arrays(blob), selected.read_splits(store)
-            rows = np.flatnonzero((splits != DROPPED) & (bands[:, 0] != 0))
-            entries = np.empty(len(rows) * BANDS, _BUCKET_ENTRY)
-            entries["key"] = bands[rows].ravel()
-            entries["rank"] = np.repeat(rows + first + IN_TRAIN * (splits[rows] == TRAIN), BANDS)
-            parts.append(entries)
-            first += len(splits)
+        for block in open_blocks(store, self.group.blocks):
+            (bands,) = store.get_arrays(self.group.bands[block.number])
+            rows = np.flatnonzero((block.splits != DROPPED) & (bands[:, 0] != 0))
+            parts.append(self.precedence.entries(store, block, rows, first, _KEY).repeat(BANDS))
+            parts[-1]["key"] = bands[rows].ravel()
+            first += len(block.splits)
         entries = np.concatenate(parts)
         partition_of = (entries["key"] >> np.uint64(1)) % np.uint64(self.partitions)
         return put_partitions(store, entries, partition_of, self.partitions)
@@ -174,6 +189,7 @@ class PairJob(Job[Candidates], frozen=True):
     partition: int
     entries: list[BlobRange]
     group_starts: list[int]
+    precedence: Precedence
 
     def describe(self) -> str:
         return f"near-duplicates: pairs in partition {self.partition + 1:,}"
@@ -182,7 +198,7 @@ class PairJob(Job[Candidates], frozen=True):
         return sum(part.stop - part.start for part in self.entries)
 
     def run(self, store: Store) -> Candidates:
-        pairs = _pairs_in_buckets(read_partition(store, self.entries, _BUCKET_ENTRY))
+        pairs = _candidates(read_partition(store, self.entries, self.precedence.dtype(_KEY)))
         later_groups, count = self._groups_of(pairs["later"]), len(self.group_starts)
         requests = _distinct(_REQUEST, later_groups, pairs["earlier"])
         return Candidates(
@@ -191,7 +207,17 @@ class PairJob(Job[Candidates], frozen=True):
         )
 
     def _groups_of(self, ranks: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.searchsorted(self.group_starts, ranks % IN_TRAIN, "right") - 1
+        return np.searchsorted(self.group_starts, places_of(ranks), "right") - 1
+
+
+def _candidates(entries: NDArray[np.void]) -> NDArray[np.void]:
+    pairs = _pairs_in_buckets(entries)
+    if has_field(entries, "scope"):
+        across = pairs[tiers_of(pairs["earlier"]) < tiers_of(pairs["later"])]
+        entries = entries.copy()
+        entries["key"] = scoped(entries["key"], entries["scope"])
+        pairs = np.append(across, _pairs_in_buckets(entries))
+    return pairs.compress(tiers_of(pairs["later"]) != REFERENCE)
 
 
 def _pairs_in_buckets(entries: NDArray[np.void]) -> NDArray[np.void]:
@@ -201,7 +227,7 @@ def _pairs_in_buckets(entries: NDArray[np.void]) -> NDArray[np.void]:
     two stands in for the first ones, which may be dropped as duplicates of something else.
     """
     entries = with_repeated(entries, "key")
-    entries = entries[np.lexsort((entries["rank"], entries["key"]))]
+    entries = entries[np.lexsort((entries["rank"], order_of(entries), entries["key"]))]
     firsts, ranks = entries["key"].searchsorted(entries["key"]), entries["rank"]
     places = np.arange(len(entries)) - firsts
     firsts, later, places = firsts[places > 0], ranks[places > 0], places[places > 0]
@@ -224,7 +250,7 @@ def _distinct(
     return records
 
 
-class SendJob(_GroupJob, frozen=True):
+class SendJob(_GroupJob[Partitions], frozen=True):
     """Sends a group's signatures to the groups that must compare theirs with them."""
 
     kind = "near signatures"
@@ -238,21 +264,30 @@ class SendJob(_GroupJob, frozen=True):
         signatures = np.empty(len(requests), _SIGNATURE)
         signatures["rank"] = requests["rank"]
         if len(requests):
-            rows = requests["rank"] % IN_TRAIN - self.group.first_document
+            rows = places_of(requests["rank"]) - self.group.first_document
             signatures["minima"] = self.group.read_minima(store)[rows]
         return put_partitions(store, signatures, requests["group"], self.groups)
 
 
-class VerifyJob(_GroupJob, frozen=True):
-    """Keeps the pairs that are similar enough, in two partitions: held out, and in train."""
+class Chunk(Struct, frozen=True, array_like=True):
+    """Some similar pairs in their order, and where in that order the first one stands."""
+
+    order: int
+    later: int
+    pairs: BlobRange
+
+
+class VerifyJob(_GroupJob[list[Chunk]], frozen=True):
+    """Keeps the pairs that are similar enough."""
 
     kind = "near verification"
 
     pairs: list[BlobRange]
     signatures: list[BlobRange]
     min_equal: int
+    precedence: Precedence
 
-    def run(self, store: Store) -> Partitions:
+    def run(self, store: Store) -> list[Chunk]:
         from tokenmill.steps.dedup.minhash import count_equal  # It loads Numba.
 
         pairs = read_partition(store, self.pairs, _PAIR)
@@ -264,15 +299,39 @@ class VerifyJob(_GroupJob, frozen=True):
             starts, stops = (earlier.searchsorted(sent["rank"], side) for side in ("left", "right"))
             senders = np.repeat(np.arange(len(sent)), stops - starts)
             numbers = starts[senders] + np.arange(len(senders)) - senders.searchsorted(senders)
-            rows = later[numbers] % IN_TRAIN - self.group.first_document
+            rows = places_of(later[numbers]) - self.group.first_document
             equal = count_equal(own, rows, sent["minima"].copy(), senders)
             is_similar[numbers] = equal >= self.min_equal
-        similar = _distinct(_PAIR, later[is_similar], earlier[is_similar])
-        return put_partitions(store, similar, similar["later"] // IN_TRAIN, 2)
+        if not is_similar.any():
+            return []
+        similar = self._in_order(store, later[is_similar], earlier[is_similar])
+        firsts = similar[["order", "later"]][::_PAIRS_IN_A_CHUNK].tolist()
+        numbers = np.arange(len(similar)) // _PAIRS_IN_A_CHUNK
+        written = put_partitions(store, similar, numbers, len(firsts))
+        return [Chunk(order, at, written.range_of(n)) for n, (order, at) in enumerate(firsts)]
+
+    def _in_order(self, store: Store, later: Ranks, earlier: Ranks) -> NDArray[np.void]:
+        orders, copies = [], []
+        for block in open_blocks(store, self.group.blocks):
+            rows = np.flatnonzero(block.splits != DROPPED)
+            orders.append(np.zeros(len(block.splits), np.int64))
+            orders[-1][rows] = order_of(self.precedence.entries(store, block, rows, 0))
+            copies.append(copies_in(store, block))
+        similar, rows = np.empty(len(later), _SIMILAR), places_of(later) - self.group.first_document
+        similar["later"], similar["earlier"] = later, earlier
+        similar["order"], similar[COPIES] = (
+            np.concatenate(orders)[rows],
+            np.concatenate(copies)[rows],
+        )
+        return _sorted(similar)
+
+
+def _sorted(similar: NDArray[np.void]) -> NDArray[np.void]:
+    return similar[np.lexsort((similar["earlier"], similar["later"], similar["order"]))]
 
 
 class NearDuplicates(Struct, frozen=True):
-    documents: list[list[BlobRange]]  # The numbers of those to drop, for each group.
+    changes: list[Partitions]
     examples: list[list[int]]  # Each is a dropped document and the copy that is kept.
 
 
@@ -283,8 +342,8 @@ class SettleJob(Job[NearDuplicates], frozen=True):
     kind = "near decisions"
     activity = _ACTIVITY
 
-    held_out: list[list[BlobRange]]  # This and the next have each group's pairs.
-    in_train: list[list[BlobRange]]
+    chunks: list[Chunk]
+    group_starts: list[int]
     document_count: int
     sources: SourceStarts
 
@@ -292,29 +351,34 @@ class SettleJob(Job[NearDuplicates], frozen=True):
         return "near-duplicates: settle"
 
     def run(self, store: Store) -> NearDuplicates:
-        found = NearDuplicates([[] for _ in self.held_out], [])
-        examples = np.empty((0, 2), np.int64)
-        for group, dropped, kept in self._decisions(store):
-            written = put_partitions(store, dropped, np.zeros(len(dropped), np.uint8), 1)
-            found.documents[group] += ranges_of([written], 0)
-            pairs = np.concatenate([examples, np.column_stack([dropped, kept])])
-            examples = self.sources.first_few_of_each(pairs)
-        found.examples.extend(examples.tolist())
-        return found
-
-    def _decisions(
-        self, store: Store
-    ) -> Iterator[tuple[int, NDArray[np.int64], NDArray[np.int64]]]:
         from tokenmill.steps.dedup.minhash import settle  # It loads Numba.
 
-        is_dropped = np.zeros(self.document_count, bool)
-        for group, ranges in itertools.chain(enumerate(self.held_out), enumerate(self.in_train)):
-            if ranges:
-                pairs = read_partition(store, ranges, _PAIR)
-                later, earlier = pairs["later"] % IN_TRAIN, pairs["earlier"] % IN_TRAIN
-                deciding = settle(later, earlier, is_dropped)
-                progress.advance(0)
-                yield group, later[deciding], earlier[deciding]
+        is_dropped, changes = np.zeros(self.document_count, bool), []
+        examples = np.empty((0, 2), np.int64)
+        for pairs in self._merged(store):
+            later, earlier = places_of(pairs["later"]), places_of(pairs["earlier"])
+            deciding = settle(later, earlier, is_dropped)
+            dropped, kept, copies = later[deciding], earlier[deciding], pairs[COPIES][deciding]
+            changes.append(put_changes(store, dropped, kept, copies, self.group_starts))
+            examples = np.concatenate([examples, np.column_stack([dropped, kept])])
+            examples = self.sources.first_few_of_each(examples)
+            progress.advance(0)
+        return NearDuplicates(changes, examples.tolist())
+
+    def _merged(self, store: Store) -> Iterator[NDArray[np.void]]:
+        """Yields all groups' pairs in order. At most a chunk of each group has to wait."""
+        chunks = sorted(self.chunks, key=lambda chunk: (chunk.order, chunk.later))
+        waiting = np.empty(0, _SIMILAR)
+        for start in range(0, len(chunks), _CHUNKS_AT_ONCE):
+            stop = start + _CHUNKS_AT_ONCE
+            read = read_partition(store, [chunk.pairs for chunk in chunks[start:stop]], _SIMILAR)
+            pairs = _sorted(np.append(waiting, read))
+            count = len(pairs)
+            for following in chunks[stop : stop + 1]:
+                low, high = pairs["order"].searchsorted([following.order, following.order + 1])
+                count = low + pairs["later"][low:high].searchsorted(following.later)
+            yield pairs[:count]
+            waiting = pairs[count:]
 
 
 NEAR_DUPLICATE = "near_duplicate"
@@ -328,17 +392,22 @@ class SignatureBlobs(NamedTuple):
 
 
 def compute_signatures(
-    corpus: Documents, blocks: list[CorpusBlock], settings: NearDedup, runner: Runner
+    corpus: Documents, blocks: list[CorpusBlock], settings: Similarity, runner: Runner
 ) -> SignatureBlobs:
     version = unicodedata.unidata_version
     are_chats = ["chat" in source.settings for source in corpus.sources]
     signed = runner.map(
-        [SignatureJob(b.block, settings.band_rows, version, are_chats[b.source]) for b in blocks]
+        [
+            SignatureJob(b.block.text_only(), settings.band_rows, version, are_chats[b.source])
+            for b in blocks
+        ]
     )
     return SignatureBlobs([bands for bands, _ in signed], [minima for _, minima in signed])
 
 
-def drop_near_duplicates(selection: Selection, settings: NearDedup) -> None:
+def drop_near_duplicates(
+    selection: Selection, settings: Similarity, precedence: Precedence
+) -> None:
     blocks, map_jobs = selection.blocks, selection.runner.map
     bands, minima = compute_signatures(selection.documents(), blocks, settings, selection.runner)
     numbers, slices = DocumentNumbers(blocks), block_groups(blocks, MAX_PARTITIONS, BANDS)
@@ -349,18 +418,18 @@ def drop_near_duplicates(selection: Selection, settings: NearDedup) -> None:
         range(len(groups)),
     )
 
-    buckets = map_jobs([BucketJob(group, count) for group in groups])
-    candidates = map_jobs([PairJob(n, ranges_of(buckets, n), starts) for n in each])
+    buckets = map_jobs([BucketJob(group, count, precedence) for group in groups])
+    candidates = map_jobs([PairJob(n, ranges_of(buckets, n), starts, precedence) for n in each])
     pairs, requests = [c.pairs for c in candidates], [c.requests for c in candidates]
     sent = map_jobs([SendJob(groups[n], ranges_of(requests, n), count) for n in each])
     similar = map_jobs(
         [
-            VerifyJob(groups[n], ranges_of(pairs, n), ranges_of(sent, n), settings.min_equal)
+            VerifyJob(
+                groups[n], ranges_of(pairs, n), ranges_of(sent, n), settings.min_equal, precedence
+            )
             for n in each
         ]
     )
-    held_out, in_train = ([ranges_of([found], part) for found in similar] for part in (0, 1))
-    total = int(numbers.starts[-1])
-    (duplicates,) = map_jobs([SettleJob(held_out, in_train, total, numbers.sources)])
-    examples = np.array(duplicates.examples, np.int64).reshape(-1, 2)
-    drop_in_groups(selection, slices, duplicates.documents, examples, NEAR_DUPLICATE)
+    chunks, total = [chunk for own in similar for chunk in own], int(numbers.starts[-1])
+    (found,) = map_jobs([SettleJob(chunks, starts, total, numbers.sources)])
+    drop_in_groups(selection, slices, found.changes, found.examples, NEAR_DUPLICATE)

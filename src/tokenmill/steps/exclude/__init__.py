@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from tokenmill.corpus.blocks import MEMBERS
 from tokenmill.corpus.selection import block_groups
 from tokenmill.dataset.hashing import key
 from tokenmill.display import counted, listed, quoted
@@ -68,7 +69,20 @@ class Exclude(CorpusStep):
         search.by_hash(corpus, [*search.identities(), *search.edited_texts])
         search.by_signature(corpus)
         search.drop()
-        if unmatched := search.unmatched(lines):
+        selection.unmatched = search.unmatched(lines)
+
+    def finish(self, selection: Selection) -> None:
+        """Takes down the grouped documents that a hash names, and remembers their files."""
+        grouped = [own for own in selection.blocks if own.block.holder_of(MEMBERS)]
+        if grouped and selection.unmatched:
+            search = _Search(selection, selection.unmatched)
+            search.by_hash(
+                selection.documents()._replace(blocks=grouped), _hashes_in(selection.unmatched)
+            )
+            selection.unmatched, others = search.unmatched(selection.unmatched), selection.takedowns
+            search.drop()
+            selection.takedowns = others | selection.takedowns
+        if unmatched := selection.unmatched:
             selection.warnings.append(
                 f"No document matches {counted(len(unmatched), 'line')} of the list to exclude: "
                 f"{listed(unmatched, 3)}. It is gone from its source, or was never in this dataset."

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
+from tokenmill.corpus.blocks import MEMBERS, hashes_in
 from tokenmill.corpus.job import Job
 from tokenmill.corpus.selection import (
     BlockChanges,
@@ -65,7 +66,16 @@ class FindJob(BlocksJob[Matches], frozen=True):
                     where = block.number, row, file, member_key(member), record
                     text_hash = _hex(block.hashes[row])
                     matches[wanted, identity] = Match(wanted, identity, text_hash, *where)
+                    for own in _members_of(store, block, row):
+                        matches.setdefault((wanted, own), Match(wanted, own, own, *where))
         return Matches(list(matches.values()))
+
+
+def _members_of(store: Store, block: OpenBlock, row: int) -> list[str]:
+    """Returns the identities of a grouped document's files."""
+    if not block.block.holder_of(MEMBERS):
+        return []
+    return list(map(_hex, hashes_in(block.block.read(store, MEMBERS)[MEMBERS][row].values)))
 
 
 def member_key(member: str | None) -> str:

@@ -1,10 +1,10 @@
-"""The quality rules of Gopher, C4 and FineWeb, as datatrove applies them, and of The Stack.
+"""The quality rules of Gopher, C4 and FineWeb, as datatrove applies them, and of DCLM.
 
-See Rae et al. (2021), Raffel et al. (2020), Penedo et al. (2024) and Kocetkov et al. (2022). The
+See Rae et al. (2021), Raffel et al. (2020), Penedo et al. (2024) and Li et al. (2024). The
 kernels that measure are imported late, since they load Numba.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,23 +12,31 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import Field
 
-from tokenmill.corpus.batch import TEXT, DocumentBatch, flags
-from tokenmill.corpus.texts import Texts, buffers, lengths_of, with_replaced
-from tokenmill.settings import Positive, Text
+from tokenmill.corpus.attributes import attribute_column
+from tokenmill.corpus.batch import TEXT, DocumentBatch, flags, with_columns
+from tokenmill.corpus.fields import plain_values
+from tokenmill.corpus.texts import Texts, buffers, filter_texts, lengths_of, with_replaced
+from tokenmill.settings import Location, Positive, Text
+from tokenmill.steps.quality import configs
+from tokenmill.steps.quality.configs import Config, Limits
 from tokenmill.steps.step import (
     CountLimit,
     Decision,
+    FetchFile,
     Measures,
     NumberLimit,
     Rule,
     ShareLimit,
     Step,
+    StepFailure,
     StepFile,
 )
+from tokenmill.storage import urls
 
 _ENGLISH = ["the", "be", "to", "of", "and", "that", "have", "with"]
 
 
+_LANGUAGE = "language"
 OTHER_LANGUAGE = "other_language"
 _REPEATS = (
     *("repeated_paragraphs", "repeated_paragraph_text", "repeated_lines", "repeated_line_text"),
@@ -54,11 +62,71 @@ class _ForEnglish(Step):
         decision, is_wide = self.apply_rules(measures), flags(measures["is_wide"]).tolist()
         cases = [(rule, wide) for rule in self.rules for wide in (False, True)]
         unsuited = {(rule.name, wide) for rule, wide in cases if self.misjudges(rule, wide)}
-        rows = (row for row, rule in decision.drops.items() if (rule, is_wide[row]) in unsuited)
+        has_config = flags(measures["config"].is_valid()) if "config" in self.writes() else None
+        rows = (
+            row
+            for row, rule in decision.drops.items()
+            if (rule, is_wide[row]) in unsuited and (has_config is None or not has_config[row])
+        )
         return decision._replace(notices=dict.fromkeys(rows, f"{self.name}:{OTHER_LANGUAGE}"))
 
     def apply_rules(self, measures: DocumentBatch) -> Decision:
         return super().decide(measures)
+
+
+class _WithConfig(Step):
+    """Takes each document's limits from the config for its language. English needs none."""
+
+    limits = ("config",)
+    revision = 2
+
+    config: Location | None = None
+    """A FineWeb-2 config or a folder of them, from which each document's `language` chooses."""
+
+    def limits_in(self, config: Config) -> Limits:
+        """Returns the limits that FineWeb-2's pipeline gives this step. 0 turns one off."""
+        raise NotImplementedError
+
+    def find_file(self, fetch: FetchFile) -> StepFile | None:
+        has_stop_words = "stop_words" in type(self).model_fields
+        return (
+            configs.config_file(self.config, self.limits_in, has_stop_words)
+            if self.config
+            else None
+        )
+
+    def settings(self) -> dict[str, Any]:
+        name = {"config": urls.split(self.config.rstrip("/"))[1]} if self.config else {}
+        return super().settings() | name
+
+    def needs(self) -> list[str]:
+        return [_LANGUAGE] if self.config and not self.config.endswith(configs.SUFFIXES) else []
+
+    def reads(self) -> list[str]:
+        return [TEXT, attribute_column(_LANGUAGE)] if self.config else [TEXT]
+
+    def writes(self) -> list[str]:
+        return [*super().writes(), "config"]
+
+    def configs_for(self, batch: DocumentBatch, file: StepFile | None) -> pa.Array:
+        if not file:
+            return pa.nulls(len(batch), pa.string())
+        labels = [own and str(own) for own in plain_values(batch[attribute_column(_LANGUAGE)])]
+        names = list(map(configs.chooser(file.content), labels))
+        for row, (label, name) in enumerate(zip(labels, names, strict=True)):
+            if not (name or (label and configs.is_english(label))):
+                raise StepFailure(row, configs.lacking_config(label))
+        return pa.array(names, pa.string())
+
+    def with_limits(self, measures: DocumentBatch, file: StepFile | None) -> DocumentBatch:
+        if not file:
+            return measures
+        names, columns = measures["config"].dictionary_encode("encode"), {}
+        own = [configs.by_config(file.limits).get(n, {}) for n in names.dictionary.to_pylist()]
+        for setting in {rule.setting for rule in self.rules} - self.settings().keys():
+            limits = np.array([found.get(setting, getattr(self, setting)) for found in own], float)
+            columns[setting] = pa.array(limits[np.asarray(names.indices)])
+        return with_columns(measures, columns)
 
 
 def _is_wide(texts: Texts) -> NDArray[np.bool_]:
@@ -83,7 +151,7 @@ def _with_plain_line_ends(texts: Texts) -> Texts:
     return with_replaced(texts, changes)
 
 
-class GopherRepetition(Step):
+class GopherRepetition(_WithConfig):
     """Drops documents that repeat their paragraphs, their lines or runs of words."""
 
     name = "gopher_repetition"
@@ -121,11 +189,21 @@ class GopherRepetition(Step):
         from tokenmill.steps.quality.measures import measure_repetition
 
         found = measure_repetition(_with_plain_line_ends(batch[TEXT]))
-        return dict(zip(_REPEATS, found, strict=True))
+        return dict(zip(self.writes(), [*found, self.configs_for(batch, file)], strict=True))
+
+    def limits_in(self, config: Config) -> Limits:
+        return {
+            "max_repeated_paragraphs": 0,
+            "max_repeated_paragraph_text": 0,
+            "max_repeated_lines": config.dup_line_frac,
+            "max_repeated_line_text": 0,
+            **{f"max_top_{words}_gram": limit for words, limit in config.top_n_grams},
+            **{f"max_repeated_{words}_grams": limit for words, limit in config.dup_n_grams},
+        }
 
 
-class GopherQuality(_ForEnglish):
-    """Drops documents that do not look like English prose."""
+class GopherQuality(_ForEnglish, _WithConfig):
+    """Drops documents that do not look like prose."""
 
     name = "gopher_quality"
     meaning = "The document does not look like prose."
@@ -175,12 +253,28 @@ class GopherQuality(_ForEnglish):
         return super().misjudges(rule, is_wide)
 
     def measure(self, batch: DocumentBatch, file: StepFile | None) -> Measures:
-        from tokenmill.steps.quality.measures import gopher_measures
+        from tokenmill.steps.quality.measures import GopherMeasures, gopher_measures
 
-        found = gopher_measures(
-            batch[TEXT], _ENGLISH if self.stop_words is None else self.stop_words
+        names, found = (
+            self.configs_for(batch, file),
+            np.empty((len(GopherMeasures._fields), len(batch))),
         )
-        return found._asdict() | {"is_wide": _is_wide(batch[TEXT])}
+        for name in names.unique().to_pylist():
+            words = self.stop_words
+            if file and name and words is None:
+                words = configs.by_config(file.content)[name]
+            is_own = flags(pc.equal(names, name) if name else names.is_null())
+            texts = filter_texts(batch[TEXT], is_own)
+            found[:, is_own] = gopher_measures(texts, _ENGLISH if words is None else words)
+        others = {"config": names, "is_wide": _is_wide(batch[TEXT])}
+        return GopherMeasures._make(found)._asdict() | others
+
+    def limits_in(self, config: Config) -> Limits:
+        return {
+            "min_mean_word_length": config.min_avg_word_length,
+            "max_mean_word_length": config.max_avg_word_length,
+            "min_words_with_letters": config.max_non_alpha_words_ratio,
+        }
 
 
 class C4(_ForEnglish):
@@ -188,6 +282,7 @@ class C4(_ForEnglish):
 
     name = "c4"
     meaning = "The document has code or filler, or few sentences once its other lines are gone."
+    suits_chats = False
     rules = (Rule("too_few_sentences", "min_sentences", "sentences", "number of sentences"),)
 
     min_sentences: CountLimit = 5
@@ -234,7 +329,7 @@ class C4(_ForEnglish):
         return Decision({**few.drops, **found}, lambda r: "" if r in found else few.explain(r))
 
 
-class FineWebQuality(_ForEnglish):
+class FineWebQuality(_ForEnglish, _WithConfig):
     """Drops documents that look like lists or menus."""
 
     name = "fineweb_quality"
@@ -261,47 +356,84 @@ class FineWebQuality(_ForEnglish):
         from tokenmill.steps.quality.measures import measure_fineweb
 
         texts = _with_plain_line_ends(batch[TEXT])
-        found = [*measure_fineweb(texts, self.short_line_length), _is_wide(texts)]
-        return dict(zip(self.writes(), found, strict=True))
+        found = measure_fineweb(texts, self.short_line_length)
+        others = self.configs_for(batch, file), _is_wide(texts)
+        return dict(zip(self.writes(), [*found, *others], strict=True))
+
+    def limits_in(self, config: Config) -> Limits:
+        return {
+            "min_punctuated_lines": config.line_punct_thr,
+            "max_short_lines": 0,
+            "max_repeated_line_text": 0.1,
+            "max_newlines_per_word": config.new_line_ratio,
+        }
 
 
-_GENERATED = r"(?i)^(?:[^\n]*\n){0,4}[^\n]*(?:auto-?generated|automatically generated)"
+_MAX_WORDS_IN_A_PROMPT = 10
+_COUNTER = (
+    r"(?i)^[^\pL\pN_]*\d[\d,.]*[kmb]?\s+(?:likes|shares|comments|retweets|reposts|quotes|bookmarks"
+    r"|upvotes|downvotes|downloads|views|followers)[^\pL\pN_]*$"
+)
+_PROMPT = r"(?i)^sign-in\s?|\s?items in cart|\s?read more(?:[^\r]{3}|…)(\r?)$"
 
 
-class CodeQuality(Step):
-    """Drops source files that people did not write."""
+class CleanLines(_ForEnglish):
+    """Removes the lines that belong to a site and not to its text, by DCLM's rules."""
 
-    name = "code_quality"
-    meaning = "The file looks like data, or like the output of a program."
-    limits = ("drop_generated",)
-    rules = (
-        Rule("long_line", "max_line_length", "longest_line", "longest line's length"),
-        Rule("long_lines", "max_mean_line_length", "line_length", "mean line length"),
-        Rule("few_alphanumeric", "min_alphanumeric", "alphanumeric", "share of letters and digits"),
-    )
+    name = "clean_lines"
+    meaning = "Too many of the document's words are in lines such as menus, counters and prompts."
+    suits_chats = False
+    rules = (Rule("lost_words", "max_lost_words", "lost_words", "share of removed words"),)
 
-    max_line_length: CountLimit = 1000
-    """The most characters in one line."""
-    max_mean_line_length: NumberLimit = 100
-    """The most characters in a line, on average."""
-    min_alphanumeric: ShareLimit = 0.25
-    """The share of characters that are letters or digits."""
-    drop_generated: bool = True
-    """Drop a file whose first five lines say that it was generated."""
+    max_lost_words: ShareLimit = 0.05
+    """The share of its words that a document may lose."""
+    max_uppercase: ShareLimit = 0.5
+    """A line with a greater share of capitals is removed."""
+    min_words_in_line: CountLimit = 2
+    """A line with fewer words is removed."""
+    remove_numbers: bool = True
+    """Remove a line that has only digits."""
+    remove_counters: bool = True
+    """Remove a line such as "3 likes"."""
+    remove_prompts: bool = True
+    """Cut "Sign-in", "Read more..." and "items in cart" from a line of up to ten words."""
 
     def writes(self) -> list[str]:
-        return [*super().writes(), "is_generated"]
+        return [*super().writes(), TEXT]
+
+    def misjudges(self, rule: Rule, is_wide: bool) -> bool:
+        return super().misjudges(rule, is_wide) and "min_words_in_line" not in self.settings()
 
     def measure(self, batch: DocumentBatch, file: StepFile | None) -> Measures:
-        from tokenmill.steps.quality.measures import measure_code
+        from tokenmill.steps.quality.measures import count_in_lines
 
-        is_generated = pc.match_substring_regex(batch[TEXT].view(pa.large_string()), _GENERATED)
-        return dict(zip(self.writes(), [*measure_code(batch[TEXT]), is_generated], strict=True))
-
-    def decide(self, measures: DocumentBatch) -> Decision:
-        broken = super().decide(measures)
-        generated = np.flatnonzero(flags(measures["is_generated"]) & self.drop_generated).tolist()
-        return Decision(
-            dict.fromkeys(generated, "generated") | dict(broken.drops),
-            lambda r: broken.explain(r) if r in broken.drops else "It says that it was generated.",
+        texts = batch[TEXT].view(pa.large_string())
+        split = pc.split_pattern(texts, "\n")
+        lines, rows = split.flatten(), np.asarray(pc.list_parent_indices(split))
+        counts = count_in_lines(lines)
+        characters = counts.characters - flags(pc.ends_with(lines, "\r"))
+        goes = counts.pieces < (self.min_words_in_line or 0)
+        if self.max_uppercase is not None:
+            goes |= counts.capitals > self.max_uppercase * characters
+        goes |= self.remove_numbers & (counts.digits == characters)
+        is_short, words = counts.pieces <= _MAX_WORDS_IN_A_PROMPT, counts.words.copy()
+        short = lines.filter(is_short)
+        goes[is_short] |= self.remove_counters & flags(pc.match_substring_regex(short, _COUNTER))
+        if self.remove_prompts:
+            short = pc.replace_substring_regex(short, _PROMPT, r"\1")
+            left = count_in_lines(short)
+            goes[is_short], words[is_short] = goes[is_short] | (left.pieces == 0), left.words
+            lines = pc.replace_with_mask(lines, is_short, short)
+        stays = ~goes | (counts.pieces == 0)  # Blank lines part paragraphs.
+        ends = np.cumsum(np.bincount(rows[stays], minlength=len(batch)))
+        kept = pa.LargeListArray.from_arrays(np.append(0, ends), lines.filter(stays))
+        cleaned = pc.binary_join(kept, pa.scalar("\n", pa.large_string()))
+        before, after = (
+            np.bincount(rows, own, len(batch)) for own in (counts.words, words * stays)
         )
+        cleaned = pc.if_else(pc.equal(cleaned, texts), texts, pc.utf8_trim_whitespace(cleaned))
+        return {
+            TEXT: cleaned.view(pa.large_binary()),
+            "lost_words": (before - after) / np.maximum(1, before),
+            "is_wide": _is_wide(batch[TEXT]),
+        }

@@ -10,6 +10,7 @@ from tokenmill.steps.quality.characters import (
     DIGIT,
     NEWLINE,
     SPACE,
+    Classes,
     bytes_of,
     class_at,
     has_at,
@@ -44,7 +45,7 @@ class LineRules(NamedTuple):
 
 
 @inline_kernel
-def _words_and_sentences(data: Bytes, at: int, stop: int, table: Bytes) -> tuple[int, int, int]:
+def _words_and_sentences(data: Bytes, at: int, stop: int, table: Classes) -> tuple[int, int, int]:
     """Counts what white space divides, gives the longest one's length, and counts sentences.
 
     A sentence ends with such a word whose last character, but for one quote, is one of . ! and ?.
@@ -67,7 +68,7 @@ def _words_and_sentences(data: Bytes, at: int, stop: int, table: Bytes) -> tuple
 
 
 @inline_kernel
-def _after_citation(data: Bytes, at: int, stop: int, table: Bytes) -> int:
+def _after_citation(data: Bytes, at: int, stop: int, table: Classes) -> int:
     """Returns where the citation ends that starts with the bracket at `at`, or else `at`."""
     if has_at(data, at, stop, _EDIT):
         return at + len(_EDIT)
@@ -118,7 +119,7 @@ def _fate_of(line: Bytes, words: int, rules: LineRules, lower: Bytes) -> int:
 
 @kernel
 def _clean(
-    data: Bytes, offsets: Ints, table: Bytes, rules: LineRules
+    data: Bytes, offsets: Ints, table: Classes, rules: LineRules
 ) -> tuple[Bytes, Ints, Ints, Ints]:
     out, lower = np.empty(len(data) + 1, np.uint8), np.empty(len(data), np.uint8)
     ends = np.zeros(len(offsets), np.int64)

@@ -1,6 +1,7 @@
-"""The classes of characters, and how the quality rules find words and lines in UTF-8."""
+"""The classes of characters, and how the quality rules find lines and repeats in UTF-8."""
 
 import functools
+import unicodedata
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,11 +14,14 @@ from tokenmill.kernels import Bytes, Ints, code_point, inline_kernel, kernel, re
 T = TypeVar("T")
 MeasureRows = NDArray[np.float64]  # Each row is one measure, with a column for each document.
 
-WORD, SPACE, LETTER, ALPHANUMERIC, DIGIT, SYMBOL, SENTENCE_END, LINE_BREAK = (
+Classes = NDArray[np.uint16]
+
+SPACE, LETTER, ALPHANUMERIC, DIGIT, UPPER, SYMBOL, SENTENCE_END, LINE_BREAK = (
     1 << bit for bit in range(8)
 )
-NEWLINE, RETURN, FULL_STOP, _COMMA, _APOSTROPHE = b"\n\r.,'"
-_CURLY_APOSTROPHE = 0x2019
+# A mark comes off either end of a word. Quotes are marks, and so are icons, which part words too.
+MARK, QUOTE, ICON, CURRENCY, UNSPACED = (1 << bit for bit in range(8, 13))
+NEWLINE, RETURN, FULL_STOP = b"\n\r."
 
 # These are Unicode's sentence terminals, with Khmer's, and what else FineWeb takes for punctuation.
 _SENTENCE_ENDS = """
@@ -34,24 +38,42 @@ _OTHER_SYMBOLS = """
     0-8 B-1F 22-2D 2F 3A-3E 40 5B-60 7B-9F AB B4 BB 2013-2014 2019 201C-201E 2026 2236 2501 25BA
     3001 3008-300D 3010-3011 FF05 FF08-FF09 FF0C FF11 FF1A-FF1B FF5E
 """
+_QUOTES = (
+    "22 27 2C 60 AB B4 BB 2018-201A 201C-201E 2329-232A 27E6-27E7 3008-3011 3014-3015 FF08-FF09"
+)
+_MARKS = """
+    21 23 26 28-2A 3A-3C 3E-3F 5B 5D 5F 7B 7D A1 B7 BF 60C 61B 61F 66A 6D4 964 2013-2014 2026
+    3001-3002 FF01 FF0C FF1A-FF1B FF1F FF5E
+"""
+# Thai, Lao, Burmese, Khmer, kana and Chinese characters.
+_UNSPACED = "E01-EFF 1000-109F 1780-17FF 3041-30FF 3400-9FFF F900-FAFF FF66-FF9F 20000-3FFFF"
 
 
 @functools.cache
-def classes() -> Bytes:
+def classes() -> Classes:
     """Returns the classes of each code point, as bits. They are those of Python's `str`."""
     characters = np.arange(0x40000, dtype=np.uint32).view("U1")
-    table = np.zeros(0x110000, np.uint8)
+    table = np.zeros(0x110000, np.uint16)
     tests = {
-        WORD | ALPHANUMERIC: np.strings.isalnum,
+        ALPHANUMERIC: np.strings.isalnum,
+        UPPER: np.strings.isupper,
         SPACE: np.strings.isspace,
         LETTER: np.strings.isalpha,
         DIGIT: np.strings.isdecimal,
     }
     for bits, test in tests.items():
         table[np.flatnonzero(test(characters))] |= bits
-    table[ord("_")] |= WORD
+    categories = np.array([unicodedata.category(chr(point)) for point in range(0x1FC00)])
+    table[np.flatnonzero(categories == "So")] |= ICON | MARK
+    table[np.flatnonzero(categories == "Sc")] |= CURRENCY
     table[list(map(ord, "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"))] |= LINE_BREAK
-    for bits, ranges in ((SYMBOL | SENTENCE_END, _SENTENCE_ENDS), (SYMBOL, _OTHER_SYMBOLS)):
+    for bits, ranges in (
+        (SYMBOL | SENTENCE_END, _SENTENCE_ENDS),
+        (SYMBOL, _OTHER_SYMBOLS),
+        (MARK | QUOTE, _QUOTES),
+        (MARK, _MARKS),
+        (UNSPACED, _UNSPACED),
+    ):
         for ends in (written.split("-") for written in ranges.split()):
             table[int(ends[0], 16) : int(ends[-1], 16) + 1] |= bits
     return table
@@ -63,7 +85,7 @@ def measured(measure: Callable[..., T], texts: Texts, *settings: Any) -> T:
 
 
 @inline_kernel
-def class_at(data: Bytes, at: int, table: Bytes) -> tuple[int, int]:
+def class_at(data: Bytes, at: int, table: Classes) -> tuple[int, int]:
     """Returns the classes of the character at `at`, and where the next one starts."""
     point, after = code_point(data, at)
     return int(table[np.uint64(point)]), after
@@ -87,7 +109,7 @@ def character_count(data: Bytes, start: int, stop: int) -> int:
 
 
 @inline_kernel
-def stripped(data: Bytes, start: int, stop: int, table: Bytes) -> tuple[int, int]:
+def stripped(data: Bytes, start: int, stop: int, table: Classes) -> tuple[int, int]:
     """Narrows a range as `str.strip` would."""
     while start < stop and class_at(data, start, table)[0] & SPACE:
         start = class_at(data, start, table)[1]
@@ -97,7 +119,7 @@ def stripped(data: Bytes, start: int, stop: int, table: Bytes) -> tuple[int, int
 
 
 @inline_kernel
-def line_end(data: Bytes, at: int, stop: int, table: Bytes) -> tuple[int, int]:
+def line_end(data: Bytes, at: int, stop: int, table: Classes) -> tuple[int, int]:
     """Returns where a line ends and where the next starts, as `str.splitlines` finds them."""
     while at < stop:
         kind, after = class_at(data, at, table)
@@ -116,39 +138,6 @@ def has_at(data: Bytes, at: int, stop: int, wanted: Bytes) -> bool:
     while same < len(wanted) and data[at + same] == wanted[same]:
         same += 1
     return same == len(wanted)
-
-
-@inline_kernel
-def next_word(data: Bytes, at: int, stop: int, table: Bytes) -> tuple[int, int]:
-    r"""Returns the next match of \w+(?:[.,'’]\w+)*|\.{2,}|\S, which is empty if there is none."""  # noqa: RUF002
-    kind, end = SPACE, at
-    while kind & SPACE:
-        if end >= stop:
-            return stop, stop
-        at = end
-        kind, end = class_at(data, at, table)
-    if kind & WORD:
-        while end < stop:
-            point, after = code_point(data, end)
-            if not table[np.uint64(point)] & WORD:
-                joins = point in (FULL_STOP, _COMMA, _APOSTROPHE, _CURLY_APOSTROPHE)
-                if not (joins and after < stop and class_at(data, after, table)[0] & WORD):
-                    break
-            end = after
-    elif data[at] == FULL_STOP:
-        while end < stop and data[end] == FULL_STOP:
-            end += 1
-    return at, end
-
-
-@kernel
-def word_count(data: Bytes, at: int, stop: int, table: Bytes) -> int:
-    count = 0
-    while True:
-        start, at = next_word(data, at, stop, table)
-        if start == at:
-            return count
-        count += 1
 
 
 def bytes_of(text: str) -> Bytes:
