@@ -29,7 +29,7 @@ from support.scoring import query
 from tokenmill.steps.dedup import repeats as jobs
 from tokenmill.steps.models.language import _usual_model
 from tokenmill.steps.step import StepFile
-from tokenmill.steps.urls import BlockUrls
+from tokenmill.steps.urls import BlockUrls, _loaded
 
 _DEDUP = {"lines": 20, "passages": 500}
 _HTTP = b"HTTP/1.1 200 OK\r\nContent-Type: text/html; charset=utf-8\r\n\r\n"
@@ -176,6 +176,7 @@ def block_urls(bench: Bench) -> None:
         )
 
     urls, found = list(map(url, range(10**6))), dict[str, Any]()
+    _loaded.clear()
     warm, step = BlockUrls(words=["a"]), BlockUrls(**lists)
     warm.blocks("a", warm.find_file(None))
     file = step.find_file(lambda path: StepFile.of(Path(path).read_bytes()))

@@ -16,7 +16,7 @@ sources:
           words: blocklists/words.txt
           soft_words: blocklists/soft_words.txt
           substrings: blocklists/substrings.txt
-      - language: {keep: [en], min_score: 0.65}
+      - language: {keep: [en], min_score: 0.65, max_characters: null}
       - gopher_repetition
       - gopher_quality
       - c4: {require_final_punctuation: false}

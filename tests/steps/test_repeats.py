@@ -15,6 +15,7 @@ from tokenmill.corpus import blocks
 from tokenmill.pipeline.preview import preview
 from tokenmill.recipe.files import load_recipe
 from tokenmill.steps.dedup import repeats
+from tokenmill.steps.dedup.windows import kept_windows
 
 LIMIT = 200
 
@@ -190,6 +191,7 @@ LICENCE = "".join(f"# {words(n, 9)}\n" for n in range(9))
 PROGRAMS = {
     "c": "#include <stdio.h>\n\nint f%d(void)\n{\n\treturn 0;\n}\n",
     "py": "import os\n\n\ndef f%d():\n    if os.name:\n        pass\n    return None\n",
+    "docstrings": 'import os\n\n"""%d\n' + "It says what the module is for\n" * 30 + '"""\n',
     "rb": "class A%d\n  def run\n    puts name\n  end\nend\n",
 }
 
@@ -276,3 +278,17 @@ def test_preview_shows_what_repeats_in_the_sample(data):
 def test_a_bad_setting_is_refused_before_any_work(dedup):
     with pytest.raises(tokenmill.UsageError, match="dedup"):
         load_recipe({"name": "a", "sources": ["a"], "dedup": dedup})
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_run_of_windows_has_a_kept_one_that_its_copy_has_too(seed):
+    rng = random.Random(seed)
+    length, letters = rng.choice([50, 200, 3000]), rng.choice([b"a", b"ab", bytes(range(128))])
+    size, run = length + length // 5 - 1, length // 5
+    text = bytes(rng.choices(letters, k=rng.choice([size, 70_000, (1 << 15) + length + seed])))
+    for start in {0, len(text) - size, *(min(len(text) - size, 32_700 + 7 * n) for n in range(12))}:
+        data = np.frombuffer(text + text[start : start + size], np.uint8)
+        offsets = np.array([0, len(text), len(data)])
+        hashes, places = kept_windows(data, offsets, np.zeros(2, bool), length, run)
+        is_within = (start <= places) & (places < start + run)
+        assert hashes[-1] in hashes[is_within] and (np.diff(places) > 0).all()

@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 
 from tokenmill.corpus.texts import Texts, buffers
 from tokenmill.kernels import Bytes, Ints, inline_kernel, kernel, read_only
+from tokenmill.steps.quality.characters import bytes_of, has_at
 from tokenmill.steps.quality.words import is_among, listed_words
 
-_PROSE, _BLANK, _COMMENT, _CODE, _ROW, _FENCE = range(6)
+_PROSE, _BLANK, _COMMENT, _CODE, _DECLARATION, _ROW, _FENCE = range(7)
 _LONGEST_CODE_LINE = 200
+_WORTH_OF_A_DECLARATION = 10  # In lines of code. A module may be mostly its docstrings.
 _LINES_FOR_ONE_OF_CODE = 5  # A document is code if it has no more lines than this for each such.
 
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\r\n\v\f"))
@@ -20,6 +22,8 @@ _NEWLINE, _TAB, _SPACE, _BAR, _EQUALS, _OPEN, _UNDERSCORE, _STOP, _COLON = b"\n\
 _SEMICOLON, _HASH, _SLASH, _STAR, _LESS, _GREATER, _BANG = b";#/*<>!"
 _BRACES, _AFTER_A_CALL, _FENCES = tuple(b"{}"), tuple(b"(),:"), tuple(b"`~")
 _KEYWORDS = listed_words("import def class return else: try: end fi done esac package require func")
+_DECLARATIONS = listed_words("import def class package")
+_SHEBANG = bytes_of("#!/")
 _FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -63,6 +67,15 @@ def _kind_of(data: Bytes, first: int, last: int, is_indented: bool) -> int:
         word = first
         while word < last and data[word] != _SPACE:
             word += 1
+        is_short = spaces < 2 or (calls and final == _COLON)
+        if (
+            not is_indented
+            and is_short
+            and is_among(_DECLARATIONS, data, first, word)
+            and word < last
+            and final != _STOP
+        ):
+            return _DECLARATION
         if (
             final in _BRACES
             or (final == _SEMICOLON and (calls or assignments or names or spaces < 3))
@@ -93,7 +106,8 @@ def _find(data: Bytes, offsets: Ints) -> tuple[Ints, Ints, NDArray[np.bool_]]:
             first, last, end = _line_at(data, at, stop)
             kind = _kind_of(data, first, last, first > at)
             if not is_fenced:
-                code, others = code + (kind == _CODE), others + (kind in (_PROSE, _ROW))
+                code += (kind == _CODE) + _WORTH_OF_A_DECLARATION * (kind == _DECLARATION)
+                others += kind in (_PROSE, _ROW)
             if is_fenced or kind >= _CODE or (in_block and kind != _BLANK and first > at):
                 in_block, opened = in_block + 1, opened if in_block else first
                 if in_block == 2:
@@ -104,7 +118,8 @@ def _find(data: Bytes, offsets: Ints) -> tuple[Ints, Ints, NDArray[np.bool_]]:
             else:
                 in_block = 0
             is_fenced, at = is_fenced != (kind == _FENCE), end + 1
-        if code > 1 and code * _LINES_FOR_ONE_OF_CODE >= code + others:
+        is_script = has_at(data, offsets[document], stop, _SHEBANG)
+        if is_script or (code > 1 and code * _LINES_FOR_ONE_OF_CODE >= code + others):
             is_code[document] = True
             del starts[before:], stops[before:]
             starts.append(offsets[document])

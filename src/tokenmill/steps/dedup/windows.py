@@ -10,53 +10,74 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenmill.kernels import Bytes, Ints, kernel, prefetch
+from tokenmill.kernels import Bytes, Ints, inline_kernel, kernel, prefetch
 
 Hashes = NDArray[np.uint64]
 
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 _RANDOM = np.frombuffer(hashlib.shake_128(b"tokenmill windows").digest(8 * 256), "<u8").copy()
 _AHEAD = 16
+_WINDOWS_AT_ONCE = 1 << 15
+
+
+@inline_kernel
+def _hash_windows(data: Bytes, length: int, leaving: Hashes, values: Hashes) -> None:
+    value = np.uint64(0)
+    for at in range(length):
+        value = value * _BASE + _RANDOM[data[np.uint64(at)]]
+    values[0] = value
+    for at in range(len(values) - 1):
+        change = _RANDOM[data[np.uint64(at + length)]] - leaving[data[np.uint64(at)]]
+        values[np.uint64(at + 1)] = value = value * _BASE + change
+
+
+@inline_kernel
+def _winnow(values: Hashes, run: int, chosen: Ints) -> int:
+    """Returns how many it has chosen. In a tie the old one stays, so a repeated byte gives few."""
+    count = start = 0
+    while not count or start + run <= len(values):
+        stop = min(start + run, len(values))
+        least, best = values[np.uint64(start)], start
+        for at in range(start + 1, stop):
+            is_less = values[np.uint64(at)] <= least
+            least, best = min(least, values[np.uint64(at)]), at if is_less else best
+        chosen[count], count = best, count + 1
+        while stop < best + run and stop < len(values):
+            if values[np.uint64(stop)] < least:
+                least, best = values[np.uint64(stop)], stop
+                chosen[count], count = best, count + 1
+            stop += 1
+        start = best + 1
+    return count
 
 
 @kernel
 def kept_windows(
     data: Bytes, offsets: Ints, is_skipped: NDArray[np.bool_], length: int, run: int
 ) -> tuple[Hashes, Ints]:
-    """Returns their hashes and starts. In a tie the old one stays, so a repeated byte gives few."""
-    room = 3 * len(data) // run + len(offsets)
-    hashes, places, count = np.empty(room, np.uint64), np.empty(room, np.int64), 0
+    """Returns their hashes, and where they start."""
     leaving = _RANDOM.copy()
     for _ in range(length):
         leaving *= _BASE
-    size = 1
-    while size < run:
-        size *= 2
-    recent, mask = np.empty(size, np.uint64), np.uint64(size - 1)
+    size = max(_WINDOWS_AT_ONCE, 16 * length)
+    values, chosen = np.empty(size + run, np.uint64), np.empty(size + run, np.int64)
+    hashes, places, total = np.empty(size, np.uint64), np.empty(size, np.int64), 0
     for document in range(len(offsets) - 1):
-        start, end = offsets[document], offsets[document + 1] - length + 1
-        if is_skipped[document] or end <= start:
-            continue
-        value = np.uint64(0)
-        for at in range(start, start + length):
-            value = value * _BASE + _RANDOM[data[np.uint64(at)]]
-        least, due = np.uint64(0), min(start + run, end) - 1
-        for at in range(start, end):
-            recent[np.uint64(at) & mask] = value
-            if value < least or at == due:
-                least, chosen = value, at
-                for earlier in range(at - 1, max(start - 1, at - run) if at == due else at, -1):
-                    if recent[np.uint64(earlier) & mask] < least:
-                        least, chosen = recent[np.uint64(earlier) & mask], earlier
-                if count == len(hashes):
-                    hashes, places = np.append(hashes, hashes), np.append(places, places)
-                mixed = (least ^ (least >> np.uint64(32))) * _BASE
-                hashes[count], places[count] = mixed ^ (mixed >> np.uint64(32)), chosen
-                count, due = count + 1, chosen + run
-            if at + 1 < end:
-                entering = _RANDOM[data[np.uint64(at + length)]]
-                value = value * _BASE + (entering - leaving[data[np.uint64(at)]])
-    return hashes[:count], places[:count]
+        first, end = offsets[document], offsets[document + 1] - length + 1
+        for start in range(first, first if is_skipped[document] else end, size):
+            if first < start and end - start < run:  # The piece before has all its runs.
+                break
+            own = values[: min(size + run - 1, end - start)]
+            _hash_windows(data[start:], length, leaving, own)
+            count = _winnow(own, run, chosen)
+            while total + count > len(hashes):
+                hashes, places = np.append(hashes, hashes), np.append(places, places)
+            for at in chosen[:count]:
+                if not total or start + at > places[total - 1]:
+                    mixed = (own[at] ^ (own[at] >> np.uint64(32))) * _BASE
+                    hashes[total], places[total] = mixed ^ (mixed >> np.uint64(32)), start + at
+                    total += 1
+    return hashes[:total], places[:total]
 
 
 @kernel
