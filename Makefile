@@ -15,6 +15,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/base
 	$(BIN)/python -m tokenmill.deployments.demo tokenmill-store/demo
 	$(BIN)/tokenmill build tokenmill-store/demo/recipes/demo.yaml --store tokenmill-store
+	@echo
+	@echo "To look at it, run: $(BIN)/tokenmill explore tokenmill-store"
 
 test: $(VENV)/dev s3-server
 	$(PYTEST) -n 2 --dist loadfile

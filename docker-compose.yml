@@ -110,13 +110,14 @@ services:
       s3: {condition: service_healthy}
       server: {condition: service_healthy}
 
-  # Opens a run's report and manifest in a browser. It asks for the UI's login.
-  reports:
+  # Shows the store, and each run's report and manifest. It asks for the UI's login.
+  explorer:
     <<: *tokenmill
-    command: [python, -m, tokenmill.deployments.reports, 0.0.0.0, "5200"]
+    command: [python, -m, tokenmill.deployments.explorer, 0.0.0.0, "5200"]
     environment:
       <<: *worker-environment
       HF_TOKEN: ""
+      PREFECT_UI_URL: ${PREFECT_UI_URL:-http://127.0.0.1:4200}
     ports: ["127.0.0.1:5200:5200"]
     depends_on:
       server: {condition: service_healthy}

@@ -12,6 +12,7 @@ from cleaning import crawl, minhash, near, rules
 from contenders import files
 from curation import block_urls, fineweb, passages, repeats, repeats_at_scale
 from encoding import tokenizers
+from exploring import explorer
 from layouts import many_shards, on_s3, one_file, short, small_files, small_shards
 from loading import loader, loader_on_s3, mixture
 from planning import planner
@@ -24,7 +25,7 @@ USUAL = (
     *(loader, mixture, loader_on_s3),
     *(rules, minhash, near, crawl, chats),
     *(repeats, passages, block_urls, fineweb),
-    *(deciding, histogram, many_buckets, neural),
+    *(deciding, histogram, many_buckets, neural, explorer),
 )
 SECTIONS = {section.__name__: section for section in (*USUAL, datatrove, scale, repeats_at_scale)}
 

@@ -131,6 +131,7 @@ def _register(
         found = client.read_deployment_by_name(full_name)
     except ObjectNotFound:
         found = None
+    locations = {key: own for key, own in locations.items() if key in flow.parameters.properties}
     earlier = dict(parse_qsl(found.version or "")) if found else {}
     given = {**locations, "cron": cron} if cron else locations
     digests = earlier | {key: _digest(value) for key, value in given.items()}

@@ -37,7 +37,7 @@ def _serve(listener: socket.socket) -> None:
     from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings
 
-    from tokenmill.deployments.login import guarded
+    from tokenmill.web.guard import guarded
 
     async def run() -> None:
         app = guarded(create_app())

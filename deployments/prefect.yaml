@@ -28,6 +28,12 @@ deployments:
     enforce_parameter_schema: false
     parameters: {recipe: "", output: ""}
 
+  - name: adhoc
+    description: Rolls a dataset back, holds or releases it, or pins a version.
+    entrypoint: tokenmill.flows.upkeep.manage_dataset
+    work_pool: {name: tokenmill}
+    parameters: {dataset: "", action: hold}
+
   - name: weekly
     description: Reads and checks all of a dataset's current version every Sunday.
     entrypoint: tokenmill.flows.upkeep.verify_dataset

@@ -1,4 +1,4 @@
-"""Runs the Prefect server, its UI, a worker and the reports on one machine, until it is stopped."""
+"""Runs the Prefect server, its UI, a worker and the explorer on one machine, until stopped."""
 
 import errno
 import os
@@ -21,12 +21,13 @@ from tokenmill.corpus.store import DEFAULT_STORE, named_store
 from tokenmill.deployments import NO_TELEMETRY
 from tokenmill.deployments.deploy import POOL, DeployTarget, check_cron, deploy
 from tokenmill.deployments.embedded import using_server, wait_until_up
-from tokenmill.deployments.login import LOOPBACK, stored_password
-from tokenmill.deployments.reports import serving_reports
+from tokenmill.deployments.explorer import serving_explorer
+from tokenmill.deployments.login import stored_password
 from tokenmill.errors import TokenmillError, UsageError
+from tokenmill.web.guard import LOOPBACK
 
 _STOP_SECONDS = 20
-_REPORTS_PORT_OFFSET = 1000  # A port that follows from the UI's keeps links alive after a restart.
+_EXPLORER_OFFSET = 1000  # A port that follows from the UI's keeps links alive after a restart.
 _ACTIVE_STATES = ["PENDING", "RUNNING", "CANCELLING"]
 # Kept in memory, a run's lease would be lost in a restart, and its deployment blocked for good.
 _LEASE_STORAGE = "prefect.server.concurrency.lease_storage.filesystem"
@@ -36,6 +37,7 @@ class Service(NamedTuple):
     """A running `serve`, as its user is told of it."""
 
     address: str
+    explorer: str
     password: str | None  # None if the user chose it, and it is not ours to print.
     deployments: list[str]
 
@@ -135,6 +137,8 @@ def serve(
     address = f"http://{LOOPBACK}:{port}"
     api = f"{address}/api"
     _configure(api, password, store)
+    stores = [os.environ["TOKENMILL_STORE"], *(target.store for target in targets)]
+    ui = os.environ.get("PREFECT_UI_URL", address)
     _exit_on_signals()
     command = [
         sys.executable,
@@ -146,10 +150,10 @@ def serve(
     with (
         using_server(api, password),
         _running(command, [listener.fileno()]) as server,
-        serving_reports(port + _REPORTS_PORT_OFFSET) as reports,
+        serving_explorer(stores, port + _EXPLORER_OFFSET, ui=ui) as explorer,
     ):
         listener.close()
-        os.environ.setdefault("TOKENMILL_REPORTS_URL", reports)
+        os.environ.setdefault("TOKENMILL_REPORTS_URL", explorer)
         try:
             wait_until_up(api)
         except OSError:
@@ -161,7 +165,7 @@ def serve(
         _mark_orphaned_runs_crashed()
         worker_command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", "worker", "start"]
         with _running([*worker_command, "--pool", POOL]) as worker:
-            ready(Service(address, None if chosen else password, names))
+            ready(Service(address, explorer, None if chosen else password, names))
             while server.poll() is None and worker.poll() is None:
                 time.sleep(0.5)
         raise TokenmillError("The Prefect server or its worker ended. Its log is above.")

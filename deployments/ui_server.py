@@ -7,7 +7,8 @@ import uvicorn
 from prefect.server.api.server import create_app
 from prefect.settings import get_current_settings
 
-from tokenmill.deployments.login import guarded, login_route
+from tokenmill.deployments.login import login_route
+from tokenmill.web.guard import guarded
 
 
 def _serve(listener: socket.socket) -> None:

@@ -2,14 +2,16 @@
 
 from prefect import flow
 
-from tokenmill.dataset.versions import locate, read_manifest
+from tokenmill.dataset.log import LogEntry
+from tokenmill.dataset.versions import locate, read_manifest, version_named_by
 from tokenmill.manage import gc
 from tokenmill.manage.verify import Verification
+from tokenmill.manage.versions import ManageAction
 from tokenmill.storage import access, urls
 from tokenmill.tasks.artifacts import summarizing_failure
 from tokenmill.tasks.outcome import tag_run
 from tokenmill.tasks.parameters import failing_clearly, require_absolute
-from tokenmill.tasks.upkeep import collect, verify_version
+from tokenmill.tasks.upkeep import change_log, collect, verify_version
 
 
 @flow(name="verify-dataset", persist_result=False)
@@ -27,6 +29,33 @@ def verify_dataset(dataset: str, quick: bool = False) -> Verification:
         manifest = read_manifest(url)
         tag_run(manifest.name)
         return verify_version(folder, manifest, quick, return_state=True).result()
+
+
+@flow(name="manage-dataset", persist_result=False)
+@failing_clearly
+def manage_dataset(
+    dataset: str,
+    action: ManageAction,
+    version: str | None = None,
+    hold: bool = False,
+    allow_restore: bool = False,
+) -> LogEntry:
+    """Rolls a dataset back, holds or releases it, or pins a version.
+
+    Args:
+        dataset: The dataset's folder.
+        action: A hold keeps builds from publishing until a release. A pin keeps a version from gc.
+        version: A version, or its start. Default for a rollback: the one before.
+        hold: After a rollback, keep builds from publishing until a release.
+        allow_restore: Roll back even to a version from before a takedown.
+    """
+    with summarizing_failure(""):
+        access.require("STORES", urls.absolute(require_absolute("a dataset", dataset)))
+        folder, url = locate(dataset)
+        tag_run(urls.split(folder)[1])
+        version = version or version_named_by(url)
+        state = change_log(folder, action, version, hold, allow_restore, return_state=True)
+        return state.result()
 
 
 @flow(name="collect-garbage", persist_result=False)

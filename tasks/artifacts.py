@@ -11,6 +11,7 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.client.schemas.actions import ArtifactCreate
 
 from tokenmill.dataset import summary
+from tokenmill.dataset.log import LogEntry
 from tokenmill.dataset.versions import version_url
 from tokenmill.display import counted, listed, markdown_text, printable, redact
 from tokenmill.errors import TokenmillError
@@ -36,6 +37,12 @@ def _link(what: str, url: str) -> str:
     return quote(f"file://{url}" if urls.is_local(url) else url, safe="/:")
 
 
+def _explorer_links() -> list[str]:
+    if not os.environ.get("TOKENMILL_REPORTS_URL"):
+        return []
+    return [f"[Open this version in the explorer]({_link('explore', '')})"]
+
+
 def _code_block(text: str) -> str:
     """Returns Markdown that shows the text as it is, ready to be copied."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
@@ -43,7 +50,7 @@ def _code_block(text: str) -> str:
 
 
 def _create_link(name: str, what: str, url: str) -> None:
-    """Links to the report or the manifest. The server of reports finds it by the metadata."""
+    """Links to the report or the manifest. The explorer finds it by the metadata."""
     artifact = ArtifactCreate(
         key=_key(name, what),
         type="markdown",
@@ -122,6 +129,7 @@ def announce_build(result: BuildResult, outcome: Outcome) -> None:
         f"[Open the report]({_link('report', result.report)}), or "
         f"[the manifest]({_link('manifest', pinned)}), which is at:",
         _code_block(pinned),
+        *_explorer_links(),
         *(f"**Warning:** {markdown_text(warning)}" for warning in result.warnings),
         *_changes(outcome),
         *map(summary.markdown_table, summary.tables(manifest)),
@@ -149,6 +157,17 @@ def announce_verification(name: str, found: Verification) -> None:
     _create_markdown(
         name, "verification", [headline, summary.markdown_table(damage) if found.damaged else ""]
     )
+
+
+def announce_log_entry(folder: str, action: str, entry: LogEntry, is_new: bool) -> None:
+    name, pinned = urls.split(folder)[1], ", ".join(v[:12] for v in entry.pinned) or "none"
+    headline = (
+        f"{action}: {'done' if is_new else 'nothing had to change'}. The current version is "
+        f"{entry.version[:12]}{', held' if entry.held else ''}. Pinned: {pinned}."
+    )
+    get_run_logger().info("%s", headline)
+    _create_markdown(name, "history", [headline, *_explorer_links()])
+    _create_link(name, "manifest", version_url(folder, entry.version))
 
 
 def announce_tokenizer(name: str, result: TokenizerResult) -> None:

@@ -1,13 +1,14 @@
 """The tasks that look after published datasets."""
 
-from prefect import get_run_logger, task
+from prefect import get_run_logger, runtime, task
 from prefect.cache_policies import NO_CACHE
 
+from tokenmill.dataset.log import LogEntry
 from tokenmill.dataset.manifest import Manifest
 from tokenmill.display import byte_size, counted
 from tokenmill.manage import gc, versions
 from tokenmill.manage.verify import Verification
-from tokenmill.tasks.artifacts import announce_verification
+from tokenmill.tasks.artifacts import announce_log_entry, announce_verification
 from tokenmill.tasks.parameters import failing_clearly
 
 
@@ -18,6 +19,17 @@ def verify_version(folder: str, manifest: Manifest, quick: bool) -> Verification
     announce_verification(manifest.name, found)
     found.require_intact(folder)
     return found
+
+
+@task(name="change_log", cache_policy=NO_CACHE, persist_result=False)
+@failing_clearly
+def change_log(
+    folder: str, action: versions.ManageAction, version: str | None, hold: bool, allow_restore: bool
+) -> LogEntry:
+    by = f"run {runtime.flow_run.id}"
+    entry = versions.manage(folder, action, version, hold, allow_restore, by)
+    announce_log_entry(folder, action, entry, is_new=entry.run == by)
+    return entry
 
 
 @task(name="gc", cache_policy=NO_CACHE, persist_result=False)

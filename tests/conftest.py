@@ -46,7 +46,7 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 
 pytest.register_assert_rewrite("support")
 import tokenmill  # noqa: E402
-from support import building, chats, corpora, processes, web  # noqa: E402
+from support import building, chats, corpora, exploring, processes, web  # noqa: E402
 from support.hub import Hub  # noqa: E402
 from tokenmill import storage  # noqa: E402
 
@@ -247,6 +247,12 @@ def mixed(tmp_path_factory):
     ]
     settings = {"holdout": {"validation": 0.1}, "shard_size": "50kB", "mixture": mixture}
     return building.build(folder / "store", sources, **settings)
+
+
+@pytest.fixture(scope="session")
+def explored(tmp_path_factory):
+    """A store that no test changes: two versions, with scores, drops, copies and chats."""
+    return exploring.build_explored(tmp_path_factory.mktemp("explored"))
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,10 @@ class UsageError(TokenmillError, ValueError):
     exit_code = 2
 
 
+class NotAllowedError(UsageError):
+    """An operator's allow-list does not cover a location."""
+
+
 class InputError(TokenmillError):
     """A corpus or a tokenizer cannot be used as it is."""
 

@@ -78,7 +78,8 @@ def test_the_wheel_holds_every_module_and_claims_only_its_own_name(wheel):
         "py.typed",
         "tokenizer/chat/chatml.jinja",
         "schema.json",
-        "web/page.html",
+        "web/templates/report.html",
+        "web/static/explorer.css",
         "deployments/prefect.yaml",
         "deployments/work-pool.json",
     ]

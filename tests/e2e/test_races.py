@@ -65,7 +65,7 @@ def test_a_hold_that_is_released_during_a_build_does_not_stop_it(store, data):
 
     def releasing(stage, place, jobs):
         if stage == "encode":
-            versions.release(first.folder)
+            versions.set_hold(first.folder, False)
         return one_by_one(stage, place, jobs)
 
     built = build(store, write(data, {"c.txt": "third"}), execute=releasing)

@@ -103,7 +103,9 @@ def test_another_cron_moves_the_schedule_and_leaves_its_pause(api, deployed):
 
 def test_the_served_store_reaches_the_adhoc_deployments_until_it_is_left_out(api):
     def stores(adhoc):
-        return [api.read_deployment_by_name(n).parameters["store"] for n in deploy([], None, adhoc)]
+        *builds, manage = (api.read_deployment_by_name(n) for n in deploy([], None, adhoc))
+        assert "store" not in manage.parameters
+        return [deployment.parameters["store"] for deployment in builds]
 
     assert stores({"store": "/flag"}) == ["/flag", "/flag"]
     assert stores(None) == ["/flag", "/flag"]  # as `tokenmill deploy` does

@@ -58,3 +58,10 @@ def test_long_lists_are_folded_and_nothing_is_cut_off_or_broken_up(crowded, page
     for text, direction in ((ARABIC.strip(), "rtl"), ("tiny", "ltr")):
         excerpt = page.locator(".example pre", has_text=text).first
         assert excerpt.evaluate("element => getComputedStyle(element).direction") == direction
+
+
+def test_a_phase_keeps_its_label_on_a_narrow_screen(mixed, page):
+    page.set_viewport_size({"width": 390, "height": 900})
+    page.goto(f"file://{mixed.result.report}")
+    cell = page.locator(".phases td").first
+    assert "phase" in cell.evaluate("cell => getComputedStyle(cell, '::before').content")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from support import processes
 from support.building import recipe_of
 from support.corpora import jsonl, texts, write
 from support.processes import wait_for
+from tokenmill.dataset import log
 
 pytestmark = pytest.mark.service
 TOKENMILL = [sys.executable, "-m", "tokenmill"]
@@ -36,6 +38,7 @@ class Served(NamedTuple):
     link: str
     export: str  # the line to paste into a shell
     password: str
+    explorer: str
 
 
 @pytest.fixture
@@ -53,10 +56,13 @@ def serving(tmp_path):
             wait_for(lambda: process.poll() or "command line: " in log.read_text(), "serve")
             printed, address = log.read_text(), f"http://127.0.0.1:{port}"
             assert "build-dataset/nightly-test" in printed
-            link, export = re.search(r"UI is at (\S+)\n.*?(export .*)", printed).groups()
+            pattern = r"UI is at (\S+)\n.*?explorer is at (\S+)\n.*?(export .*)"
+            link, explorer, export = re.search(pattern, printed).groups()
             password = chosen or export.partition("PREFECT_API_AUTH_STRING=")[2]
             with SyncPrefectClient(f"{address}/api", auth_string=password) as api:
-                yield Served(api, psutil.Process(process.pid), address, link, export, password)
+                yield Served(
+                    api, psutil.Process(process.pid), address, link, export, password, explorer
+                )
             family = psutil.Process(process.pid).children(recursive=True)
         finally:
             process.send_signal(ending)
@@ -118,6 +124,33 @@ def test_an_edited_schedule_builds_into_the_served_store_and_a_click_opens_the_r
         page.get_by_text(run.state.message).first.wait_for()
     assert tokenmill.open_dataset(f"{store}/datasets/test")["train"].document_count == 50
     assert not (tmp_path / "elsewhere").exists()
+
+
+def test_a_versions_page_leads_to_a_filled_form_and_its_run_leads_back(
+    serving, explored, tmp_path, page
+):
+    store, first = shutil.copytree(explored.store, tmp_path / "store"), explored.first.version[:12]
+    write(tmp_path, {"r.json": json.dumps(recipe_of("data"))})
+    with serving("--store", "store", "--cron", "5 4 29 2 *") as served:
+        log_in(page, served.link)
+        page.goto(served.explorer)
+        page.get_by_role("link", name="test", exact=True).click()
+        page.get_by_role("link", name=first).click()
+        page.get_by_role("link", name="Roll back to this version").click()
+        page.get_by_role("button", name="Submit").click()
+        wait_for(lambda: log.head(f"{store}/datasets/test").action == "rollback", "the rollback")
+        done = FlowRunFilter(state={"type": {"any_": ["COMPLETED"]}})
+        wait_for(lambda: served.api.read_flow_runs(flow_run_filter=done), "the run to end")
+
+        page.goto(served.explorer)
+        page.get_by_role("row", name=first).get_by_role("link").click()
+        page.get_by_role("row", name="rollback").get_by_role("link", name="run ").click()
+        page.get_by_text("Artifacts", exact=True).locator("visible=true").first.click()
+        page.get_by_text("test-history").first.click()
+        link = page.get_by_role("link", name="in the explorer").get_attribute("href")
+        page.goto(link)
+        assert page.url == f"{served.explorer}/datasets/test/{first}"
+        assert httpx.get(page.url, trust_env=False).status_code == 401
 
 
 START_A_RUN = """async ([address, deployment, password]) => {

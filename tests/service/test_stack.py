@@ -129,6 +129,7 @@ def test_the_deployments(stack, api):
         ("build_dataset", "adhoc"),
         ("build_dataset", "nightly-demo"),
         ("train_tokenizer", "adhoc"),
+        ("manage_dataset", "adhoc"),
         ("verify_dataset", "weekly-demo"),
         ("collect_garbage", "weekly-demo"),
     }
@@ -309,6 +310,10 @@ def test_a_recipe_typed_into_the_ui(stack, api, page):
     report = page.context.browser.new_page(http_credentials=login)
     report.goto(link)
     assert "stories" in report.locator("h1").inner_text()
+    report.goto(page.get_by_role("link", name="in the explorer").get_attribute("href"))
+    assert report.locator("#history a", has_text="run ").get_attribute("href").endswith(str(run.id))
+    report.get_by_role("link", name="Documents").click()
+    assert report.locator("#count").inner_text() == "300 documents"
 
 
 def test_the_file_of_deployments_works_as_it_stands(stack, api):

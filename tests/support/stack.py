@@ -143,7 +143,7 @@ class Stack:
         for _ in range(2):
             done = self.run(self.command("setup"))
             assert done.returncode == 0, done.stdout
-        self.start("reports")
+        self.start("explorer")
         self.start("worker")
 
     def start_dask_worker(self):

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.building import build, contents
+from support.chats import build_chats, chat
 from support.corpora import jsonl, texts, write
 from support.crowded import ARABIC, build_crowded
 from tokenmill import storage
@@ -239,4 +240,44 @@ def test_the_examples_are_not_needed_return_with_the_report_and_go_with_their_ve
     newer = build(store, data / "new.jsonl", allow_shrink=True, retrain=True)
     cli("gc", store, "--keep", 1, "--grace-days", 0, "--delete")
     assert list(contents(built.folder, "/reports")) == [f"{newer.version}.html"]
-    assert contents(store, "/work/reports") == {}
+    assert all(newer.version in name for name in contents(store, "/work/reports"))
+
+
+def test_steps_of_one_kind_stay_apart_and_a_warning_of_the_build_is_there(explored):
+    text = report_text(explored.last)
+    assert "drop_matching: 1 record" in text
+    assert "drop_matching#2: 2 records" in text
+    assert explored.last.result.warnings
+    assert all(warning in text for warning in explored.last.result.warnings)
+    published = explored.last.read(f"reports/{explored.last.version}.html").decode()
+    assert "never" not in published.partition("<main>")[2].partition("Tokens by source")[0]
+
+
+def test_trained_on_counts_only_train(mixed):
+    chats = mixed.open()["train"].source("chats")
+    trained = sum(int(chats.loss_mask(n).sum()) for n in range(chats.document_count))
+    share = trained / chats.token_count
+    assert (
+        f"chats, train{trained:,} tokens, {share:.1%}"
+        in report_text(mixed).partition("Trained on")[2]
+    )
+
+
+def test_the_largest_loss_is_a_step_with_all_its_rules_and_each_rule_has_its_sentence(store, data):
+    lines = [f"line {n} of the page\n" * 9 for n in range(2)]
+    pairs = [f"mill {n} " * 30 for n in range(2)]
+    write(data, {"a.jsonl": jsonl([*texts(9, words=600)[:1], *lines, *pairs, "", "", ""])})
+    text = report_text(build(store, {"path": str(data), "steps": ["gopher_repetition"]}))
+    assert 'most often as "gopher_repetition"' in text
+    assert "Its share of repeated lines is above the limit." in text
+    assert "Its share of text in the commonest run of 2 words is above the limit." in text
+    assert "Controlled by gopher_repetition.max_repeated_lines." in text
+    assert "Its share of repeated lines is 0.8, and max_repeated_lines is 0.3." in text
+
+
+def test_a_long_chats_sample_shows_where_its_mask_changes(tmp_path):
+    said = [f"{word} {'so ' * 300}ends{word}" for word in ("Ask", "Tell", "Then", "Last")]
+    page = storage.read(build_chats(tmp_path, [chat(*said)]).result.report).decode()
+    sample = re.sub(r"<[^>]*>", "", page.partition("Decoded samples")[2])
+    assert re.findall(r"ends(\w+)", sample) == ["Ask", "Tell", "Then", "Last"]
+    assert sample.count("left out") == 4

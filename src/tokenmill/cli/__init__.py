@@ -31,6 +31,7 @@ for command in (
     inspect.verify,
     inspect.inspect,
     inspect.report,
+    serve.explore,
     scores.query,
     sharing.find,
     sharing.export,

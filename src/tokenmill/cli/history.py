@@ -207,7 +207,7 @@ def rollback(
     if version is None and url.startswith(f"{folder}/{layout.VERSION_MANIFEST.folder()}/"):
         version = read_manifest(url).version  # DATASET names one version's manifest.
     if release:
-        _say_state(versions.release(folder), json)
+        _say_state(versions.set_hold(folder, False), json)
     else:
         _say_state(versions.rollback(folder, version, hold, quick, allow_restore), json)
 

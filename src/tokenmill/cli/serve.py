@@ -1,4 +1,4 @@
-"""The commands that set up Prefect: serve and deploy."""
+"""The commands that run a server or set one up: explore, serve and deploy."""
 
 import shlex
 from typing import TYPE_CHECKING, Annotated
@@ -39,13 +39,28 @@ def _targets(recipes: list[str] | None, store: str | None, local: bool) -> list[
     ]
 
 
+def explore(
+    store: Annotated[
+        str, Argument(metavar="STORE", help="A store or one dataset, in a folder or on S3.")
+    ],
+    port: Annotated[
+        int | None,
+        Option(min=0, max=65535, help="The port on 127.0.0.1. Default: 5200, or a free one."),
+    ] = None,
+) -> None:
+    """Look at a store's datasets, documents and thresholds in a browser."""
+    from tokenmill.deployments.explorer import explore
+
+    explore(store, port, lambda link: say(f"The explorer is at {link}"))
+
+
 def serve(
     recipes: Recipes = None,
     store: Store = None,
     port: Annotated[int, Option(min=1, max=65535, help="The port of the UI, on 127.0.0.1.")] = 4200,
     cron: Cron = None,
 ) -> None:
-    """Run the Prefect UI, a worker and the schedules on this machine."""
+    """Run the Prefect UI, a worker, the schedules and the explorer on this machine."""
     from tokenmill.deployments.serve import serve
 
     serve(_targets(recipes, store, local=True), store, port, cron, _say_ready)
@@ -62,6 +77,7 @@ def _say_ready(service: "Service") -> None:
         say("To log in, use your PREFECT_SERVER_API_AUTH_STRING, as PREFECT_API_AUTH_STRING too.")
     say(f"Deployed {', '.join(service.deployments)}.")
     say(f"The Prefect UI is at {link}")
+    say(f"Once you are logged in there, the explorer is at {service.explorer}")
     say(f"For the command line: export {variables}")
 
 

@@ -29,9 +29,9 @@ from tokenmill.display import listed, quoted
 from tokenmill.errors import InputError
 
 ID = "id"  # The attribute that `id_field` gives.
-# The table `documents` has these beside the attributes. DuckDB numbers files with the last one.
+# The table `documents` has these beside the attributes. The last two are DuckDB's.
 OWN_COLUMNS = ("source", "split", "document", ID, "sha256", "bytes", "tokens", "dropped")
-_RESERVED = {*OWN_COLUMNS, "text", "file_index"}
+_RESERVED = {*OWN_COLUMNS, "text", "file_index", "file_row_number"}
 ORIGIN_PREFIX = "origin:"
 _PREFIX = "attribute:"
 _CELL = field_column([CsvCell()]).type

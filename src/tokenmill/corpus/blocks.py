@@ -12,6 +12,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import NamedTuple, Self
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -51,6 +52,10 @@ IDENTITY = "identity"  # The hash of the text as it was read, once a step has ch
 _REST_OF_HASH = "rest_of_hash"  # With the identity, it makes the SHA-256 of the text as read.
 # A document that `group` has made has its files' identities, and the kind and length of each part.
 MEMBERS, PARTS = "members", "parts"
+# A near-duplicate has the start of the identity of the copy that was kept, and their similarity.
+COPY_OF, SIMILARITY = "copy_of", "similarity"
+# An edited document that has moved to another block has the place of its text as it was read.
+READ_LAYER, READ_ROW = "read_layer", "read_row"
 _FRAME = np.dtype([("end_row", "<i8"), ("end_byte", "<i8"), ("checksum", "S32")])
 _LZ4 = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
@@ -304,6 +309,18 @@ def read_kept_columns(store: Store, block: Block) -> DocumentBatch:
     return with_columns(found, {IDENTITY: found[first]})
 
 
+def places_as_read(block: Block, found: DocumentBatch, rows: Rows) -> dict[str, pa.Array]:
+    """Returns READ_LAYER and READ_ROW for some rows, given those of `read_kept_columns`."""
+    is_same = hashes_in(found[HASH])[:, 0] == hashes_in(found[IDENTITY])[:, 0]
+    if is_same.all():
+        return {}
+    layer = pa.array([msgspec.json.encode(block.layers[0])], pa.large_string())
+    return {
+        READ_LAYER: layer.take(pa.array(np.zeros(len(rows), int), mask=is_same)),
+        READ_ROW: pa.array(rows, pa.int64(), mask=is_same),
+    }
+
+
 def with_text(batch: DocumentBatch, texts: Texts) -> DocumentBatch:
     """Makes new documents of some rows of `read_kept_columns`, each with its own identity."""
     hashes, lengths = whole_hashes(texts), pa.array(lengths_of(texts), pa.int32())
@@ -341,8 +358,9 @@ def take_kept(table: pa.Table, rows: NDArray[np.intp]) -> DocumentBatch:
 
 def put_kept_columns(store: Store, batch: DocumentBatch) -> Block:
     """Writes a block of some documents, given their text and `read_kept_columns`."""
-    grouped = [[name] for name in (MEMBERS, PARTS) if name in batch.column_names]
-    groups = [HASH, LENGTH], [IDENTITY, _REST_OF_HASH], ORIGIN.names, *grouped
+    rare = [MEMBERS], [PARTS], [READ_LAYER, READ_ROW]
+    given = [names for names in rare if names[0] in batch.column_names]
+    groups = [HASH, LENGTH], [IDENTITY, _REST_OF_HASH], ORIGIN.names, *given
     attributes = list(map(attribute_column, attributes_among(batch.column_names)))
     return Block(
         rows=len(batch),

@@ -110,10 +110,11 @@ class DropNote(Struct, frozen=True, omit_defaults=True):
 
 
 class Examples(Struct, frozen=True):
-    """Examples of drops, with a note for each."""
+    """Examples of drops with a note for each, and the warnings that only the build could give."""
 
     drops: list[DropExample]
     notes: list[DropNote]
+    warnings: list[str] = []
 
     @classmethod
     def without_notes(cls, drops: list[DropExample]) -> "Examples":

@@ -50,9 +50,11 @@ class DocumentChange(Struct, frozen=True):
     documents: list[ChangedDocument]  # The first of them.
 
 
-def changed_documents(old: Version, new: Version) -> list[DocumentChange] | None:
+def changed_documents(
+    old: Version, new: Version, *, memory_limit: str | None = None
+) -> list[DocumentChange] | None:
     """Returns None if the hashes of one cannot be had, or are not comparable with the other's."""
-    with open_database({"old": old, "new": new}) as database:
+    with open_database({"old": old, "new": new}, memory_limit=memory_limit) as database:
         for name in database.lacks_dropped:
             unhashed = database.select(f"SELECT 1 FROM {name} WHERE sha256 IS NULL LIMIT 1")[1]
             sources = (*old.manifest.sources, *new.manifest.sources)

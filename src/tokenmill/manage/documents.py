@@ -4,9 +4,11 @@ A build leaves it on the store's private side. Without that, as in a copy of the
 of the published documents are worked out from the dataset itself.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,6 +24,7 @@ from tokenmill.manage.decoding import DocumentDecoder, parts_of, tokens_of
 from tokenmill.manage.work_files import DocumentTable, StoredTables, stored_tables
 from tokenmill.steps.exclude.takedowns import comparable
 
+GROUP_ROWS = 1 << 17  # In a row group, which is the least that can be read.
 # Each file has these columns, and then the attributes.
 SCHEMA = pa.schema(
     {
@@ -39,7 +42,14 @@ SCHEMA = pa.schema(
         "origin:block": pa.int32(),
         "origin:row": pa.int32(),
         "origin:text": pa.uint32(),  # Some bits of the hash of the text as the steps left it.
+        "origin:identity": pa.uint32(),  # The same bits of `sha256`, which are quicker to search.
         "origin:names": pa.list_(pa.uint64()),  # With `redact`, its id and member before that.
+        # These are the blocks' columns of the same names.
+        "origin:problem": pa.large_string(),
+        "origin:copy_of": pa.uint64(),
+        "origin:similarity": pa.float32(),
+        "origin:read_layer": pa.large_string(),
+        "origin:read_row": pa.int64(),
     }
 )
 
@@ -78,21 +88,34 @@ class VersionDocuments:
         assert self.stored
         store, blocks = self.stored.store, rows["origin:block"].to_numpy()
         places = rows["origin:row"].to_numpy()
+        breaks = np.flatnonzero((np.diff(blocks) != 0) | (np.diff(places) < 0)) + 1
         with self.stored.reading():
             layers = store.get_record(table.layers, list[list[TextLayer]])
-            for own in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(blocks)) + 1):
+            for own in np.split(np.arange(len(rows)), breaks):
                 yield (
                     read_layers(store, layers[blocks[own[0]]], places[own])
                     if len(own)
                     else texts_of([])
                 )
 
+    def text_as_read(self, table: DocumentTable, row: Mapping[str, Any]) -> bytes:
+        """Returns the text of one row before any step."""
+        assert self.stored
+        store = self.stored.store
+        with self.stored.reading():
+            if moved := row["origin:read_layer"]:
+                layer, place = msgspec.json.decode(moved, type=TextLayer), row["origin:read_row"]
+            else:
+                layers = store.get_record(table.layers, list[list[TextLayer]])
+                layer, place = layers[row["origin:block"]][0], row["origin:row"]
+            return bytes(layer.read(store, np.array([place]))[0].as_py())
+
     def decoded(self, stream: TokenStream, number: int) -> Iterator[Texts]:
         source = stream.shards[number].source
         for rows in parts_of(stream, number):
             yield self.decoder.texts(source, *tokens_of(stream, number, rows))
 
-    def worked_out(self, stream: TokenStream, number: int) -> pa.Table:
+    def worked_out(self, stream: TokenStream, number: int, hashed: bool) -> pa.Table:
         """Returns a shard's table from what is published. Its hashes are of the published text."""
         shard, count = stream.shards[number], stream.shards[number].document_count
         files, members, records = self.files.origins(shard).columns()
@@ -106,11 +129,11 @@ class VersionDocuments:
             "origin:member": members,
             "origin:record": records,
         }
-        if self.decoder.is_exact(shard.source):
+        if hashed and self.decoder.is_exact(shard.source):
             parts = [(whole_hashes(t), lengths_of(t)) for t in self.decoded(stream, number)]
             hashes, columns["bytes"] = map(np.concatenate, zip(*parts, strict=True))
             digests = pa.py_buffer(hashes.astype(">u8"))
             columns["sha256"] = pa.Array.from_buffers(pa.binary(32), count, [None, digests])
-            columns["origin:text"] = hashes[:, 0].astype(np.uint32)
+            columns["origin:text"] = columns["origin:identity"] = hashes[:, 0].astype(np.uint32)
         table = pa.table({name: pa.nulls(count) for name in SCHEMA.names} | columns)
         return table.cast(pa.schema([*SCHEMA, *list(table.schema)[len(SCHEMA) :]]))

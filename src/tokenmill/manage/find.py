@@ -15,9 +15,10 @@ from tokenmill.dataset.manifest import Manifest
 from tokenmill.errors import UsageError
 from tokenmill.manage.decoding import parts_of, tokens_of
 from tokenmill.manage.documents import SCHEMA, VersionDocuments, name_hash
+from tokenmill.manage.recorded import recorded_redactions
 from tokenmill.parallel import available_cores, prefetch_map
 from tokenmill.steps.exclude.takedowns import comparable
-from tokenmill.steps.redact import Redact, redacted
+from tokenmill.steps.redact import redacted
 
 
 class Match(Struct, frozen=True):
@@ -108,11 +109,7 @@ def _by_id(stream: TokenStream, id: str) -> Callable[[int], list[int]]:
 
 
 def _as_published(id: str, manifest: Manifest, source: str) -> list[str]:
-    (settings,) = (found for found in manifest.recipe["sources"] if found["name"] == source)
-    steps = [*settings.get("steps", ()), *manifest.recipe.get("steps", ())]
-    given = (step["redact"] for step in steps if "redact" in step)
-    redactions = [Redact(**{kind: own.get(kind) for kind in Redact.lent_keys()}) for own in given]
-    return [comparable(id), comparable(redacted(id, redactions))]
+    return [comparable(id), comparable(redacted(id, recorded_redactions(manifest, source)))]
 
 
 def _has_name(id: str, published: Iterable[str | None], before_redact: list[int] | None) -> bool:

@@ -31,10 +31,15 @@ class Version(NamedTuple):
 
 
 class Database(NamedTuple):
-    """Has a view for each version that it was opened with, and NAME_origins with more columns."""
+    """Has a view for each version that it was opened with, and two with more columns.
+
+    NAME_origins has those that start with `origin:`. NAME_rows has them as they are stored, with
+    the number of each row's file and its place there.
+    """
 
     connection: duckdb.DuckDBPyConnection
     lacks_dropped: list[str]  # These versions have only their published documents.
+    paths: dict[str, list[str]]  # The files of each.
 
     def select(self, sql: str) -> tuple[list[str], Iterator[tuple[Any, ...]]]:
         """Runs one query, and returns the names of its columns and its rows."""
@@ -64,22 +69,26 @@ def _explaining() -> Iterator[None]:
 
 
 @contextmanager
-def open_database(versions: Mapping[str, Version]) -> Iterator[Database]:
+def open_database(
+    versions: Mapping[str, Version], hashed: bool = True, memory_limit: str | None = None
+) -> Iterator[Database]:
+    """Without `hashed`, a version that has no stored table is not decoded for hashes and sizes."""
     with tempfile.TemporaryDirectory(prefix="tokenmill-query-") as scratch:
         settings: dict[str, Any] = {
             "threads": available_cores(),
             "temp_directory": f"{scratch}/spilled",
-        }
+        } | ({"memory_limit": memory_limit} if memory_limit else {})
         with duckdb.connect(config=_SETTINGS | settings) as connection:
-            database, allowed = Database(connection, []), list[str]()
+            database, allowed = Database(connection, [], {}), list[str]()
             for name, version in versions.items():
                 os.mkdir(folder := f"{scratch}/{name}")
                 if stored := stored_tables(*version):
                     firsts = _place_stored(stored, folder)
                 else:
-                    firsts = _place_worked_out(version, folder)
+                    firsts = _place_worked_out(version, folder, hashed)
                     database.lacks_dropped.append(name)
                 paths = [f"{folder}/{number}.parquet" for number in range(len(firsts))]
+                database.paths[name] = paths
                 with _explaining():
                     _create_views(connection, name, paths, firsts)
                 allowed += [*paths, *map(os.path.realpath, paths)]
@@ -105,17 +114,22 @@ def _place_stored(stored: StoredTables, folder: str) -> list[int]:
         return list(prefetch_map(place, enumerate(stored.tables), store.io_concurrency))
 
 
-def _place_worked_out(version: Version, folder: str) -> list[int]:
+def _place_worked_out(version: Version, folder: str, hashed: bool) -> list[int]:
     import pyarrow.parquet as pq
 
-    from tokenmill.manage.documents import VersionDocuments
+    from tokenmill.manage.documents import GROUP_ROWS, VersionDocuments
 
     documents, firsts = VersionDocuments(*version), list[int]()
     for stream in documents.streams():
         for number, first in enumerate(stream.document_starts[:-1]):
-            pq.write_table(documents.worked_out(stream, number), f"{folder}/{len(firsts)}.parquet")
+            table = documents.worked_out(stream, number, hashed)
+            pq.write_table(table, f"{folder}/{len(firsts)}.parquet", row_group_size=GROUP_ROWS)
             firsts.append(first)
     return firsts
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
 
 
 def _list(texts: list[str]) -> str:
@@ -127,10 +141,12 @@ def _create_views(
 ) -> None:
     files = f"read_parquet({_list(paths)}, union_by_name = true, hive_partitioning = false)"
     connection.execute(
-        f"""CREATE VIEW {name}_origins AS SELECT * REPLACE (lower(hex(sha256)) AS sha256),
-        {firsts}[file_index::BIGINT + 1] + "origin:number" AS document FROM {files}"""
+        f"""CREATE VIEW {name}_rows AS SELECT *, file_index AS "origin:table",
+        file_row_number AS "origin:place" FROM {files};
+        CREATE VIEW {name}_origins AS SELECT * REPLACE (lower(hex(sha256)) AS sha256),
+        {firsts}["origin:table"::BIGINT + 1] + "origin:number" AS document FROM {name}_rows"""
     )
     names = [row[0] for row in connection.execute(f"DESCRIBE {name}_origins").fetchall()]
     own = (n for n in names if not n.startswith("origin:") and n not in _FIRST.split(", "))
-    attributes = "".join(', "' + column.replace('"', '""') + '"' for column in sorted(own))
+    attributes = "".join(f", {identifier(column)}" for column in sorted(own))
     connection.execute(f"CREATE VIEW {name} AS SELECT {_FIRST}{attributes} FROM {name}_origins")

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec import Struct
@@ -16,7 +16,7 @@ from tokenmill.dataset import layout, log
 from tokenmill.dataset.log import MIN_PREFIX
 from tokenmill.dataset.manifest import Manifest
 from tokenmill.dataset.versions import current_manifest_url, list_files, read_manifest, version_url
-from tokenmill.display import quoted
+from tokenmill.display import listed, quoted
 from tokenmill.errors import DatasetError, MissingError, UsageError
 from tokenmill.manage.leases import lease, path_in_store, private_url, store_containing
 from tokenmill.manage.verify import Damage, Verification, verify
@@ -144,11 +144,13 @@ def rollback(
     hold: bool = False,
     quick: bool = False,
     allow_restore: bool = False,
+    by: str | None = None,
 ) -> log.LogEntry:
     """Verifies the version that starts with `name`, or the previous one, and makes it current.
 
-    With `hold`, builds do not publish until `release` is called.
+    With `hold`, builds do not publish until the hold ends. The log names `by` or the user.
     """
+    by = by or user_name()
 
     def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
         last, manifest = entries[-1], manifest_of(folder, find_version(entries, name))
@@ -156,11 +158,9 @@ def rollback(
         if manifest.version != last.version:
             if not allow_restore:
                 _require_no_later_takedown(folder, entries, manifest)
-            return log.entry_for_version(
-                folder, last, "rollback", manifest, user_name(), hold or last.held
-            )
+            return log.entry_for_version(folder, last, "rollback", manifest, by, hold or last.held)
         if hold and not last.held:
-            return log.entry_with_changes(last, "hold", user_name(), held=True)
+            return log.entry_with_changes(last, "hold", by, held=True)
         return None
 
     return _commit_change(folder, decide)
@@ -184,18 +184,19 @@ def _require_no_later_takedown(folder: str, entries: list[log.LogEntry], target:
         )
 
 
-def release(folder: str) -> log.LogEntry:
-    """Ends a hold, so that builds publish again."""
+def set_hold(folder: str, held: bool, by: str | None = None) -> log.LogEntry:
+    """Keeps builds from publishing, or lets them publish again."""
 
     def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
-        if not entries[-1].held:
+        if entries[-1].held == held:
             return None
-        return log.entry_with_changes(entries[-1], "release", user_name(), held=False)
+        action: log.Action = "hold" if held else "release"
+        return log.entry_with_changes(entries[-1], action, by or user_name(), held=held)
 
     return _commit_change(folder, decide)
 
 
-def pin(folder: str, name: str, remove: bool = False) -> log.LogEntry:
+def pin(folder: str, name: str, remove: bool = False, by: str | None = None) -> log.LogEntry:
     """Protects the version that starts with `name` from gc or, with `remove`, ends that."""
 
     def decide(entries: list[log.LogEntry]) -> log.LogEntry | None:
@@ -203,14 +204,45 @@ def pin(folder: str, name: str, remove: bool = False) -> log.LogEntry:
         pinned = set(last.pinned)
         if remove and version in pinned:
             pinned.remove(version)
-            return log.entry_with_changes(last, "unpin", user_name(), pinned=sorted(pinned))
+            return log.entry_with_changes(last, "unpin", by or user_name(), pinned=sorted(pinned))
         if not remove and version not in pinned:
             manifest_of(folder, version)  # This raises if gc has already removed the version.
             pinned.add(version)
-            return log.entry_with_changes(last, "pin", user_name(), pinned=sorted(pinned))
+            return log.entry_with_changes(last, "pin", by or user_name(), pinned=sorted(pinned))
         return None
 
     return _commit_change(folder, decide)
+
+
+ManageAction = Literal["rollback", "hold", "release", "pin", "unpin"]
+
+
+def manage(
+    folder: str,
+    action: ManageAction,
+    version: str | None,
+    hold: bool,
+    allow_restore: bool,
+    by: str,
+) -> log.LogEntry:
+    """Carries out what the form of the deployment asks for."""
+    if action not in get_args(ManageAction):
+        raise UsageError(f"action must be one of {listed(get_args(ManageAction))}.")
+    if action == "rollback":
+        return rollback(folder, version, hold, allow_restore=allow_restore, by=by)
+    if hold or allow_restore:
+        raise UsageError(f"hold and allow_restore are for a rollback, and not for {action}.")
+    if action in ("pin", "unpin"):
+        if version is None:
+            raise UsageError(f"Name the version to {action}.")
+        return pin(folder, version, action == "unpin", by)
+    entries = history(folder)
+    if version and find_version(entries, version) != entries[-1].version:
+        raise UsageError(
+            f"The current version is {entries[-1].version[:12]}, and only that can be held or "
+            "released. To hold another, roll back to it with hold."
+        )
+    return set_hold(folder, action == "hold", by)
 
 
 class Change(Struct, frozen=True):

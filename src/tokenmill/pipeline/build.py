@@ -46,6 +46,7 @@ class Build:
     options: BuildOptions = field(default_factory=BuildOptions)
     run_name: str | None = None  # The dataset's log names this as the author of a version.
     warnings: list[str] = field(default_factory=list)
+    mishaps: set[str] = field(default_factory=set)  # These warnings say nothing of the version.
 
     @property
     def store(self) -> Store:
@@ -58,6 +59,10 @@ class Build:
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
+
+    def report_mishap(self, message: str) -> None:
+        self.warn(message)
+        self.mishaps.add(message)
 
 
 class Restarts:
@@ -79,7 +84,7 @@ class Restarts:
             raise StorageError(
                 f"The build started over {MAX_ATTEMPTS} times, and gave up. {reason}"
             )
-        self._build.warn(f"{reason} The build started over.")
+        self._build.report_mishap(f"{reason} The build started over.")
         if isinstance(reason, DamagedBlobError):
             self._build.runner.mark_damaged([reason.path])
         self._build.runner.restart()
@@ -103,7 +108,7 @@ class Repair:
             return
         current = log.current_manifest(self._build.folder, log.head(self._build.folder))
         if current and (warning := self._mark_damage(current)):
-            self._build.warn(warning)
+            self._build.report_mishap(warning)
 
     def check_new_version(self, version: "NewVersion") -> None:
         """Restarts on damage. A build may give an earlier version, or share objects with one."""
@@ -136,7 +141,7 @@ class Repair:
                 head = log.head(self._build.folder)
                 if head and head.version == manifest.version:
                     raise DatasetError(f"{message} It is the current version.")
-                self._build.warn(message)
+                self._build.report_mishap(message)
 
 
 def run_with_restarts(build: Build, stages: Callable[[Build, Lease, Repair], R]) -> R:

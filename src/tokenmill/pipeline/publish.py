@@ -29,6 +29,7 @@ from tokenmill.pipeline.train import BuildTokenizer
 from tokenmill.sources.corpus import Corpus
 from tokenmill.sources.listing import Listing, require_unchanged
 from tokenmill.steps.exclude.takedowns import TakedownChange
+from tokenmill.steps.redact import redacted
 from tokenmill.storage import urls
 from tokenmill.web.report import report_renderer
 
@@ -74,7 +75,7 @@ class WriteVersionJob(Job[None], frozen=True):
         render = report_renderer(folder, manifest)
         positions = Examples.without_notes(published_examples(folder, manifest))
         storage.write(report_url(folder, manifest.version), render(positions).encode())
-        if examples.drops:
+        if examples.drops or examples.warnings:
             examples_url, private_report_url = _private_urls(store, manifest)
             storage.write(examples_url, msgspec.json.encode(examples))
             storage.write(private_report_url, render(examples).encode())
@@ -99,7 +100,7 @@ def plan_writing(store: Store, version: NewVersion) -> WriteVersionJob | None:
         if storage.read_if_present(urls.join(folder, path)) != data
     }
     reports = [report_url(folder, manifest.version)]
-    if version.examples.drops:
+    if version.examples.drops or version.examples.warnings:
         reports += _private_urls(store, manifest)
     if lacking or None in storage.sizes(reports).values():
         return WriteVersionJob(version._replace(files=lacking, tables=[]))
@@ -202,7 +203,7 @@ def _publish(
         require_unchanged(listing, build.store.url)
     if build.options.repair:
         repair.check_new_version(version)
-        _write(build, version)  # A repair fixes its version even if the dataset is held.
+        _write(build, corpus, version)  # A repair fixes its version even if the dataset is held.
     if held := held_outcome(build, before, version.manifest):
         return held
     require_nothing_restored(build, before.manifest, version)
@@ -211,13 +212,16 @@ def _publish(
     if before.manifest:
         check_shrinking(build, corpus.listings, before.manifest, version.manifest)
         check_kept_tokenizer(build, tokenizer, before.manifest, version.manifest)
-    _write(build, version)
+    _write(build, corpus, version)
     record_takedowns(build, before.head, version)
     return commit(build, lease, corpus.listings, before, version)
 
 
-def _write(build: Build, version: NewVersion) -> None:
-    if job := plan_writing(build.store, version):
+def _write(build: Build, corpus: Corpus, version: NewVersion) -> None:
+    redactions = [step for listing in corpus.listings for step in listing.redactions()]
+    warnings = [redacted(own, redactions) for own in build.warnings if own not in build.mishaps]
+    examples = msgspec.structs.replace(version.examples, warnings=warnings)
+    if job := plan_writing(build.store, version._replace(examples=examples)):
         build.runner.map([job])
     else:
         build.runner.record_reuse("publish", version.manifest.version)

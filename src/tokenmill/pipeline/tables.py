@@ -18,7 +18,16 @@ from numpy.typing import NDArray
 from tokenmill import storage
 from tokenmill.corpus.attributes import ID, as_published, attribute_column, concat_attributes
 from tokenmill.corpus.batch import ORIGIN, flags
-from tokenmill.corpus.blocks import HASH, LENGTH, Rows, hashes_in
+from tokenmill.corpus.blocks import (
+    COPY_OF,
+    HASH,
+    LENGTH,
+    READ_LAYER,
+    READ_ROW,
+    SIMILARITY,
+    Rows,
+    hashes_in,
+)
 from tokenmill.corpus.job import Job
 from tokenmill.corpus.selection import BlockSlice, CorpusBlock, block_groups
 from tokenmill.corpus.store import Blob, Store
@@ -26,7 +35,7 @@ from tokenmill.dataset.details import decode_index
 from tokenmill.dataset.hashing import sha256
 from tokenmill.display import counted
 from tokenmill.errors import RestartBuild
-from tokenmill.manage.documents import SCHEMA, name_hash
+from tokenmill.manage.documents import GROUP_ROWS, SCHEMA, name_hash
 from tokenmill.manage.work_files import DocumentTable
 from tokenmill.parallel import prefetch_map
 from tokenmill.pipeline.build import Build
@@ -39,7 +48,8 @@ from tokenmill.steps.running import PAST_MAX_BYTES
 _ROWS_IN_A_FILE = 4  # A file of dropped documents covers this much less than other jobs do.
 _SHARDS_IN_A_JOB, _DOCUMENTS_IN_A_JOB = 16, 1 << 16
 _RISING = ("origin:record", "origin:row", "origin:number")
-_REPEATING = ("source", "split", "dropped", "origin:file", "origin:block")
+_REPEATING = ("source", "split", "dropped", "origin:file", "origin:block", "origin:read_layer")
+_RARE = ("problem", COPY_OF, SIMILARITY, READ_LAYER, READ_ROW)
 
 Columns = dict[str, pa.Array]
 
@@ -58,9 +68,11 @@ class _TableJob(Job[list[WrittenTable]], frozen=True):
 
     def _columns(self, store: Store, number: int, selected: CorpusBlock, rows: Rows) -> Columns:
         block, names = selected.block, selected.block.attribute_names()
-        found = block.read(store, HASH, LENGTH, *ORIGIN.names, *map(attribute_column, names))
+        rare = list(filter(block.holder_of, _RARE))
+        found = block.read(store, HASH, LENGTH, *ORIGIN.names, *rare, *map(attribute_column, names))
         found, lengths = found.take(rows), np.asarray(found[LENGTH])[rows]
-        digests = pa.py_buffer(block.read_sha256(store)[rows].astype(">u8"))
+        identities = block.read_sha256(store)[rows]
+        digests = pa.py_buffer(identities.astype(">u8"))
         has_text = pa.py_buffer(np.packbits(lengths > 0, bitorder="little"))
         columns = {name: found[attribute_column(name)] for name in names}
         columns["origin:member"] = found["member"]
@@ -76,6 +88,8 @@ class _TableJob(Job[list[WrittenTable]], frozen=True):
             "origin:block": pa.array(np.full(len(rows), number, np.int32)),
             "origin:row": pa.array(rows.astype(np.int32)),
             "origin:text": pa.array(hashes_in(found[HASH])[:, 0].astype(np.uint32)),
+            "origin:identity": pa.array(identities[:, 0].astype(np.uint32)),
+            **{f"origin:{name}": found[name] for name in rare},
         }
 
     def _write(self, store: Store, columns: Columns, blocks: list[CorpusBlock]) -> DocumentTable:
@@ -100,7 +114,7 @@ def _constant(text: str, count: int) -> pa.Array:
 
 def _parquet(table: pa.Table, **options: object) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, row_group_size=1 << 17, store_schema=False, **options)
+    pq.write_table(table, sink, row_group_size=GROUP_ROWS, store_schema=False, **options)
     return bytes(sink.getvalue())
 
 

@@ -27,6 +27,7 @@ from tokenmill.corpus.blocks import (
     LENGTH,
     Block,
     concat_kept,
+    places_as_read,
     put_kept_columns,
     read_kept_columns,
     take_kept,
@@ -279,7 +280,7 @@ class SortJob(BlocksJob[SortedBlocks], frozen=True):
             "bucket": pa.array(np.ravel_multi_index(places, [len(a.keys) for a in self.axes])),
             TEXT: block.block.read_texts(store, rows),
         }
-        return with_columns(found, columns)
+        return with_columns(found, columns | places_as_read(block.block, found, rows))
 
     def _places(
         self, store: Store, axis: Axis, block: OpenBlock, rows: NDArray[np.intp]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tokenmill.corpus.batch import count_values, rows_dropped_as
 from tokenmill.corpus.blocks import Block
@@ -21,7 +21,7 @@ from tokenmill.display import listed, quoted
 from tokenmill.errors import InputError
 from tokenmill.steps.corpus_step import BlocksJob, Selection
 from tokenmill.steps.running import Measured, ReadyStep, StepRun, model_memory, step_records
-from tokenmill.steps.step import SOURCE, AttributeTypes, CorpusStep, Step
+from tokenmill.steps.step import SOURCE, AttributeTypes, CorpusStep, Step, numbered
 
 _TYPE_NAMES = {float: "a number", str: "text"}
 
@@ -33,6 +33,8 @@ class SourceSteps(NamedTuple):
 
     @classmethod
     def of(cls, steps: Sequence[ReadyStep]) -> "SourceSteps":
+        titled = zip(steps, numbered(ready.step for ready in steps), strict=True)
+        steps = [structs.replace(ready, step=step) for ready, step in titled]
         own = [ready for ready in steps if not ready.after_dedup]
         first = list(itertools.takewhile(lambda r: not isinstance(r.step, CorpusStep), own))
         return cls(first, own[len(first) :], [ready for ready in steps if ready.after_dedup])
@@ -45,7 +47,7 @@ def check_attributes(source: str, steps: Iterable[Step]) -> None:
     """Raises ValueError if a step needs an attribute that the steps before it cannot give."""
     known: AttributeTypes = {}
     is_open = False
-    for step in steps:
+    for step in numbered(steps):
         place = f"in source {quoted(source)}, {step.title}"
         for name in _needed_by(step):
             if name not in known and not is_open:

@@ -109,7 +109,8 @@ class ReadyStep(Struct, frozen=True):
 
     def fingerprint(self) -> object:
         limits = self.file and checksum(self.file.limits)
-        return self.number, self.after_dedup, self._identity(self.step.settings()), limits
+        place = self.number, self.after_dedup, self.step.title
+        return place, self._identity(self.step.settings()), limits
 
     def _identity(self, settings: dict[str, Any]) -> object:
         file = self.file

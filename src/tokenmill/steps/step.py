@@ -6,14 +6,14 @@ Deciding is cheap, and is done anew whenever a limit changes.
 
 import io
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 from numpy.typing import ArrayLike, NDArray
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PrivateAttr
 
 from tokenmill.corpus.attributes import attribute_column, checked_name
 from tokenmill.corpus.batch import TEXT, DocumentBatch
@@ -95,6 +95,23 @@ class Rule(NamedTuple):
     column: str
     measure: str  # Completes "Its ... is 0.3".
 
+    @property
+    def op(self) -> Literal[">=", "<="]:
+        """How a document that stays compares with the limit."""
+        return ">=" if self.setting.startswith("min") else "<="
+
+
+class Threshold(NamedTuple):
+    """A limit on an attribute that is a number, as the explorer shows and moves it."""
+
+    attribute: str
+    op: str  # A document stays if `attribute op limit`.
+    limit: float | None  # None if it is off, or if the recipe gives no one number.
+    reason: str  # What a document that fails it is dropped as.
+    setting: str = ""  # The key that holds the limit. Without one, it is a test of `where`.
+    measure: str = ""
+    besides: Sequence[Condition] = ()  # The step's other tests.
+
 
 class Decision(NamedTuple):
     """What a step makes of a batch. Documents are given by their rows."""
@@ -126,6 +143,7 @@ class Step(Section):
     """Run the step only on the documents whose attributes pass all of these tests."""
     unless: Conditions = Field(default=[])
     """Spare the documents whose attributes pass all of these tests."""
+    _ordinal: int = PrivateAttr(1)  # Among its source's steps that have the same title.
 
     @classmethod
     def lent_keys(cls) -> list[str]:
@@ -149,11 +167,37 @@ class Step(Section):
 
     def gives(self) -> AttributeTypes:
         """Names the attributes that it gives to documents."""
-        return {f"{self.name}.{rule.column}": float for rule in self.rules}
+        return {self.attribute_of(rule): float for rule in self.rules}
 
     def attributes_in(self, measures: DocumentBatch) -> Mapping[str, pa.Array]:
         """Returns those attributes, given the same columns as `decide`."""
-        return {f"{self.name}.{rule.column}": measures[rule.column] for rule in self.rules}
+        return {self.attribute_of(rule): measures[rule.column] for rule in self.rules}
+
+    def attribute_of(self, rule: Rule) -> str:
+        return f"{self.title}.{rule.column}"
+
+    def limit_of(self, rule: Rule) -> float | None:
+        limit: float | None = getattr(self, rule.setting)
+        return limit
+
+    def thresholds(self) -> list[Threshold]:
+        tests = {
+            rule: Condition.model_construct(field=self.attribute_of(rule), op=rule.op, value=limit)
+            for rule in self.rules
+            if (limit := self.limit_of(rule)) is not None
+        }
+        return [
+            Threshold(
+                attribute=self.attribute_of(rule),
+                op=rule.op,
+                limit=self.limit_of(rule),
+                reason=self.reason_for(rule.name),
+                setting=rule.setting,
+                measure=rule.measure,
+                besides=[test for other, test in tests.items() if other != rule],
+            )
+            for rule in self.rules
+        ]
 
     def conditions(self) -> list[Condition]:
         """Returns its tests on attributes, which a recipe checks before any work."""
@@ -214,15 +258,15 @@ class Step(Section):
             if name in self._rule_settings()
         }
         for rule in reversed(self.rules):
-            if (limit := own.get(rule.setting, getattr(self, rule.setting))) is not None:
+            if (limit := own.get(rule.setting, self.limit_of(rule))) is not None:
                 values = np.asarray(measures[rule.column])
-                fails = values < limit if rule.setting.startswith("min") else values > limit
+                fails = values < limit if rule.op == ">=" else values > limit
                 broken |= dict.fromkeys(np.flatnonzero(fails).tolist(), rule)
 
         def explain(row: int) -> str:
             rule = broken[row]
-            its = own[rule.setting][row] if rule.setting in own else getattr(self, rule.setting)
-            numbers = measures[rule.column][row].as_py(), its
+            its = own[rule.setting][row] if rule.setting in own else self.limit_of(rule)
+            numbers: Any = measures[rule.column][row].as_py(), its
             found, limit = (f"{round(number, 3):,.10g}" for number in numbers)
             return f"Its {rule.measure} is {found}, and {rule.setting} is {limit}."
 
@@ -232,13 +276,17 @@ class Step(Section):
         return [rule.setting for rule in self.rules]
 
     @property
-    def title(self) -> str:
-        """Names it in messages and in the accounts."""
+    def plain_title(self) -> str:
         return self.name
+
+    @property
+    def title(self) -> str:
+        """Names it in messages and in the accounts. A second one of its kind is NAME#2."""
+        return self.plain_title + (f"#{self._ordinal}" if self._ordinal > 1 else "")
 
     def reason_for(self, rule: str) -> str:
         """Says under which name the drops by one of its rules are counted."""
-        return f"{self.title}:{rule}" if rule and self.title == self.name else self.title
+        return f"{self.title}:{rule}" if rule and self.plain_title == self.name else self.title
 
     def find_file(self, fetch: FetchFile) -> StepFile | None:
         """Returns its model or code, or raises UsageError. A build calls it before any work."""
@@ -252,6 +300,16 @@ class Step(Section):
         """Returns the settings on which `measure` depends."""
         deciding = {*Step.model_fields, *self.limits, *self._rule_settings()}
         return {name: value for name, value in self.settings().items() if name not in deciding}
+
+
+def numbered(steps: Iterable[Step]) -> Iterator[Step]:
+    """Gives each of a source's listed steps a title of its own."""
+    seen = Counter[str]()
+    for step in steps:
+        seen[step.plain_title] += step.place == "steps"
+        own = step.model_copy()
+        own._ordinal = seen[step.plain_title] if step.place == "steps" else 1
+        yield own
 
 
 class CorpusStep(Step):

@@ -28,7 +28,7 @@ from tokenmill.corpus.store import Store
 from tokenmill.errors import InputError
 from tokenmill.settings import ShareOrAll, Text
 from tokenmill.steps.corpus_step import BlocksJob, ChangeJob, Selection
-from tokenmill.steps.step import CorpusStep, Decision, StepFailure
+from tokenmill.steps.step import CorpusStep, Decision, StepFailure, Threshold
 
 
 class Top(CorpusStep):
@@ -45,6 +45,9 @@ class Top(CorpusStep):
 
     def ranks_by(self) -> list[str]:
         return [self.by]
+
+    def thresholds(self) -> list[Threshold]:
+        return [Threshold(self.by, ">=", None, self.title)]
 
     def bytes_below(self, total: int) -> int:
         """Returns how much of a text of this size lies below the share to keep."""
@@ -81,7 +84,9 @@ class Top(CorpusStep):
         starts = first_rows(blocks)
         for lowest in ranks_at(selection.runner, blocks, self, lambda n: [self.bytes_below(n)]):
             jobs = {
-                span.start + group.start: TopJob(blocks[group], self, starts[group], lowest)
+                span.start + group.start: TopJob(
+                    blocks[group], self, starts[group], lowest, self.title
+                )
                 for group in block_groups(blocks)
             }
             selection.apply(jobs)
@@ -131,11 +136,12 @@ class TopJob(ChangeJob, frozen=True):
     step: Top
     first_rows: list[int]
     lowest: bytes  # The rank of the last document to keep.
+    reason: str
 
     def run(self, store: Store) -> BlockChanges:
         def drop(block: OpenBlock) -> None:
             rows, ranks = self.step.ranked(store, block, self.first_rows[block.number])
             below = rows[ranks < np.array(self.lowest, RANK)]
-            block.drop(np.isin(np.arange(block.block.rows), below), self.step.name)
+            block.drop(np.isin(np.arange(block.block.rows), below), self.reason)
 
         return change_blocks(store, self.blocks, drop)

@@ -12,7 +12,7 @@ from tokenmill.corpus.batch import DocumentBatch, column_of, flags
 from tokenmill.corpus.fields import field_values
 from tokenmill.corpus.ledger import Drop, bad
 from tokenmill.steps.conditions import Condition, Conditions, failures
-from tokenmill.steps.step import Decision, Step, StepFailure, drops_of
+from tokenmill.steps.step import Decision, Step, StepFailure, Threshold, drops_of
 
 
 def _decision(
@@ -28,6 +28,16 @@ def _decision(
     return Decision(dict.fromkeys(failed, ""), explain, bad_records=bad_records)
 
 
+def _thresholds(tests: list[Condition], reason: str) -> list[Threshold]:
+    return [
+        Threshold(
+            test.field, test.op, test.value, reason, besides=[t for t in tests if t is not test]
+        )
+        for test in tests
+        if test.op[0] in "<>" and isinstance(test.value, int | float)
+    ]
+
+
 class Where(Step):
     name = "where"
     place = "source"
@@ -40,6 +50,9 @@ class Where(Step):
 
     def reason_for(self, rule: str) -> str:
         return "filtered"
+
+    def thresholds(self) -> list[Threshold]:
+        return _thresholds(self.where, self.reason_for(""))
 
     def decide(self, measures: DocumentBatch) -> Decision:
         return _decision(self.where, lambda name: measures[column_of(name)], len(measures))
@@ -68,6 +81,9 @@ class WhereStep(Step):
 
     def conditions(self) -> list[Condition]:
         return [*super().conditions(), *self.tests]
+
+    def thresholds(self) -> list[Threshold]:
+        return _thresholds(self.tests, self.title)
 
     def reads(self) -> list[str]:
         return list(dict.fromkeys(attribute_column(test.field) for test in self.tests))

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Literal
 from urllib.parse import unquote
 
-from tokenmill.errors import UsageError
+from tokenmill.errors import NotAllowedError, UsageError
 from tokenmill.storage import urls
 
 AllowList = Literal["SOURCES", "STORES", "EXECUTORS"]
@@ -25,7 +25,7 @@ def require(kind: AllowList, *locations: str) -> None:
     roots = _roots(_entries_of(variable))
     for url in locations:
         if not _is_under(roots, url):
-            raise UsageError(
+            raise NotAllowedError(
                 f"{url} is not allowed on this worker. "
                 f"Use a location under {variable}, or ask the operator to add it there."
             )

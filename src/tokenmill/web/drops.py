@@ -9,7 +9,7 @@ from tokenmill.dataset.details import DropExample, DropNote, Examples
 from tokenmill.dataset.hashing import is_concealed
 from tokenmill.dataset.manifest import Manifest
 from tokenmill.display import counted, quoted
-from tokenmill.steps.registry import STEPS
+from tokenmill.manage.recorded import LISTED_STEPS
 
 # Each reason has its meaning and the recipe key that controls it.
 _REASONS = {
@@ -40,7 +40,6 @@ _REASONS = {
     "nothing_to_train_on": ("The chat has no reply of the assistant to train on.", "chat"),
     "no_tokens": ("The tokenizer gives the text no tokens.", "tokenizer"),
 }
-_REASONS |= {step.name: (step.meaning, "steps") for step in STEPS if step.place == "steps"}
 _LIMITS = {"too_short": "min_length", "too_long": "max_length"}
 # An excerpt ends before a character that does not fit, so only a shorter one is surely whole.
 _SURELY_WHOLE_BYTES = EXCERPT_BYTES - 4
@@ -67,6 +66,23 @@ class ReasonDrops(NamedTuple):
     examples: list[ExplainedExample]
 
 
+def reason_label(reason: str) -> str:
+    """Spells one of tokenmill's own reasons as words, and leaves a step's name as it is."""
+    return reason.replace("_", " ") if reason in _REASONS else reason
+
+
+def meaning_of(reason: str) -> tuple[str, str]:
+    """Returns what a reason means, and the key of the recipe that controls it."""
+    title, _, name = reason.partition(":")
+    if not (step := LISTED_STEPS.get(title.partition("#")[0])):
+        return _REASONS.get(reason, ("", ""))
+    for rule in step.rules:
+        if rule.name == name:
+            side = "below" if rule.op == ">=" else "above"
+            return f"Its {rule.measure} is {side} the limit.", f"{step.name}.{rule.setting}"
+    return step.meaning, "steps"
+
+
 def drops_by_reason(manifest: Manifest, examples: Examples) -> list[ReasonDrops]:
     """Groups the drops and their examples by reason, with the commonest reason first."""
     dropped: Counter[str] = Counter()
@@ -75,9 +91,9 @@ def drops_by_reason(manifest: Manifest, examples: Examples) -> list[ReasonDrops]
     kept = Counter(contaminated=sum(s.counted.get("contaminated", 0) for s in manifest.sources))
     groups = []
     for reason, records in (dropped + kept).most_common():
-        meaning, key = _REASONS.get(reason.partition(":")[0], ("", ""))
+        meaning, key = meaning_of(reason)
         explained = [
-            _explain(manifest, example, note)
+            explain(manifest, example, note)
             for example, note in zip(examples.drops, examples.notes, strict=True)
             if example.reason == reason
         ]
@@ -85,7 +101,7 @@ def drops_by_reason(manifest: Manifest, examples: Examples) -> list[ReasonDrops]
     return groups
 
 
-def _explain(manifest: Manifest, example: DropExample, note: DropNote) -> ExplainedExample:
+def explain(manifest: Manifest, example: DropExample, note: DropNote) -> ExplainedExample:
     if example.reason == BAD:  # Its text is the cause.
         return ExplainedExample(example, example.text, "", False)
     shown, length = len(example.text.encode()), note.length

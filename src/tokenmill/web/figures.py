@@ -70,6 +70,13 @@ def split_parts(manifest: Manifest) -> list[SplitPart]:
     return [SplitPart(source, split, count) for (source, split), count in tokens.items()]
 
 
+def trained_in_train(manifest: Manifest) -> Counter[str]:
+    tokens: Counter[str] = Counter()
+    for shard in manifest.splits["train"].shards:
+        tokens[shard.source] += shard.trained_token_count
+    return tokens
+
+
 def compression(manifest: Manifest) -> list[SourceCompression]:
     """Measures each source's bytes per token, leaving out the framing.
 

@@ -1,15 +1,11 @@
 """Renders the report, which is one HTML page that needs no other file and runs no script."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cache, partial
-from importlib.resources import files
+from functools import partial
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
-from markupsafe import Markup
 from msgspec import Struct
 from numpy.typing import NDArray
 
@@ -21,7 +17,7 @@ from tokenmill.dataset.loader.files import VersionFiles
 from tokenmill.dataset.loader.stream import Origin, TokenStream
 from tokenmill.dataset.manifest import Hash, Manifest, Positive
 from tokenmill.dataset.versions import list_files
-from tokenmill.display import byte_size, counted, printable, quoted, record_location
+from tokenmill.display import byte_size, counted, quoted
 from tokenmill.errors import DatasetError
 from tokenmill.manage.verify import CHECKS
 from tokenmill.parallel import prefetch_map
@@ -29,11 +25,14 @@ from tokenmill.storage import urls
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.spec import spec_of
 from tokenmill.web import figures
-from tokenmill.web.drops import drops_by_reason
+from tokenmill.web.drops import drops_by_reason, reason_label
 from tokenmill.web.figures import DecodedToken, decode_masked, token_labels
+from tokenmill.web.funnel import step_of
+from tokenmill.web.templating import environment, percent
 from tokenmill.web.warnings import warnings_of
 
 _EXCERPT_TOKENS = 160
+_AROUND_A_CHANGE, _SHOWN_CHANGES = 16, 12
 _MAX_EXCERPTS = 12
 _LISTED_TOKENS = 24
 _LISTED_SPECIAL = 10
@@ -41,14 +40,12 @@ _MIN_LENGTH_BARS = 14
 
 
 class DocumentExcerpt(NamedTuple):
-    """The first and last tokens of a document, decoded for the report."""
+    """The ends of a document, and the places where its mask changes, decoded for the report."""
 
     split: str
     origin: Origin
     length: int
-    start: list[DecodedToken]
-    end: list[DecodedToken]  # This is empty if `start` is the whole document.
-    left_out: int  # Counts the tokens between the two.
+    parts: list[tuple[int, list[DecodedToken]]]  # Each follows so many tokens that are left out.
 
 
 def report_renderer(folder: str, manifest: Manifest) -> Callable[[Examples], str]:
@@ -57,15 +54,14 @@ def report_renderer(folder: str, manifest: Manifest) -> Callable[[Examples], str
     tokenizer = Tokenizer(files.tokenizer_file(), manifest.roles)
     totals = figures.train_totals(folder, manifest)
     length_bars = max(_MIN_LENGTH_BARS, np.flatnonzero(totals.length_counts)[-1] + 1)
-    warnings = warnings_of(manifest)
+    before = previous_version(folder, manifest.version)
     render = partial(
-        page_template().render,
+        environment().get_template("report.html").render,
         manifest=manifest,
-        overview=overview(folder, manifest, warnings),
-        warnings=warnings,
         splits=summary.split_table(manifest),
         sources=summary.source_table(manifest),
         mixture=summary.mixture_table(manifest),
+        trained=figures.trained_in_train(manifest),
         buckets=summary.bucket_table(summary.buckets_in(manifest)),
         tokenizer_line=summary.tokenizer_line(manifest),
         shares=figures.split_parts(manifest),
@@ -77,10 +73,17 @@ def report_renderer(folder: str, manifest: Manifest) -> Callable[[Examples], str
         samples=list(_excerpts(files, tokenizer)),
         **_token_lists(tokenizer, totals.token_counts),
     )
-    return lambda examples: render(
-        drops=drops_by_reason(manifest, examples),
-        has_excerpts=any(example.text for example in examples.drops),
-    )
+
+    def with_examples(examples: Examples) -> str:
+        warnings = [*examples.warnings, *warnings_of(manifest)]
+        return render(
+            overview=[_size(manifest), _change(before, manifest), _attention(manifest, warnings)],
+            warnings=warnings,
+            drops=drops_by_reason(manifest, examples),
+            has_excerpts=any(example.text for example in examples.drops),
+        )
+
+    return with_examples
 
 
 def _token_lists(tokenizer: Tokenizer, counts: NDArray[np.int64]) -> dict[str, Any]:
@@ -108,70 +111,28 @@ def _token_lists(tokenizer: Tokenizer, counts: NDArray[np.int64]) -> dict[str, A
 
 def _excerpts(version_files: VersionFiles, tokenizer: Tokenizer) -> Iterator[DocumentExcerpt]:
     """Yields the documents a third and two thirds of the way through each source of each split."""
-    parts = figures.split_parts(version_files.manifest)[:_MAX_EXCERPTS]
-    thirds = (1, 2) if 2 * len(parts) <= _MAX_EXCERPTS else (1,)
-    for part in parts:
+    shares = figures.split_parts(version_files.manifest)[:_MAX_EXCERPTS]
+    thirds = (1, 2) if 2 * len(shares) <= _MAX_EXCERPTS else (1,)
+    for part in shares:
         stream = TokenStream(version_files, part.split, part.source)
         for document in sorted({stream.document_starts[-1] * third // 3 for third in thirds}):
             start, stop = stream.document_span(document)
-            cut = stop if stop - start <= _EXCERPT_TOKENS else start + _EXCERPT_TOKENS * 3 // 4
-            resume = max(cut, stop - _EXCERPT_TOKENS // 4)
-            first, last = (
-                list(
-                    decode_masked(
-                        tokenizer, stream.tokens(*span).tolist(), stream.mask(*span).tolist()
-                    )
-                )
-                for span in ((start, cut), (resume, stop))
-            )
-            yield DocumentExcerpt(
-                part.split,
-                stream.origin(document),
-                stop - start,
-                first,
-                last,
-                resume - cut,
-            )
+            mask, parts, shown = stream.mask(start, stop), [], 0
+            for first, last in _shown_spans(mask):
+                ids = stream.tokens(start + first, start + last).tolist()
+                decoded = decode_masked(tokenizer, ids, mask[first:last].tolist())
+                parts.append((first - shown, list(decoded)))
+                shown = last
+            yield DocumentExcerpt(part.split, stream.origin(document), stop - start, parts)
 
 
-# These stay on one line if they can: a long name, and a count such as "3 too short".
-_UNIT = re.compile(r"(\S{20,}|\d[\d,]* (?:too short|too long|no tokens),?)")
-# A long name may wrap after a separator, and a SHA-256 in its middle.
-_NAME_PART = re.compile(r"[0-9a-f]{32}|[^-_./]+[-_./]*|[-_./]+")
-
-
-@cache
-def page_template() -> jinja2.Template:
-    """Returns the page's template, which escapes HTML and spells out control characters."""
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    environment.filters.update(
-        number="{:,}".format, counted=counted, byte_size=byte_size, percent=percent, wrapped=wrapped
-    )
-    environment.globals["record_location"] = record_location
-    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-
-
-def percent(share: float) -> str:
-    """Returns a share as in `12.5%`, and never rounds it to nothing or to everything."""
-    if 0 < share < 0.001:
-        return "<0.1%"
-    return ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
-
-
-def wrapped(text: str) -> Markup:
-    """Escapes text, and lets a long name in it wrap between its parts if no line can hold it."""
-    pieces = _UNIT.split(printable(text))
-    pieces[1::2] = [
-        Markup('<bdi class="name">{}</bdi>').format(Markup("<wbr>").join(_NAME_PART.findall(word)))
-        for word in pieces[1::2]
-    ]
-    return Markup().join(pieces)
+def _shown_spans(mask: NDArray[np.bool_]) -> list[list[int]]:
+    is_shown, changes = np.zeros(len(mask), bool), np.flatnonzero(np.diff(mask)) + 1
+    is_shown[: _EXCERPT_TOKENS * 3 // 4] = is_shown[-_EXCERPT_TOKENS // 4 :] = True
+    for change in [*changes[: _SHOWN_CHANGES - 2], *changes[-2:]]:
+        is_shown[max(0, change - _AROUND_A_CHANGE) : change + _AROUND_A_CHANGE] = True
+    edges = np.flatnonzero(np.diff(is_shown, prepend=False, append=False))
+    return list(edges.reshape(-1, 2).tolist())
 
 
 # Finds the version that a report compares with, in the dataset's log. The log outlives the versions
@@ -212,11 +173,6 @@ def _read(file: storage.FileInfo) -> LoggedVersion | None:
 _NOTABLE_LOSS = 0.5  # A source that loses more than this share of its records is pointed out.
 
 
-def overview(folder: str, manifest: Manifest, warnings: list[str]) -> list[str]:
-    """Returns a short paragraph on each of the three."""
-    return [_size(manifest), _change(folder, manifest), _attention(manifest, warnings)]
-
-
 def _size(manifest: Manifest) -> str:
     shards = manifest.shards()
     tokens = sum(shard.token_count for shard in shards)
@@ -230,8 +186,7 @@ def _size(manifest: Manifest) -> str:
     )
 
 
-def _change(folder: str, manifest: Manifest) -> str:
-    before = previous_version(folder, manifest.version)
+def _change(before: LoggedVersion | None, manifest: Manifest) -> str:
     if before is None:
         return "No earlier version was found to compare it with."
     gain = sum(split.token_count for split in manifest.splits.values()) - before.tokens
@@ -256,7 +211,8 @@ def _attention(manifest: Manifest, warnings: list[str]) -> str:
     for source in manifest.sources:
         # A joined row lives on inside a document.
         drops = {reason: count for reason, count in source.dropped.items() if reason != JOINED}
-        lost.update(drops)
+        for reason, count in drops.items():
+            lost[step_of(reason)] += count
         if sum(drops.values()) > _NOTABLE_LOSS * source.records_read:
             heavy.append(source.name)
     if not lost:
@@ -265,7 +221,7 @@ def _attention(manifest: Manifest, warnings: list[str]) -> str:
     sentences.append(
         f"The build dropped {lost.total():,} of {counted(records, 'record')} "
         f"({percent(lost.total() / records)}), most often as "
-        f"{quoted(lost.most_common(1)[0][0].replace('_', ' '))}."
+        f"{quoted(reason_label(lost.most_common(1)[0][0]))}."
     )
     if heavy:
         others = f" and {counted(len(heavy) - 1, 'other')}" if len(heavy) > 1 else ""

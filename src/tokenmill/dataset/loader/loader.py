@@ -313,6 +313,11 @@ def versions_read_by(loader: Loader) -> list[VersionFiles]:
     return list(dict.fromkeys(stream.files for stream in loader._order.streams))
 
 
+def spans_of(loader: Loader, sample: int) -> BatchRow:
+    """Returns where a sample's inputs lie."""
+    return loader._row(loader._require_sample(sample))
+
+
 def follow_workers(loader: Loader, shared: Any) -> None:
     """Lets the loader see how far its copies in other processes get, through a shared array."""
     shared[0] = int(loader._reached.max())

@@ -1,11 +1,14 @@
 """What exact and near dedup share: documents' numbers, and the round that drops duplicates."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 from msgspec import Struct
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tokenmill.corpus.attributes import attribute_column
+from tokenmill.corpus.blocks import COPY_OF, SIMILARITY
 from tokenmill.corpus.ledger import EXAMPLES_PER_REASON, KeptDuplicate, Ledger
 from tokenmill.corpus.selection import (
     DROPPED,
@@ -26,7 +29,8 @@ from tokenmill.steps.corpus_step import ChangeJob, Selection
 from tokenmill.steps.dedup.precedence import COPIES, copies_in
 
 # With no copies, it drops the document. Otherwise the document now stands for so many more.
-CHANGE = np.dtype([("document", "<i8"), ("copies", "<i8")])
+# A near-duplicate also has the start of the kept copy's identity, and how similar the two are.
+CHANGE = np.dtype([("document", "<i8"), ("copies", "<i8"), (COPY_OF, "<u8"), (SIMILARITY, "<f4")])
 
 
 def with_repeated(entries: NDArray[np.void], column: str) -> NDArray[np.void]:
@@ -53,12 +57,15 @@ def put_changes(
     kept: NDArray[np.int64],
     copies: NDArray[np.int64],
     group_starts: list[int],
+    about_dropped: Mapping[str, ArrayLike] = {},
 ) -> Partitions:
     """Tells each group of its dropped documents, and of the copies that its kept ones gain."""
     gaining, places = np.unique(kept, return_inverse=True)
     changes = np.zeros(len(dropped) + len(gaining), CHANGE)
     changes["document"] = np.append(dropped, gaining)
     changes["copies"][len(dropped) :] = np.bincount(places, copies)
+    for name, values in about_dropped.items():
+        changes[name][: len(dropped)] = values
     groups = np.searchsorted(group_starts, changes["document"], "right") - 1
     return put_partitions(store, changes, groups, len(group_starts))
 
@@ -132,6 +139,8 @@ class DropListedJob(ChangeJob, frozen=True):
         gains = np.bincount(documents, changes["copies"], count).astype(np.int64)
         is_listed = np.zeros(count, bool)
         is_listed[documents[changes["copies"] == 0]] = True
+        near = np.full(count, -1)
+        near[documents[changes[SIMILARITY] > 0]] = np.flatnonzero(changes[SIMILARITY])
 
         def drop(block: OpenBlock) -> None:
             start, stop = numbers.starts[block.number : block.number + 2].tolist()
@@ -139,6 +148,9 @@ class DropListedJob(ChangeJob, frozen=True):
             for example in self.examples:
                 if start <= (number := example.document - self.first_document) < stop:
                     block.add_example(number - start, self.reason, copy_of=example.kept(store))
+            if ((own := near[start:stop]) >= 0).any():
+                names = COPY_OF, SIMILARITY
+                block.write({name: pa.array(changes[name][own], mask=own < 0) for name in names})
             if self.counts_copies:
                 copies = copies_in(store, block) + gains[start:stop]
                 column = pa.array(copies, mask=block.splits == DROPPED)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tokenmill import progress
-from tokenmill.corpus.blocks import Block
+from tokenmill.corpus.blocks import COPY_OF, SIMILARITY, Block
 from tokenmill.corpus.job import Job
 from tokenmill.corpus.runner import Runner
 from tokenmill.corpus.selection import (
@@ -44,7 +44,6 @@ from tokenmill.steps.dedup.precedence import (
     COPIES,
     REFERENCE,
     Precedence,
-    Ranks,
     copies_in,
     has_field,
     order_of,
@@ -84,9 +83,10 @@ _ACTIVITY = "Finding near-duplicates"
 _KEY = ("key", "<u8")
 _PAIRS_IN_A_CHUNK, _CHUNKS_AT_ONCE = 1 << 13, 256
 _PAIR = np.dtype([("later", "<i8"), ("earlier", "<i8")])
-_SIMILAR = np.dtype([("order", "<i8"), *_PAIR.descr, (COPIES, "<i8")])  # Those are the later's.
+_MATCH = np.dtype([*_PAIR.descr, (COPY_OF, "<u8"), (SIMILARITY, "<f4")])
+_SIMILAR = np.dtype([("order", "<i8"), *_MATCH.descr, (COPIES, "<i8")])  # Both are the later's.
 _REQUEST = np.dtype([("group", "<i8"), ("rank", "<i8")])  # A group asks for a signature.
-_SIGNATURE = np.dtype([("rank", "<i8"), ("minima", "u1", MINIMA)])
+_SIGNATURE = np.dtype([("rank", "<i8"), ("identity", "<u8"), ("minima", "u1", MINIMA)])
 
 
 class SignatureJob(Job[list[Blob]], frozen=True):
@@ -266,6 +266,8 @@ class SendJob(_GroupJob[Partitions], frozen=True):
         if len(requests):
             rows = places_of(requests["rank"]) - self.group.first_document
             signatures["minima"] = self.group.read_minima(store)[rows]
+            identities = [block.identities[:, 0] for block in open_blocks(store, self.group.blocks)]
+            signatures["identity"] = np.concatenate(identities)[rows]
         return put_partitions(store, signatures, requests["group"], self.groups)
 
 
@@ -293,7 +295,8 @@ class VerifyJob(_GroupJob[list[Chunk]], frozen=True):
         pairs = read_partition(store, self.pairs, _PAIR)
         pairs = _distinct(_PAIR[["earlier", "later"]], pairs["earlier"], pairs["later"])
         earlier, later = pairs["earlier"].copy(), pairs["later"].copy()
-        own, is_similar = self.group.read_minima(store), np.zeros(len(later), bool)
+        own, matches = self.group.read_minima(store), np.zeros(len(later), _MATCH)
+        matches["earlier"], matches["later"] = earlier, later
         for data in prefetch_map(store.get_range, self.signatures, min(4, store.io_concurrency)):
             sent = np.frombuffer(data, _SIGNATURE)
             starts, stops = (earlier.searchsorted(sent["rank"], side) for side in ("left", "right"))
@@ -301,29 +304,36 @@ class VerifyJob(_GroupJob[list[Chunk]], frozen=True):
             numbers = starts[senders] + np.arange(len(senders)) - senders.searchsorted(senders)
             rows = places_of(later[numbers]) - self.group.first_document
             equal = count_equal(own, rows, sent["minima"].copy(), senders)
-            is_similar[numbers] = equal >= self.min_equal
-        if not is_similar.any():
+            matches[COPY_OF][numbers] = sent["identity"][senders]
+            matches[SIMILARITY][numbers] = _similarity(equal) * (equal >= self.min_equal)
+        if not len(matches := matches[matches[SIMILARITY] > 0]):
             return []
-        similar = self._in_order(store, later[is_similar], earlier[is_similar])
+        similar = self._in_order(store, matches)
         firsts = similar[["order", "later"]][::_PAIRS_IN_A_CHUNK].tolist()
         numbers = np.arange(len(similar)) // _PAIRS_IN_A_CHUNK
         written = put_partitions(store, similar, numbers, len(firsts))
         return [Chunk(order, at, written.range_of(n)) for n, (order, at) in enumerate(firsts)]
 
-    def _in_order(self, store: Store, later: Ranks, earlier: Ranks) -> NDArray[np.void]:
+    def _in_order(self, store: Store, matches: NDArray[np.void]) -> NDArray[np.void]:
         orders, copies = [], []
         for block in open_blocks(store, self.group.blocks):
             rows = np.flatnonzero(block.splits != DROPPED)
             orders.append(np.zeros(len(block.splits), np.int64))
             orders[-1][rows] = order_of(self.precedence.entries(store, block, rows, 0))
             copies.append(copies_in(store, block))
-        similar, rows = np.empty(len(later), _SIMILAR), places_of(later) - self.group.first_document
-        similar["later"], similar["earlier"] = later, earlier
+        similar = np.empty(len(matches), _SIMILAR)
+        similar[list(_MATCH.names or ())] = matches
+        rows = places_of(matches["later"]) - self.group.first_document
         similar["order"], similar[COPIES] = (
             np.concatenate(orders)[rows],
             np.concatenate(copies)[rows],
         )
         return _sorted(similar)
+
+
+def _similarity(equal: NDArray[np.int64]) -> NDArray[np.float64]:
+    """The inverse of `Similarity.min_equal`."""
+    return (equal / MINIMA - 1 / 256) / (1 - 1 / 256)
 
 
 def _sorted(similar: NDArray[np.void]) -> NDArray[np.void]:
@@ -359,7 +369,8 @@ class SettleJob(Job[NearDuplicates], frozen=True):
             later, earlier = places_of(pairs["later"]), places_of(pairs["earlier"])
             deciding = settle(later, earlier, is_dropped)
             dropped, kept, copies = later[deciding], earlier[deciding], pairs[COPIES][deciding]
-            changes.append(put_changes(store, dropped, kept, copies, self.group_starts))
+            about = {name: pairs[name][deciding] for name in (COPY_OF, SIMILARITY)}
+            changes.append(put_changes(store, dropped, kept, copies, self.group_starts, about))
             examples = np.concatenate([examples, np.column_stack([dropped, kept])])
             examples = self.sources.first_few_of_each(examples)
             progress.advance(0)

@@ -17,7 +17,6 @@ from tokenmill.steps.models.fasttext import LABEL, require_labels
 from tokenmill.steps.step import (
     AttributeName,
     AttributeTypes,
-    Decision,
     FetchFile,
     Measures,
     Rule,
@@ -68,6 +67,10 @@ class ClassifyBase(Step):
     def _as(self) -> str | None:
         name: str | None = getattr(self, "as")
         return name
+
+    @property
+    def _attribute(self) -> str:
+        return self._as or f"{self.title}.score"
 
     @property
     def _limits(self) -> list[float]:
@@ -125,21 +128,23 @@ class ClassifyBase(Step):
         return {"score": scores, "label": best}
 
     def gives(self) -> AttributeTypes:
-        name = self._as or "classify.score"
+        name = self._attribute
         return (
             {name: None, f"{name}_score": float} if self._as and not self.label else {name: float}
         )
 
     def attributes_in(self, measures: DocumentBatch) -> Mapping[str, pa.Array]:
-        name, labels = self._as or "classify.score", measures["label"]
+        name, labels = self._attribute, measures["label"]
         if labels.null_count == len(labels):
             return {name: measures["score"]}
         return {name: labels, f"{name}_score": measures["score"]}
 
-    def decide(self, measures: DocumentBatch) -> Decision:
-        if self._as or self._limits:
-            return super().decide(measures)
-        return self.model_copy(update={"min_score": _USUAL_MIN_SCORE}).decide(measures)
+    def attribute_of(self, rule: Rule) -> str:
+        return self._attribute
+
+    def limit_of(self, rule: Rule) -> float | None:
+        is_usual = rule.op == ">=" and not (self._as or self._limits)
+        return _USUAL_MIN_SCORE if is_usual else super().limit_of(rule)
 
 
 def _is_stored(url: str) -> bool:

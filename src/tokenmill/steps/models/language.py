@@ -15,10 +15,19 @@ from pydantic import BeforeValidator, Field
 from tokenmill.corpus.batch import TEXT, DocumentBatch, with_columns
 from tokenmill.errors import require_extra
 from tokenmill.settings import Location, Positive, Text
+from tokenmill.steps.conditions import Condition
 from tokenmill.steps.models import fasttext
 from tokenmill.steps.models.fasttext import LABEL, require_labels
 from tokenmill.steps.quality import configs
-from tokenmill.steps.step import AttributeTypes, Decision, FetchFile, Measures, Step, StepFile
+from tokenmill.steps.step import (
+    AttributeTypes,
+    Decision,
+    FetchFile,
+    Measures,
+    Step,
+    StepFile,
+    Threshold,
+)
 from tokenmill.storage import urls
 
 _EXCERPTS = 4
@@ -76,6 +85,17 @@ class Language(Step):
     def attributes_in(self, measures: DocumentBatch) -> Mapping[str, pa.Array]:
         first = pc.list_slice(measures["scores"], 0, 1, return_fixed_size_list=True).flatten()
         return dict(zip(self.gives(), first.flatten(), strict=True))
+
+    def thresholds(self) -> list[Threshold]:
+        """The attribute is the likeliest language's score, and a low limit may accept another."""
+        if not self.keep or self.config or self.min_score < 0.5:
+            return []
+        wanted = [name.removeprefix(LABEL) for name in self.keep]
+        besides = [Condition.model_construct(field="language", op="in", value=wanted)]
+        reason, measure = self.title, "language's score"
+        return [
+            Threshold("language_score", ">=", self.min_score, reason, "min_score", measure, besides)
+        ]
 
     @property
     def _min_stored_score(self) -> float:

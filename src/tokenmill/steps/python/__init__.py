@@ -80,7 +80,7 @@ class Python(Step):
         return self.call.rpartition(":")[0]
 
     @property
-    def title(self) -> str:
+    def plain_title(self) -> str:
         return f"python:{self.call.rpartition(':')[2]}"
 
     def reads(self) -> list[str]:

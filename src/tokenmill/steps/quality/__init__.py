@@ -30,6 +30,7 @@ from tokenmill.steps.step import (
     Step,
     StepFailure,
     StepFile,
+    Threshold,
 )
 from tokenmill.storage import urls
 
@@ -38,11 +39,15 @@ _ENGLISH = ["the", "be", "to", "of", "and", "that", "have", "with"]
 
 _LANGUAGE = "language"
 OTHER_LANGUAGE = "other_language"
-_REPEATS = (
-    *("repeated_paragraphs", "repeated_paragraph_text", "repeated_lines", "repeated_line_text"),
-    *(f"top_{words}_gram" for words in range(2, 5)),
-    *(f"repeated_{words}_grams" for words in range(5, 11)),
-)
+_IN_LINES = "share of text in repeated lines"
+_REPEATS = {
+    "repeated_paragraphs": "share of repeated paragraphs",
+    "repeated_paragraph_text": "share of text in repeated paragraphs",
+    "repeated_lines": "share of repeated lines",
+    "repeated_line_text": _IN_LINES,
+    **{f"top_{n}_gram": f"share of text in the commonest run of {n} words" for n in range(2, 5)},
+    **{f"repeated_{n}_grams": f"share of text in repeated runs of {n} words" for n in range(5, 11)},
+}
 
 
 class _ForEnglish(Step):
@@ -98,6 +103,17 @@ class _WithConfig(Step):
     def settings(self) -> dict[str, Any]:
         name = {"config": urls.split(self.config.rstrip("/"))[1]} if self.config else {}
         return super().settings() | name
+
+    def thresholds(self) -> list[Threshold]:
+        """With a config, each language has its own limits, unless the recipe sets them."""
+        if not self.config:
+            return super().thresholds()
+        return [
+            own._replace(
+                limit=own.limit if own.setting in self.model_fields_set else None, besides=()
+            )
+            for own in super().thresholds()
+        ]
 
     def needs(self) -> list[str]:
         return [_LANGUAGE] if self.config and not self.config.endswith(configs.SUFFIXES) else []
@@ -156,7 +172,7 @@ class GopherRepetition(_WithConfig):
 
     name = "gopher_repetition"
     meaning = "The document repeats itself."
-    rules = tuple(Rule(name, f"max_{name}", name, "share") for name in _REPEATS)
+    rules = tuple(Rule(name, f"max_{name}", name, measure) for name, measure in _REPEATS.items())
 
     max_repeated_paragraphs: ShareLimit = 0.3
     """The share of paragraphs that repeat an earlier one."""
@@ -214,9 +230,16 @@ class GopherQuality(_ForEnglish, _WithConfig):
         Rule("long_words", "max_mean_word_length", "word_length", "mean word length"),
         Rule("hashes", "max_hashes_per_word", "hashes", "number of # per word"),
         Rule("ellipses", "max_ellipses_per_word", "ellipses", "number of ellipses per word"),
-        Rule("bullet_lines", "max_bullet_lines", "bullet_lines", "share of such lines"),
-        Rule("ellipsis_lines", "max_ellipsis_lines", "ellipsis_lines", "share of such lines"),
-        Rule("few_letters", "min_words_with_letters", "with_letters", "share of such words"),
+        Rule("bullet_lines", "max_bullet_lines", "bullet_lines", "share of lines with a bullet"),
+        Rule(
+            "ellipsis_lines",
+            "max_ellipsis_lines",
+            "ellipsis_lines",
+            "share of lines that end in an ellipsis",
+        ),
+        Rule(
+            "few_letters", "min_words_with_letters", "with_letters", "share of words with a letter"
+        ),
         Rule("few_stop_words", "min_stop_words", "stop_words", "number of stop words"),
     )
 
@@ -335,9 +358,14 @@ class FineWebQuality(_ForEnglish, _WithConfig):
     name = "fineweb_quality"
     meaning = "The document looks like a list or a menu."
     rules = (
-        Rule("few_punctuated_lines", "min_punctuated_lines", "punctuated", "share of such lines"),
-        Rule("short_lines", "max_short_lines", "short_lines", "share of such lines"),
-        Rule("repeated_line_text", "max_repeated_line_text", "repeated_line_text", "share"),
+        Rule(
+            "few_punctuated_lines",
+            "min_punctuated_lines",
+            "punctuated",
+            "share of lines that end a sentence",
+        ),
+        Rule("short_lines", "max_short_lines", "short_lines", "share of short lines"),
+        Rule("repeated_line_text", "max_repeated_line_text", "repeated_line_text", _IN_LINES),
         Rule("newlines", "max_newlines_per_word", "newlines", "number of newlines per word"),
     )
 

@@ -1,4 +1,4 @@
-"""What the server of reports gives, and what it refuses."""
+"""What a run's links to its report, its manifest and its version give, and what they refuse."""
 
 import shutil
 import uuid
@@ -9,18 +9,19 @@ from prefect import settings
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.settings import get_current_settings
 
-from tokenmill.deployments import reports
+from tokenmill.deployments import explorer
 
 
 @pytest.fixture
-def get(api):
+def get(api, shared):
     """Asks for the report of a run whose artifact records this location."""
     own = tuple(get_current_settings().api.auth_string.get_secret_value().split(":"))
 
     def request(location, kind="report", auth=own, **options):
         run = uuid.uuid4()
-        api.create_artifact(ArtifactCreate(flow_run_id=run, metadata_={kind: location}))
-        with reports.serving_reports(0) as address:
+        recorded = {kind.replace("explore", "manifest"): location}
+        api.create_artifact(ArtifactCreate(flow_run_id=run, metadata_=recorded))
+        with explorer.serving_explorer([shared.folder], 0) as address:
             return httpx.get(f"{address}/runs/{run}/{kind}", trust_env=False, auth=auth, **options)
 
     return request
@@ -33,6 +34,13 @@ def test_it_gives_a_report_that_can_run_no_script_and_a_manifest(get, shared):
     assert answer.headers["content-security-policy"].startswith("sandbox; default-src 'none'")
     manifest = f"{shared.folder}/versions/{shared.version}.json"
     assert get(manifest, "manifest").json() == shared.manifest
+
+
+def test_it_leads_to_the_runs_version_if_that_is_open(get, shared, explored):
+    answer = get(f"{shared.folder}/versions/{shared.version}.json", "explore")
+    assert answer.headers["location"] == f"/datasets/test/{shared.version[:12]}"
+    other = f"{explored.last.folder}/versions/{explored.last.version}.json"
+    assert "tokenmill explore" in get(other, "explore").text
 
 
 def test_it_gives_no_other_file(get, shared, site, tmp_path):
@@ -70,9 +78,9 @@ def test_it_answers_at_the_address_that_links_have(get, shared, monkeypatch):
 
 
 def test_it_does_not_listen_beyond_loopback_without_a_password(monkeypatch):
-    monkeypatch.setattr(reports.uvicorn, "run", lambda *_, **__: pytest.fail("It listened."))
+    monkeypatch.setattr(explorer.uvicorn, "run", lambda *_, **__: pytest.fail("It listened."))
     with (
         settings.temporary_settings({settings.PREFECT_API_AUTH_STRING: None}),
         pytest.raises(SystemExit, match="Set PREFECT_API_AUTH_STRING"),
     ):
-        reports.main("0.0.0.0", "0")
+        explorer.main("0.0.0.0", "0")
