@@ -111,6 +111,7 @@ def _configure(api: str, password: str, store: str | None) -> None:
         TOKENMILL_STORE=named_store(store) or os.path.abspath(DEFAULT_STORE),
     )
     os.environ.setdefault("PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE", _LEASE_STORAGE)
+    os.environ.setdefault("PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT", "false")  # It hides forms.
     if "PREFECT_UI_API_URL" not in os.environ:
         # The UI then calls the origin that it came from, whichever name and port that has.
         os.environ.setdefault("PREFECT_SERVER_UI_API_URL", "/api")
