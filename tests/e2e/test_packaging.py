@@ -78,8 +78,8 @@ def test_the_wheel_holds_every_module_and_claims_only_its_own_name(wheel):
         "py.typed",
         "tokenizer/chat/chatml.jinja",
         "schema.json",
-        "web/templates/report.html",
-        "web/static/explorer.css",
+        *(f"web/templates/{name}" for name in os.listdir(ROOT / "src/tokenmill/web/templates")),
+        *(f"web/static/{name}" for name in os.listdir(ROOT / "src/tokenmill/web/static")),
         "deployments/prefect.yaml",
         "deployments/work-pool.json",
     ]

@@ -137,16 +137,19 @@ def test_a_versions_page_leads_to_a_filled_form_and_its_run_leads_back(
         page.get_by_role("link", name="test", exact=True).click()
         page.get_by_role("link", name=first).click()
         page.get_by_role("link", name="Roll back to this version").click()
-        page.get_by_role("button", name="Submit").click()
+        with page.expect_response("**/create_flow_run"):
+            page.get_by_role("button", name="Submit").click()
         wait_for(lambda: log.head(f"{store}/datasets/test").action == "rollback", "the rollback")
         done = FlowRunFilter(state={"type": {"any_": ["COMPLETED"]}})
-        wait_for(lambda: served.api.read_flow_runs(flow_run_filter=done), "the run to end")
+        (run,) = wait_for(lambda: served.api.read_flow_runs(flow_run_filter=done), "the run to end")
 
         page.goto(served.explorer)
         page.get_by_role("row", name=first).get_by_role("link").click()
         page.get_by_role("row", name="rollback").get_by_role("link", name="run ").click()
-        page.get_by_text("Artifacts", exact=True).locator("visible=true").first.click()
-        page.get_by_text("test-history").first.click()
+        page.get_by_text(run.name).first.wait_for()
+        page.goto(f"{served.address}/v2/runs/flow-run/{run.id}")
+        page.get_by_role("tab", name="Artifacts").click()
+        page.get_by_test_id("flow-run-artifacts-grid").get_by_text("test-history").click()
         link = page.get_by_role("link", name="in the explorer").get_attribute("href")
         page.goto(link)
         assert page.url == f"{served.explorer}/datasets/test/{first}"
