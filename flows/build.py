@@ -89,7 +89,7 @@ def build_dataset(
     Args:
         recipe: The URL of a recipe file, or the recipe itself, as keys or as YAML or JSON text.
         store: A folder or an s3:// URL. Default: the recipe's, else the worker's TOKENMILL_STORE.
-        executor: auto, threads, processes, or a Dask scheduler's address.
+        executor: auto, threads, processes, slurm[:SETTINGS], or a Dask scheduler's address.
         workers: How many tasks run at once. Default: one for each core.
         retrain: Train or load the tokenizer again. This can change every id.
         refresh: Fetch every file again, even if it seems unchanged.
@@ -124,7 +124,7 @@ def train_tokenizer(
         recipe: The URL of a recipe file, or the recipe itself, as keys or as YAML or JSON text.
         output: The folder or s3:// URL in which to save the tokenizer.
         store: A folder or an s3:// URL. Default: the recipe's, else the worker's TOKENMILL_STORE.
-        executor: auto, threads, processes, or a Dask scheduler's address.
+        executor: auto, threads, processes, slurm[:SETTINGS], or a Dask scheduler's address.
         workers: How many tasks run at once. Default: one for each core.
         retrain: Train again, even if the dataset has a tokenizer with these settings.
         refresh: Fetch every file again, even if it seems unchanged.

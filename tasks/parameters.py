@@ -16,13 +16,13 @@ from prefect.states import Failed
 from tokenmill.corpus.store import open_store
 from tokenmill.errors import TokenmillError, UsageError
 from tokenmill.pipeline.build import Build, BuildOptions, BuildResult
+from tokenmill.pipeline.executors import choose_executor
 from tokenmill.progress import ProgressDisplay
 from tokenmill.recipe import Recipe
 from tokenmill.recipe.files import checked_recipe, load_recipe, parse
 from tokenmill.storage import access, urls
 from tokenmill.tasks.artifacts import summarizing_failure
 from tokenmill.tasks.outcome import tag_run
-from tokenmill.tasks.pools import choose_executor
 from tokenmill.tasks.progress import ProgressMeter
 from tokenmill.tasks.runner import PrefectRunner
 

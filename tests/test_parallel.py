@@ -4,7 +4,7 @@ import pytest
 
 from support.corpora import write
 from tokenmill import parallel as machine
-from tokenmill.tasks.pools import choose_executor
+from tokenmill.pipeline.executors import choose_executor
 
 V1 = "4:memory:/docker/a\n3:cpu,cpuacct:/docker/a\n1:name=systemd:/docker/a\n"
 PERIOD = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n"}
@@ -30,5 +30,5 @@ def test_workers_fit_the_cpu_quota_and_the_memory_limit(data, monkeypatch, own, 
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(64), raising=False)
     monkeypatch.setattr(machine, "_OWN_GROUPS", data / "own")
     monkeypatch.setattr(machine, "_GROUPS_ROOT", data)
-    assert choose_executor("auto", None) == ("threads" if workers <= 6 else "processes", workers)
-    assert choose_executor("threads", 9) == ("threads", 9)
+    assert choose_executor("auto", None).workers == workers
+    assert choose_executor("threads", 9).workers == 9

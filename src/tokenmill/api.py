@@ -33,7 +33,7 @@ def build(
     recipe: RecipeLike,
     *,
     store: urls.Location | None = None,
-    executor: str = "threads",
+    executor: str = "auto",
     workers: int | None = None,
     retrain: bool = False,
     refresh: bool = False,
@@ -44,8 +44,7 @@ def build(
     """Runs the build-dataset flow, on the configured Prefect server or an embedded one.
 
     `recipe` is a file's path or URL, a mapping or a `Recipe`. The other arguments are the flags of
-    `tokenmill build`. Threads are the default, since processes need the calling script to guard
-    its `__main__`. In a notebook it shows progress bars and a summary, and not Prefect's log.
+    `tokenmill build`. In a notebook it shows progress bars and a summary, and not Prefect's log.
     """
     run: Callable[[ProgressDisplay | None], BuildResult] = partial(
         run_flow,

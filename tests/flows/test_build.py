@@ -253,7 +253,7 @@ def workers_of(process):
     return [
         child
         for child in psutil.Process(process.pid).children()
-        if "spawn_main" in " ".join(child.cmdline())
+        if "executors.worker" in " ".join(child.cmdline())
     ]
 
 
@@ -307,7 +307,7 @@ def test_a_stopped_build_leaves_no_process_and_publishes_nothing(
     process = start("build", f"{site.url}/a.txt", "--executor", executor, **server)
     assert held.wait(180)
     family = psutil.Process(process.pid).children(recursive=True)
-    assert len(family) >= 2 * (executor == "processes") + embedded
+    assert len(family) >= (executor == "processes") + embedded
     process.send_signal(ending)
     signalled.set()
     _, err = process.communicate(timeout=120)

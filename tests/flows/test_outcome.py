@@ -48,8 +48,7 @@ def test_a_build_that_has_published_succeeds_though_its_server_has_died(tmp_path
     assert "did not record the end of the run" in result["warnings"][-1]
 
 
-def test_workers_of_other_processes_can_log_in_to_the_embedded_server(api, tmp_path):
-    """They are not given the password by the environment that the build starts in."""
+def test_the_embedded_server_records_tasks_though_the_environment_has_another_login(api, tmp_path):
     write(tmp_path, {"a.jsonl": jsonl(texts(20))})
     environment = os.environ | {"PREFECT_API_AUTH_STRING": "for:another-server"}
     environment["PREFECT_SERVER_EPHEMERAL_ENABLED"] = "false"  # No second server may stand in.

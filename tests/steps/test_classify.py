@@ -14,7 +14,6 @@ from tokenmill.pipeline.classifier import train_classifier
 from tokenmill.steps.models import fasttext as scoring
 from tokenmill.steps.models.language import _usual_model
 from tokenmill.steps.step import StepFile
-from tokenmill.tasks import pools
 
 GOOD, BAD = [article(n, 3) for n in range(100)], texts(100)
 MIXED = [article(500, 3), texts(1, 7)[0], f"{article(501, 1)} {texts(1, 8, 14)[0]}"]
@@ -134,16 +133,3 @@ def test_plan_tells_measuring_from_deciding_after_dedup(trained, store, data, cl
 def test_wrong_settings_are_refused_before_any_text_is_read(trained, store, settings, message):
     with pytest.raises(UsageError, match=message):
         build(store, "missing", steps=[{"classify": {"model": trained.output} | settings}])
-
-
-def test_no_more_processes_start_than_can_hold_the_model(monkeypatch):
-    monkeypatch.setattr(pools, "memory_limit", lambda: 4 << 30)
-    sizes = (0, 100 << 20, 1 << 30, 2_400_000_000, 9 << 30)
-    assert [pools.fitted(pools.Executor("processes", 7), n).workers for n in sizes] == [
-        7,
-        5,
-        2,
-        1,
-        1,
-    ]
-    assert pools.fitted(pools.Executor("threads", 7), sizes[3]).workers == 7

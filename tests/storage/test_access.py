@@ -8,8 +8,8 @@ from support.building import build, extracted, recipe_of
 from support.corpora import write, zipped
 from tokenmill import UsageError
 from tokenmill.corpus.store import open_store
+from tokenmill.pipeline.executors import choose_executor
 from tokenmill.recipe.files import load_recipe
-from tokenmill.tasks.pools import choose_executor
 
 REFUSED = "is not allowed on this worker.*TOKENMILL_ALLOW_"
 
@@ -89,6 +89,7 @@ def test_every_other_way_to_name_a_place_is_held_to_the_lists(store, data, site,
         lambda: load_recipe(f"{private}/r.json"),
         lambda: open_store(f"{store}/../elsewhere"),
         lambda: choose_executor("tcp://127.0.0.1:9", None),
+        lambda: choose_executor("slurm:jobs=2", None),
     ):
         with pytest.raises(UsageError, match=REFUSED):
             attempt()

@@ -32,7 +32,9 @@ MaxTokenLength = Annotated[int | None, Option(help="The most bytes in a token. D
 Workers = Annotated[
     int | None, Option(help="How many tasks run at once. Default: one for each core.")
 ]
-Executor = Annotated[str, Option(help="auto, threads, processes, or a Dask scheduler's address.")]
+Executor = Annotated[
+    str, Option(help="auto, threads, processes, slurm[:SETTINGS], or a Dask scheduler's address.")
+]
 Retrain = Annotated[
     bool, Option("--retrain", help="Train or load the tokenizer again. Ids can change.")
 ]

@@ -21,9 +21,9 @@ T = TypeVar("T")
 
 _COST_OF_OPENING = 8 << 10  # A small file takes about as long as this many bytes of a large one.
 _MIN_JOB_BYTES = 512 << 10
-_USUAL_TASK_BYTES = 128 << 20
-_MIN_TASKS_FOR_A_WORKER = 6
-_MAX_TASKS_FOR_A_WORKER = 16
+_USUAL_BATCH_BYTES = 128 << 20
+_MIN_BATCHES_FOR_A_WORKER = 6
+_MAX_BATCHES_FOR_A_WORKER = 16
 
 
 class Job(Struct, Generic[R_co], frozen=True, dict=True):
@@ -55,6 +55,10 @@ class Job(Struct, Generic[R_co], frozen=True, dict=True):
     def model_memory(self) -> int:
         """Returns the bytes that its models take in each process that runs such a job."""
         return 0
+
+    def holds_gil(self) -> bool:
+        """Says whether it spends most of its time in Python, so that threads would take turns."""
+        return False
 
     def input_paths(self) -> Iterable[str]:
         """Returns the stored files that it waits for, which become edges in Prefect's graph."""
@@ -114,24 +118,24 @@ def group_by_content(
 
 
 def share_out(jobs: Sequence[Job[R]], workers: int) -> list[list[Job[R]]]:
-    """Divides jobs among tasks, the largest first. Where small jobs are many, a task gets several.
+    """Divides jobs into batches, the largest first. Where small jobs are many, a batch has several.
 
-    A task costs Prefect about as much as some megabytes of text cost a job, and one process pays
-    that for the whole cluster. So beyond some size, a build gets larger tasks and not more of them.
+    One process hands out the batches of the whole cluster. So beyond some size, a build gets larger
+    batches and not more of them.
     """
     sizes = [max(job.input_bytes(), _MIN_JOB_BYTES) for job in jobs]
     share = sum(sizes) // workers
-    limit = min(_USUAL_TASK_BYTES, share // _MIN_TASKS_FOR_A_WORKER)
-    limit = max(limit, share // _MAX_TASKS_FOR_A_WORKER)
-    tasks: list[list[Job[R]]] = []
+    limit = min(_USUAL_BATCH_BYTES, share // _MIN_BATCHES_FOR_A_WORKER)
+    limit = max(limit, share // _MAX_BATCHES_FOR_A_WORKER)
+    batches: list[list[Job[R]]] = []
     totals: list[int] = []
     for job, size in zip(jobs, sizes, strict=True):
-        if not tasks or totals[-1] + size > limit:
-            tasks.append([])
+        if not batches or totals[-1] + size > limit:
+            batches.append([])
             totals.append(0)
-        tasks[-1].append(job)
+        batches[-1].append(job)
         totals[-1] += size
-    return [tasks[number] for number in sorted(range(len(tasks)), key=lambda n: -totals[n])]
+    return [batches[number] for number in sorted(range(len(batches)), key=lambda n: -totals[n])]
 
 
 class _CacheEntry(Struct):

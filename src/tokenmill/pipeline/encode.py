@@ -253,6 +253,9 @@ class EncodeJob(Job[EncodeResult], frozen=True):
     def input_bytes(self) -> int:
         return self.plan.text_bytes
 
+    def holds_gil(self) -> bool:
+        return self.settings.rendering is not None
+
     def input_paths(self) -> Iterable[str]:
         return self.plan.origins.path, self.settings.tokenizer.file.path
 

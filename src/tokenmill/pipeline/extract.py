@@ -37,6 +37,7 @@ from tokenmill.errors import InputError
 from tokenmill.pipeline.accounts import Tolerance, require_few_bad_records
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.fetch import fetch, fetch_listed, list_corpus
+from tokenmill.sources import filenames
 from tokenmill.sources.corpus import Corpus, Piece, ReadBlock, SourceCursor
 from tokenmill.sources.dolma import ID_FIELD, SideFile, columns_beside, own_fields
 from tokenmill.sources.formats.html import is_installed
@@ -109,6 +110,11 @@ class _ReadingJob(Job[J], frozen=True):
 
     def input_bytes(self) -> int:
         return self.reading.size
+
+    def holds_gil(self) -> bool:
+        settings, names = self.reading.settings, (file.name for file in self.reading.files)
+        is_web = any(filenames.holds_pages(n) or filenames.is_web_page(n) for n in names)
+        return bool(is_web or settings.html or settings.format == "warc" or settings.text_maker())
 
     def input_paths(self) -> Iterable[str]:
         return {

@@ -122,6 +122,9 @@ class ListedStepsJob(BlocksJob[ListedStepsResult], frozen=True):
     def model_memory(self) -> int:
         return model_memory(self.steps)
 
+    def holds_gil(self) -> bool:
+        return any(ready.step.holds_gil or ready.on_chats for ready in self.steps)
+
     def run(self, store: Store) -> ListedStepsResult:
         (selected,), changes = self.blocks, BlockChanges()
         block = OpenBlock(store, 0, selected, Ledger())

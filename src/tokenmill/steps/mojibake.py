@@ -16,6 +16,7 @@ class FixMojibake(Step):
     """Repairs text that was decoded with the wrong encoding, with ftfy. It changes nothing else."""
 
     name = "fix_mojibake"
+    holds_gil = True
     meaning = "Repairing its encoding left no text."
     only_edits = True
 

@@ -508,6 +508,9 @@ class StepsJob(Job[StepsResult], frozen=True):
     def model_memory(self) -> int:
         return model_memory(self.steps)
 
+    def holds_gil(self) -> bool:
+        return any(ready.step.holds_gil or ready.on_chats for ready in self.steps)
+
     def run(self, store: Store) -> StepsResult:
         run = StepRun(store, self.block, self.steps, self.file_names, self.damaged)
         return run.result(self.budget)

@@ -133,6 +133,7 @@ class Step(Section):
     limits: ClassVar[tuple[str, ...]] = ()  # Settings for `decide` alone, beside the rules' own.
     only_edits: ClassVar[bool] = False  # It drops nothing, so it can edit a chat's every message.
     suits_chats: ClassVar[bool] = True
+    holds_gil: ClassVar[bool] = False  # It runs Python for each document.
     is_for_code: ClassVar[bool] = False  # A source that has it holds source code.
     short_form: ClassVar[Any] = None  # A type that a recipe may give in place of the settings.
     revision: ClassVar[int] = 1  # Raise it whenever the same settings would give another result.

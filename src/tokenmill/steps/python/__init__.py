@@ -42,6 +42,7 @@ class Python(Step):
     """Calls a function that returns True to keep a document, False to drop it, or its new text."""
 
     name = "python"
+    holds_gil = True
     meaning = "Your function returned False, or left no text."
     has_any_attributes = True
 
