@@ -24,7 +24,7 @@ class Bench(ExitStack):
         self, corpus: Path, scratch: Path, repeats: int, python: str, pages: Path | None
     ) -> None:
         super().__init__()
-        self.pages = pages  # A folder of real web pages, as .html.gz files.
+        self.pages = pages  # Real web pages in html/, and their articles in ground-truth.json.
         self.corpus, self.scratch, self.repeats = corpus, scratch, repeats
         self.python = python  # This interpreter's tokenmill runs the builds.
         self.store = scratch / "store"

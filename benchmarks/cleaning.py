@@ -1,4 +1,4 @@
-"""The quality rules, MinHash and a whole pipeline from WET, beside datatrove and Daft."""
+"""The quality rules and MinHash, beside datatrove and Daft."""
 
 import time
 from collections.abc import Callable
@@ -8,17 +8,15 @@ from typing import Any
 import pyarrow as pa
 
 from bench import Bench, stage_seconds
-from contenders import SPECIAL, batches, files
+from contenders import batches, files
 from measure import medians, megabytes, row, table
-from support.cleaning import results, wet
+from support.cleaning import results
 from tokenmill.corpus import texts
 from tokenmill.steps.dedup.minhash import signatures_of
-from tokenmill.steps.models import fasttext
-from tokenmill.steps.models.language import Language
 
-_RULES = ["gopher_repetition", "gopher_quality", "fineweb_quality"]
-_PEER_BYTES = 500_000  # datatrove takes about ten seconds for each megabyte.
-_OWN_BYTES = 30 * 10**6
+RULES = ["gopher_repetition", "gopher_quality", "fineweb_quality"]
+PEER_BYTES = 500_000  # datatrove takes about ten seconds for each megabyte.
+OWN_BYTES = 30 * 10**6
 
 
 def sample(bench: Bench, size: int) -> list[str]:
@@ -28,7 +26,7 @@ def sample(bench: Bench, size: int) -> list[str]:
     return found[:: max(1, sum(len(text.encode()) for text in found) // size)]
 
 
-def _speed(work: Callable[[list[str]], object], documents: list[str]) -> float:
+def speed(work: Callable[[list[str]], object], documents: list[str]) -> float:
     """Returns megabytes for each second of CPU, after a first call that loads what is needed."""
     work(documents[:2])
     started = time.process_time()
@@ -36,7 +34,7 @@ def _speed(work: Callable[[list[str]], object], documents: list[str]) -> float:
     return sum(len(text.encode()) for text in documents) / 1e6 / (time.process_time() - started)
 
 
-def _datatrove_filters() -> dict[str, Any]:
+def datatrove_filters() -> dict[str, Any]:
     from support.datatrove_oracle import FILTERS
 
     return {name: kind() for name, kind in FILTERS.items()}
@@ -45,16 +43,16 @@ def _datatrove_filters() -> dict[str, Any]:
 def rules(bench: Bench) -> None:
     from datatrove.data import Document
 
-    documents, theirs = sample(bench, _PEER_BYTES), _datatrove_filters()
+    documents, theirs = sample(bench, PEER_BYTES), datatrove_filters()
     table("Rules on one core, in MB/s", "step", "tokenmill", "datatrove", "times")
     seconds = [0.0, 0.0]
-    for name in [*_RULES, "c4"]:
+    for name in [*RULES, "c4"]:
         speeds = [
-            _speed(partial(results, name), documents * 10),
-            _speed(lambda some: [theirs[name].filter(Document(t, "")) for t in some], documents),  # noqa: B023
+            speed(partial(results, name), documents * 10),
+            speed(lambda some: [theirs[name].filter(Document(t, "")) for t in some], documents),  # noqa: B023
         ]
         row(name, *speeds, speeds[0] / speeds[1])
-        if name in _RULES:
+        if name in RULES:
             seconds = [total + 1 / speed for total, speed in zip(seconds, speeds, strict=True)]
     row("the first three", 1 / seconds[0], 1 / seconds[1], seconds[1] / seconds[0])
 
@@ -70,8 +68,8 @@ def minhash(bench: Bench) -> None:
         signatures = daft.col("text").minhash(num_hashes=112, ngram_size=5, hash_function="xxhash")
         daft.from_pydict({"text": documents}).select(signatures).collect()
 
-    documents = sample(bench, _OWN_BYTES)
-    speeds = _speed(ours, documents), _speed(theirs, documents)
+    documents = sample(bench, OWN_BYTES)
+    speeds = speed(ours, documents), speed(theirs, documents)
     table("MinHash, in MB for each CPU second", "tokenmill, 256 minima", "Daft, 112", "times")
     row(*speeds, speeds[0] / speeds[1])
 
@@ -83,36 +81,3 @@ def near(bench: Bench) -> None:
     for name, found in runs.items():
         seconds, select = stage_seconds(found), found.result["stages"]["select"]["seconds"]
         row(name, seconds, seconds / stage_seconds(runs["plain"]), select, megabytes(found.peak))
-
-
-def crawl(bench: Bench) -> None:
-    """datatrove is spared reading WET, and all of MinHash after its signatures."""
-    from datatrove.data import Document
-    from datatrove.pipeline.dedup.minhash import MinhashConfig, MinhashDedupSignature
-    from datatrove.pipeline.tokens.tokenizer import DocumentTokenizer
-    from datatrove.utils.hashing import HashConfig
-
-    model, filters = Language(keep=["en"]).find_file(None), _datatrove_filters()
-
-    def theirs(documents: list[str]) -> None:
-        english = (t for t in documents if fasttext.scores(model, [t])[0].get("en", 0) > 0.65)
-        kept = [
-            document
-            for document in (Document(text, "") for text in english)
-            if all(filters[name].filter(document) is True for name in _RULES)
-        ]
-        config = MinhashConfig(hash_config=HashConfig(hash_fc="sha1"))
-        MinhashDedupSignature(str(bench.empty("peer")), config).run(iter(kept))
-        DocumentTokenizer(str(bench.empty("peer")), str(bench.gpt2), eos_token=SPECIAL).run(kept)
-
-    folder, documents = bench.empty("input"), sample(bench, 5 * _OWN_BYTES)
-    for part in range(4):
-        (folder / f"{part}.warc.wet.gz").write_bytes(wet(documents[part::4]))
-    source = {"path": str(folder), "steps": [{"language": {"keep": ["en"]}}, *_RULES]}
-    build = partial(bench.build, server=bench.prefect_url, sources=[source], dedup={"near": 0.8})
-    found = medians({"ours": build}, bench.repeats)["ours"]
-    ours = sum(len(text.encode()) for text in documents) / 1e6 / found.cpu
-    peer = _speed(theirs, sample(bench, 4 * _PEER_BYTES))
-    header = "tokenmill, with start-up", "datatrove", "times", "our stages, s"
-    table("From WET to tokens, in MB for each CPU second", *header)
-    row(ours, peer, ours / peer, stage_seconds(found))

@@ -1,13 +1,12 @@
-"""Repeated passages, blocklists, and FineWeb's pipeline, beside a suffix array and datatrove."""
+"""Repeated passages and blocklists, beside a suffix array and datatrove."""
 
-import gzip
 import random
 import shutil
 import string
 import tarfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,25 +14,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from ruamel.yaml import YAML
 
 import tokenmill
 from bench import Bench, stage_seconds
 from cleaning import sample
 from contenders import batches, files
 from measure import Run, medians, megabytes, row, table
-from support.building import build, build_recipe, one_by_one
-from support.cleaning import warc_record
-from support.corpora import jsonl
-from support.scoring import query
+from support.building import build_recipe, one_by_one
 from tokenmill.steps.dedup import repeats as jobs
-from tokenmill.steps.models.language import _usual_model
 from tokenmill.steps.step import StepFile
 from tokenmill.steps.urls import BlockUrls, _loaded
 
 _DEDUP = {"lines": 20, "passages": 500}
-_HTTP = b"HTTP/1.1 200 OK\r\nContent-Type: text/html; charset=utf-8\r\n\r\n"
-_RECIPES = Path(__file__).parents[1] / "deployments" / "recipes"
 
 
 def _row_of(name: str, found: Run, plain: Run) -> None:
@@ -125,7 +117,7 @@ def passages(bench: Bench) -> None:
     row(megabytes(len(text)), *speeds, speeds[0] / speeds[1])
 
 
-def _blocklists(bench: Bench) -> dict[str, str]:
+def blocklists(bench: Bench) -> dict[str, str]:
     """Unpacks the lists that datatrove ships, under the names of `block_urls`."""
     from datatrove.utils._import_utils import ASSETS_PATH
 
@@ -142,7 +134,7 @@ def _blocklists(bench: Bench) -> dict[str, str]:
     }
 
 
-def _their_url_filter(lists: dict[str, str]) -> Any:
+def their_url_filter(lists: dict[str, str]) -> Any:
     import tldextract
     from datatrove.pipeline.filters.url_filter import URLFilter
 
@@ -157,7 +149,7 @@ def block_urls(bench: Bench) -> None:
     """One URL in fifty is on a listed domain, which is about what a crawl has."""
     from datatrove.data import Document
 
-    lists, rng = _blocklists(bench), random.Random(0)
+    lists, rng = blocklists(bench), random.Random(0)
     domains = Path(lists["domains"]).read_text().split()
     words = [
         word
@@ -184,7 +176,7 @@ def block_urls(bench: Bench) -> None:
     column = pa.array(urls)
     loading = (
         _cpu_seconds(lambda: step.blocks("a", file)),
-        _cpu_seconds(lambda: found.update(filter=_their_url_filter(lists))),
+        _cpu_seconds(lambda: found.update(filter=their_url_filter(lists))),
     )
     testing = (
         _cpu_seconds(lambda: found.update(ours=step.verdicts(column, file).tolist())),
@@ -200,111 +192,3 @@ def block_urls(bench: Bench) -> None:
     )
     for name, (ours, theirs) in (("loading", loading), ("a million URLs", testing)):
         row(name, ours, theirs, theirs / ours)
-
-
-def their_fineweb(lists: dict[str, str]) -> list[Any]:
-    """Returns datatrove's steps after its reader. Its own model of languages is not on the Hub."""
-    import fasttext
-    from datatrove.pipeline import filters
-    from datatrove.pipeline.extractors import Trafilatura
-
-    model = fasttext.load_model(str(_usual_model()))
-
-    def is_english(document: Any) -> Any:
-        scores = dict(zip(*model.predict(document.text.replace("\n", " "), k=-1), strict=True))
-        return scores.get("__label__en", 0) > 0.65 or (False, "language")
-
-    return [
-        _their_url_filter(lists),
-        Trafilatura(favour_precision=True),
-        filters.LambdaFilter(is_english),
-        filters.GopherRepetitionFilter(),
-        filters.GopherQualityFilter(),
-        filters.C4QualityFilter(filter_no_terminal_punct=False),
-        filters.FineWebQualityFilter(),
-    ]
-
-
-def real_crawl(bench: Bench, folder: Path) -> None:
-    assert bench.pages
-    pages = enumerate(sorted(bench.pages.glob("*.html.gz")))
-    more = "WARC-Record-ID: <{}>\r\nWARC-Date: 2024-01-01T00:00:00Z\r\n"
-    more += "WARC-Identified-Payload-Type: text/html\r\n"
-    records = (
-        warc_record(
-            "response",
-            _HTTP + gzip.decompress(path.read_bytes()),
-            f"https://a.test/{n}",
-            "application/http; msgtype=response",
-            more.format(n),
-        )
-        for n, path in pages
-    )
-    (folder / "pages.warc.gz").write_bytes(b"".join(gzip.compress(own, 6) for own in records))
-
-
-def _their_reasons(documents: Iterable[Any], steps: list[Any]) -> dict[str, str | None]:
-    """Names the step that drops each document."""
-    left = list(documents)
-    reasons: dict[str, str | None] = {own.metadata["url"]: None for own in left}
-    for step in steps:
-        before, left = {own.metadata["url"] for own in left}, list(step.run(iter(left)))
-        reasons |= dict.fromkeys(
-            before - {own.metadata["url"] for own in left}, type(step).__name__
-        )
-    return reasons
-
-
-def fineweb(bench: Bench) -> None:
-    """The share of documents on which the shipped recipe and datatrove agree, before dedup."""
-    from datatrove.data import Document
-    from datatrove.pipeline.readers import WarcReader
-
-    lists, folder = _blocklists(bench), bench.empty("input")
-    steps, recipe = their_fineweb(lists), YAML(typ="safe").load(_RECIPES / "fineweb.yaml")
-    own = {name: recipe["sources"][0][name] for name in ("id_field", "steps")}
-    own["steps"][0]["block_urls"] = lists
-    rows = [
-        {"text": text, "url": f"https://a.test/{n}"}
-        for n, text in enumerate(sample(bench, 25 * 10**6))
-    ]
-    (folder / "text.jsonl").write_bytes(jsonl(rows))
-    documents = (Document(found["text"], "", metadata={"url": found["url"]}) for found in rows)
-    cases = {
-        "the corpus": ({"path": str(folder / "text.jsonl")}, _their_reasons(documents, steps[2:]))
-    }
-    if bench.pages:
-        real_crawl(bench, folder)
-        read = WarcReader(str(folder), glob_pattern="*.warc.gz").run()
-        source = {"path": str(folder / "pages.warc.gz"), "html": recipe["sources"][0]["html"]}
-        cases["pages"] = source, _their_reasons(read, steps)
-    table(
-        "FineWeb's steps",
-        "input",
-        "documents",
-        "agree",
-        "datatrove keeps",
-        "of those, we keep",
-        "of its drops, we keep",
-        "ours and theirs, where they differ",
-    )
-    for name, (source, theirs) in cases.items():
-        built = build(
-            bench.empty("store"), own | source, tokenizer={"load": str(bench.gpt2)}, dedup=False
-        )
-        ours = dict(query(built, "SELECT id, dropped FROM documents"))
-        differing = Counter(
-            (ours[url], why) for url, why in theirs.items() if bool(why) != bool(ours[url])
-        )
-        kept = sum(why is None for why in theirs.values())
-        lost = sum(count for (_, why), count in differing.items() if why is None)
-        passed = differing.total() - lost
-        row(
-            name,
-            len(theirs),
-            f"{1 - differing.total() / len(theirs):.1%}",
-            kept,
-            kept - lost,
-            passed,
-            dict(differing),
-        )

@@ -8,9 +8,10 @@ from pathlib import Path
 from bench import Bench
 from building import build, datatrove, options, startup, train
 from chats import chats
-from cleaning import crawl, minhash, near, rules
+from cleaning import minhash, near, rules
 from contenders import files
-from curation import block_urls, fineweb, passages, repeats, repeats_at_scale
+from crawls import extractors, fineweb, warc_to_tokens, wet_to_tokens
+from curation import block_urls, passages, repeats, repeats_at_scale
 from encoding import tokenizers
 from exploring import explorer
 from layouts import many_shards, on_s3, one_file, short, small_files, small_shards
@@ -23,8 +24,9 @@ USUAL = (
     *(planner, train, tokenizers, build, startup, options),
     *(short, one_file, small_files, small_shards, many_shards, on_s3),
     *(loader, mixture, loader_on_s3),
-    *(rules, minhash, near, crawl, chats),
-    *(repeats, passages, block_urls, fineweb),
+    *(rules, minhash, near, chats),
+    *(repeats, passages, block_urls),
+    *(extractors, warc_to_tokens, wet_to_tokens, fineweb),
     *(deciding, histogram, many_buckets, neural, explorer),
 )
 SECTIONS = {section.__name__: section for section in (*USUAL, datatrove, scale, repeats_at_scale)}
@@ -39,7 +41,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "--python", default=sys.executable, help="to time the builds of another installation"
     )
-    parser.add_argument("--pages", type=Path, help="a folder of .html.gz files, for fineweb")
+    parser.add_argument(
+        "--pages", type=Path, help="a clone of scrapinghub/article-extraction-benchmark"
+    )
     given = parser.parse_args()
     if not files(given.corpus):
         parser.error(f"{given.corpus} has no .parquet files directly in it.")

@@ -6,7 +6,7 @@ sources:
   - name: crawl
     url_list: https://data.commoncrawl.org/crawl-data/CC-MAIN-2024-10/warc.paths.gz
     base_url: https://data.commoncrawl.org
-    html: trafilatura
+    html: article
     pdf: false
     id_field: url
     max_bytes: 1GB
@@ -29,7 +29,6 @@ steps:
   - gopher_quality: {config: fineweb-2/configs}
   - fix_mojibake
   - redact: [email, ip]
-  - replace: {pattern: '(?m)^[| ]*\|[| ]*$\n?', with: ""}  # the rules of trafilatura's tables
 tokenizer: {train: {vocab_size: 128000}}
 mixture:
   tokens: 500M

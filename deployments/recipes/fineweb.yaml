@@ -5,7 +5,7 @@ sources:
   - name: crawl
     url_list: https://data.commoncrawl.org/crawl-data/CC-MAIN-2024-10/warc.paths.gz
     base_url: https://data.commoncrawl.org
-    html: trafilatura
+    html: article
     pdf: false
     id_field: url
     max_bytes: 1GB

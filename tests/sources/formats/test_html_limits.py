@@ -78,7 +78,7 @@ def test_a_page_that_is_cut_off_anywhere_is_within_them():
     assert all(is_within_limits(whole[:size]) for size in range(len(whole) + 1))
 
 
-@pytest.mark.parametrize("extractor", ["resiliparse", "trafilatura"])
+@pytest.mark.parametrize("extractor", ["article", "resiliparse", "trafilatura"])
 def test_such_a_page_is_dropped_and_counted(store, data, extractor):
     text = "The ferry crosses the harbour twice a day, and once on Sundays."
     crawl = response(COSTLY["fonts in paragraphs"]) + response(page(text).encode())

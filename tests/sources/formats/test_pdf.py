@@ -69,7 +69,7 @@ def test_without_the_extra_it_names_both_remedies(store, data, monkeypatch):
         extracted(store, write(data, {"a.pdf": PAPER}))
 
 
-@pytest.mark.parametrize("html", ["resiliparse", "trafilatura"])
+@pytest.mark.parametrize("html", ["article", "resiliparse", "trafilatura"])
 @pytest.mark.parametrize(
     ("name", "form"), [("a.jsonl", jsonl), ("a.parquet", parquet), ("a.csv", delimited)]
 )

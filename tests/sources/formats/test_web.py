@@ -32,7 +32,7 @@ def test_wet_is_found_by_content_and_its_urls_are_the_origins(store, data):
     assert (origin.member, origin.id, origin.record) == ("https://a.test/2", "https://a.test/2", 4)
 
 
-@pytest.mark.parametrize("extractor", [None, "trafilatura"])
+@pytest.mark.parametrize("extractor", [None, "article", "trafilatura"])
 def test_pages_become_text_and_other_records_are_counted(store, data, extractor):
     records = [
         warc_record("request", b"GET / HTTP/1.1\r\n\r\n"),

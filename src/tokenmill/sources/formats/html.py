@@ -19,7 +19,8 @@ NOT_A_PAGE, UNREADABLE_PAGE, PAGE_TOO_LARGE = "not_a_page", "unreadable_page", "
 UTF8_PAGE = "text/html; charset=utf-8"
 
 _DECODING_PACKAGES = ("warcio", "w3lib", "frostwork")  # w3lib decodes with frostwork.
-_EXTRACTING_PACKAGES = {
+EXTRACTORS = {  # With their packages.
+    "article": ("selectolax", "resiliparse"),
     "resiliparse": ("resiliparse",),
     "trafilatura": ("trafilatura", "lxml", "justext"),
 }
@@ -57,31 +58,35 @@ def page_record(number: int, page: Page, spec: ReadSpec) -> Record:
     if len(page.content) > MAX_PAGE_BYTES:
         return Record(number, drop=Drop(PAGE_TOO_LARGE))
     extractor = spec.settings.html or "resiliparse"
-    require_extra("web", "w3lib", extractor)
+    require_extra("web", "w3lib", EXTRACTORS[extractor][0])
     from w3lib.encoding import html_to_unicode
 
-    from tokenmill.sources.formats.html_limits import (
-        is_within_limits,
-    )  # It loads Numba, which is slow.
+    from tokenmill.sources.formats.html_limits import is_within_limits  # Loads Numba.
 
     spec.packages.update(page_packages(spec.settings))
     _, html = html_to_unicode(page.content_type, page.content, url=page.url)
     if not is_within_limits(html.encode()):
         return Record(number, drop=Drop(PAGE_TOO_LARGE))
+    return Record(number, main_text(html, extractor).encode(errors="replace"))
+
+
+def main_text(html: str, extractor: str) -> str:
+    if extractor == "article":
+        from tokenmill.sources.formats.article import article_text
+
+        return article_text(html)
     if extractor == "trafilatura":
         import trafilatura
 
-        text = trafilatura.extract(html, favor_precision=True, include_comments=False) or ""
-    else:
-        from resiliparse.extract.html2text import extract_plain_text
+        return trafilatura.extract(html, favor_precision=True, include_comments=False) or ""
+    from resiliparse.extract.html2text import extract_plain_text
 
-        text = extract_plain_text(html, main_content=True, alt_texts=False, list_bullets=False)
-    return Record(number, text.encode(errors="replace"))
+    return str(extract_plain_text(html, main_content=True, alt_texts=False, list_bullets=False))
 
 
 def page_packages(settings: ReadSettings) -> dict[str, str]:
     """Returns the installed versions of the packages that make a source's pages into text."""
-    names = (*_DECODING_PACKAGES, *_EXTRACTING_PACKAGES[settings.html or "resiliparse"])
+    names = (*_DECODING_PACKAGES, *EXTRACTORS[settings.html or "resiliparse"])
     return {name: version for name in names if (version := installed_version(name))}
 
 

@@ -94,7 +94,7 @@ class ReadSettings(Section):
     """Whether CSV has a header. Without one, its columns are named 1, 2 and so on."""
     escape: Literal["backslash"] | None = None
     """Whether a backslash escapes quotes and delimiters in CSV, as Spark and MySQL write it."""
-    html: Literal["resiliparse", "trafilatura"] | None = None
+    html: Literal["article", "resiliparse", "trafilatura"] | None = None
     """What turns web pages into text. Default: resiliparse. Set it if a field holds pages."""
     pdf: bool = True
     """Read the text of PDF files, alone or in a web archive."""
