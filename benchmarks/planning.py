@@ -130,7 +130,7 @@ class MadeUpRunner(Runner):
                 size = job.plan.text_bytes
                 counts = size // 4, job.plan.document_count, size
                 return EncodeResult(
-                    ShardFiles(tokens, index, key(1), key(2), *counts), [], {}, None
+                    ShardFiles(tokens, index, key(1), key(2), *counts, key(3)[:32]), [], {}, None
                 )
             case "validate":
                 paths = "details/{}.chunks", "details/{}.statistics.json"

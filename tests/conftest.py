@@ -9,6 +9,7 @@ import signal
 import sys
 import tempfile
 import uuid
+from collections import defaultdict
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ import tokenmill  # noqa: E402
 from support import building, chats, corpora, exploring, processes, web  # noqa: E402
 from support.hub import Hub  # noqa: E402
 from tokenmill import storage  # noqa: E402
+from tokenmill.storage import pacing  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -162,7 +164,17 @@ def warned(tmp_path_factory):
 
 
 @pytest.fixture
-def site():
+def clock(monkeypatch):
+    """Time as retries see it, which passes only while they sleep."""
+    own = web.Clock()
+    for module in ("faults", "pacing"):
+        monkeypatch.setattr(f"tokenmill.storage.{module}.time", own)
+    return own
+
+
+@pytest.fixture
+def site(monkeypatch):
+    monkeypatch.setattr(pacing, "_servers", defaultdict(pacing._Server))  # Ports are used again.
     with web.Files() as server:
         yield server
 

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from support.building import build, flip, one_by_one
+from support.cleaning import page, response
 from support.corpora import jsonl, texts, write
 from tokenmill import InputError, storage
 
@@ -38,7 +39,10 @@ def lines_with(changes):
     return "\n".join(changes.get(number, line) for number, line in enumerate(lines, 1))
 
 
+RECORDS = [response(page(text).encode(), f"https://a.test/{n}") for n, text in enumerate(DOCUMENTS)]
+RECORDS[250] = response(b"", status=404)
 FILES = {
+    "warc": ("a.warc.gz", b"".join(map(gzip.compress, RECORDS)), {}),
     "json lines": ("a.jsonl", "\ufeff" + lines_with({9: "", 300: "{", 500: '{"text": " "}'}), {}),
     "parquet": ("a.parquet", row_groups([*DOCUMENTS[:400], None, *DOCUMENTS[400:]]), {}),
     "lines": ("a.txt", "\r\n\r\n".join(DOCUMENTS) + "\n ", {"documents": "line"}),
@@ -62,12 +66,13 @@ def test_parts_give_the_version_of_the_whole(store, data, small_parts, small_tok
     ("name", "content", "keys"),
     [
         ("a.jsonl.gz", gzip.compress(lines_with({}).encode()), {}),
+        ("a.warc.gz", gzip.compress(b"".join(RECORDS)), {}),
         ("a.jsonl", lines_with({}).encode("utf-16"), {}),
         ("a.jsonl", lines_with({}), {"join": {"rows": 7}}),
         ("a.jsonl", lines_with({}), {"max_bytes": "50kB"}),
         ("a.json", json.dumps([{"text": text} for text in DOCUMENTS], indent=1), {}),
     ],
-    ids=["gzip", "utf-16", "join", "max_bytes", "array"],
+    ids=["gzip", "one member", "utf-16", "join", "max_bytes", "array"],
 )
 def test_what_cannot_be_cut_is_read_whole(store, data, small_parts, name, content, keys):
     source = {"path": write(data, {name: content}), **keys}

@@ -102,7 +102,7 @@ def test_another_tokenizer_fails(refused, monkeypatch):
     ("suffix", "harm", "message"),
     [
         (".bin", lambda url: os.truncate(url, 100), r"\.bin has 100 bytes, not"),
-        (".bin", flip, r"\.bin has the SHA-256"),
+        (".bin", flip, r"\.bin differs from what was written"),
         (".idx", flip, r"\.idx has the SHA-256"),
         (".idx", os.remove, r"\.idx is missing"),
     ],
@@ -130,7 +130,7 @@ def test_a_shard_that_is_written_again_is_validated_again(store, data):
 
     built = build(store, write(data, {"a.jsonl": jsonl(texts(30))}))
     os.remove(shard := f"{built.folder}/{built.shards()[0]['path']}")
-    with pytest.raises(DatasetError, match=r"\.bin has the SHA-256"):
+    with pytest.raises(DatasetError, match=r"\.bin differs from what was written"):
         build(store, data, execute=faulty_disk)
 
 

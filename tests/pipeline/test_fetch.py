@@ -39,7 +39,7 @@ def test_a_download_is_reused_only_while_something_shows_it_unchanged(store, sit
 
 
 @pytest.mark.parametrize(("etags", "ranges"), [(True, True), (True, False), (False, True)])
-def test_a_download_retries_and_resumes(store, site, etags, ranges):
+def test_a_download_retries_and_resumes(store, site, clock, etags, ranges):
     site.files["/a.jsonl"], site.etags, site.ranges = jsonl(texts(100)), etags, ranges
     site.script = [(503, {}), 5000, (500, {}), 9000]
     assert extracted(store, f"{site.url}/a.jsonl") == texts(100)
@@ -48,34 +48,21 @@ def test_a_download_retries_and_resumes(store, site, etags, ranges):
 
 
 @pytest.mark.parametrize("wait", ["90", formatdate(2**32, usegmt=True)], ids=["seconds", "date"])
-def test_retry_after_is_honoured(store, site, monkeypatch, wait):
-    class Clock:
-        now = 0.0
-
-        def monotonic(self):
-            return self.now
-
-        def sleep(self, seconds):
-            self.now += seconds
-
-        def time(self):
-            return 2**32 - 90
-
-    monkeypatch.setattr("tokenmill.storage.faults.time", clock := Clock())
-    monkeypatch.setattr("tokenmill.storage.faults.time", clock)
+def test_retry_after_is_honoured(store, site, clock, wait):
     site.files["/a.txt"], site.script = b"a", [(429, {"Retry-After": wait})]
     assert extracted(store, f"{site.url}/a.txt") == ["a"]
-    assert clock.now == pytest.approx(90)
+    assert 90 <= clock.now <= 92  # The two requests that follow wait for their turns.
 
 
 def test_what_cannot_succeed_is_not_retried_and_what_may_is_not_retried_for_ever(
-    store, site, monkeypatch
+    store, site, clock
 ):
-    site.files["/a.txt"], site.script = b"a", [(403, {})] * 9
-    with pytest.raises(StorageError, match=r"a.txt: access denied"):
-        build(store, f"{site.url}/a.txt")
+    site.files["/a.txt"], site.script = b"a", [(403, {})] * 99
+    with pytest.raises(StorageError, match=r"a.txt.*: access denied"):
+        build(store, f"{site.url}/a.txt?signature=expired")
     assert len(site.downloads()) == 1
-    monkeypatch.setenv("TOKENMILL_RETRY_SECONDS", "0.2")
+    with pytest.raises(StorageError, match=r"a.txt: access denied.*403.*limits its rate"):
+        build(store, f"{site.url}/a.txt")
     site.script = [(503, {})] * 99
     with pytest.raises(TransientError, match="503 Service Unavailable, after retrying"):
         build(store, f"{site.url}/a.txt")

@@ -81,7 +81,7 @@ def test_the_time_that_attempts_take_counts_against_the_retry_time(monkeypatch):
         raise TimeoutError
 
     monkeypatch.setattr(retry, "time", SimpleNamespace(monotonic=lambda: sum(attempts)))
-    monkeypatch.setattr(retry, "_sleep", lambda seconds: None)
+    monkeypatch.setattr(retry, "pause", lambda seconds: None)
     retry.with_retries("read", "s3://slow/a", lambda: None)
     with pytest.raises(StorageError, match="after retrying for 75 s"):
         retry.with_retries("read", "s3://slow/a", time_out)

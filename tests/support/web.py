@@ -1,5 +1,6 @@
 """HTTP servers for the tests: plain files, and a proxy that misbehaves."""
 
+import gzip
 import hashlib
 import http.client
 import random
@@ -82,6 +83,55 @@ class Files(Server):
             first, _, last = wanted.removeprefix("bytes=").partition("-")
             return reply(request, 206, body[int(first) : int(last or len(body)) + 1], headers, step)
         return reply(request, 200, body, headers, step)
+
+
+class Clock:
+    START = 2**32 - 90
+
+    def __init__(self):
+        self.now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += max(seconds, 0.001)
+
+    def time(self):
+        return self.START + self.now
+
+
+class Crawl(Server):
+    """Lists 90,000 files as Common Crawl does, and shuts out a client that asks too often.
+
+    Whoever makes over `burst` requests in a second is refused, until it has gone for `penalty`
+    seconds without making over two in one.
+    """
+
+    def __init__(self, content, clock, status=403, burst=1000, penalty=20, files=90_000):
+        super().__init__()
+        self.content, self.clock, self.status = content, clock, status
+        self.burst, self.penalty, self.times, self.refused_until = burst, penalty, [], 0
+        self.refusals, self._lock = 0, threading.Lock()
+        self.paths = gzip.compress(b"".join(b"crawl/%05d.warc.gz\n" % n for n in range(files)), 1)
+
+    def respond(self, request):
+        with self._lock:
+            self.times.append(now := self.clock.time())
+            recent = sum(now - 1 < moment for moment in self.times)
+            if recent > (2 if now < self.refused_until else self.burst):
+                self.refused_until = now + self.penalty
+            self.refusals += (is_refused := now < self.refused_until)
+        if is_refused:
+            return reply(request, self.status)
+        is_list = request.path == "/warc.paths.gz"
+        body = self.paths if is_list else self.content(int(request.path[7:12]))
+        return reply(request, 200, body, {"ETag": f'"{hashlib.md5(body).hexdigest()}"'})
+
+    def reached(self):
+        return Counter(
+            (method, int(path[7:12])) for method, path, _ in self.requests if "crawl" in path
+        )
 
 
 _ERRORS = {

@@ -111,7 +111,7 @@ def group_by_content(
             yield slice(start, number)
             start, total = number, 0
         total += weight
-        is_chosen = int(blob.sha256[:12], 16) % size < weight or ends_a_group(number)
+        is_chosen = int(blob.digest[:12], 16) % size < weight or ends_a_group(number)
         if is_large or is_chosen or total > 3 * size or number == len(blobs) - 1:
             yield slice(start, number + 1)
             start, total = number + 1, 0

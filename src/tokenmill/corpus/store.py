@@ -3,7 +3,7 @@
 import io
 import itertools
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,17 +23,26 @@ T = TypeVar("T")
 
 DEFAULT_STORE = "tokenmill-store"
 HELD_IN_MEMORY = 4 << 20
+_SHA256_DIGITS = 64
 _CONTAINERS = (list, tuple, dict)
 
 
 class Blob(Struct, frozen=True, gc=False):
-    """A file that a job wrote into the store. Its name starts with its SHA-256."""
+    """A file that a job wrote into the store. Its name starts with its hash.
+
+    That is its SHA-256 if it is a source's file or is published, and else its XXH3-128.
+    """
 
     path: str  # It starts at the store's root.
     size: int
 
     @property
     def sha256(self) -> str:
+        assert len(self.digest) == _SHA256_DIGITS
+        return self.digest
+
+    @property
+    def digest(self) -> str:
         return self.path.rpartition("/")[2].partition(".")[0]
 
 
@@ -47,7 +56,7 @@ class BlobRange(Struct, frozen=True):
 
 
 def checksum(data: bytes | memoryview) -> str:
-    """Returns the XXH3-128 of a part of a blob. It shows damage, and names nothing."""
+    """Returns the XXH3-128 of a blob or a part of one, several times as fast as SHA-256."""
     return xxhash.xxh3_128_hexdigest(data)
 
 
@@ -91,8 +100,8 @@ class Store(Struct, frozen=True):
     def io_concurrency(self) -> int:
         return storage.io_concurrency(self.url)
 
-    def put(self, data: bytes) -> Blob:
-        blob = Blob(layout.BLOB.path(sha256=sha256(data)), len(data))
+    def put(self, data: bytes, hash_of: Callable[[bytes], str] = checksum) -> Blob:
+        blob = Blob(layout.BLOB.path(digest=hash_of(data)), len(data))
         storage.write(self.url_of(blob.path), data, durable=False)
         return blob
 
@@ -105,7 +114,8 @@ class Store(Struct, frozen=True):
 
     def get(self, blob: Blob) -> bytes:
         data = storage.read_if_present(self.url_of(blob.path))
-        if data is None or sha256(data) != blob.sha256:
+        hash_of = sha256 if len(blob.digest) == _SHA256_DIGITS else checksum
+        if data is None or hash_of(data) != blob.digest:
             raise self.damage_error(blob)
         return data
 

@@ -17,6 +17,7 @@ _PLACEHOLDERS = {
     "key": _SHA256,
     "version": _SHA256,
     "location": _SHA256,
+    "digest": f"{_SHA256}|[0-9a-f]{{32}}",  # Or an XXH3-128.
     "config": "[0-9a-f]{16}",
     "token": "[0-9a-f]{32}",
     "number": r"[1-9]\d*",
@@ -53,9 +54,10 @@ class PathTemplate:
 # These paths start at the store's root.
 DATASET = PathTemplate("datasets/{dataset}")
 RAW_FILE = PathTemplate("raw/{sha256}")
-BLOB = PathTemplate("work/blobs/{sha256}")
+BLOB = PathTemplate("work/blobs/{digest}")
 CACHE_ENTRY = PathTemplate("work/{stage}/{key}.json")
 FETCH_ENTRY = PathTemplate("work/fetch/{location}/{key}.json")
+RATE_LIMIT = PathTemplate("work/rates/{key}.json")
 VERSION_ROOTS = PathTemplate("work/uses/{dataset}/{version}.json")
 PRIVATE_EXAMPLES = PathTemplate("work/reports/{dataset}/{version}.json")
 PRIVATE_REPORT = PathTemplate("work/reports/{dataset}/{version}.html")
@@ -79,7 +81,7 @@ TOKENIZER_WITH_CONFIG = PathTemplate("tokenizers/{sha256}/{config}/{tokenizer_fi
 # gc may remove these kinds of file once no kept version needs them. The log, the takedowns
 # and the current manifest always stay, and leases expire by their age.
 ABOUT_A_VERSION = (VERSION_ROOTS, PRIVATE_EXAMPLES, PRIVATE_REPORT)
-COLLECTABLE_IN_STORE = (RAW_FILE, BLOB, CACHE_ENTRY, FETCH_ENTRY, *ABOUT_A_VERSION)
+COLLECTABLE_IN_STORE = (RAW_FILE, BLOB, CACHE_ENTRY, FETCH_ENTRY, RATE_LIMIT, *ABOUT_A_VERSION)
 COLLECTABLE_IN_DATASET = (
     VERSION_MANIFEST,
     REPORT,

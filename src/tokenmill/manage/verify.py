@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import xxhash
 from msgspec import Struct
 from numpy.typing import NDArray
 
@@ -188,6 +189,7 @@ class ExpectedShard(NamedTuple):
     token_count: int
     document_count: int
     control_ids: Collection[int] = ()  # Its source allows these inside a document.
+    checksum: str | None = None  # A shard that was just written is read back against its XXH3-128.
 
 
 class ShardScan(NamedTuple):
@@ -228,7 +230,7 @@ def scan_shard(
     file = storage.stat(url)
     problem = size_problem(file.size if file else None, size)
     if not problem:
-        digest = hashlib.sha256()
+        digest = xxhash.xxh3_128() if expected.checksum else hashlib.sha256()
         for start, data in _read_in_pieces(url, size):
             digest.update(data)
             chunks.append(details.chunk_hashes(data, details.chunk_size(size)))
@@ -237,7 +239,10 @@ def scan_shard(
                 problem = checker.problem(tokens, start // token_type.itemsize)
             progress.advance(len(data))
         # A wrong hash explains any wrong token, so it is the problem to report.
-        problem = hash_problem(digest.hexdigest(), expected.sha256) or problem
+        if not expected.checksum:
+            problem = hash_problem(digest.hexdigest(), expected.sha256) or problem
+        elif digest.hexdigest() != expected.checksum:
+            problem = "differs from what was written"
     problems = {}
     if problem:
         problems[url] = problem

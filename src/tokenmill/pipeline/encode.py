@@ -224,6 +224,7 @@ class ShardFiles(Struct, frozen=True):
     token_count: int
     document_count: int
     text_bytes: int
+    checksum: str  # The XXH3-128 of the tokens, taken with their SHA-256 as they were written.
     mask: MaskFile | None = None
 
 
@@ -292,6 +293,7 @@ class EncodeJob(Job[EncodeResult], frozen=True):
             int(lengths.sum()),
             len(lengths),
             encoder.text_bytes,
+            draft.checksum,
             self._write_mask(store, np.concatenate(encoder.masks)) if encoder.masks else None,
         )
 

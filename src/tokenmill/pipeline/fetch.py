@@ -16,7 +16,7 @@ from tokenmill.corpus.job import Job, describe_files
 from tokenmill.corpus.runner import Runner
 from tokenmill.corpus.store import HELD_IN_MEMORY, Blob, Store
 from tokenmill.dataset import layout
-from tokenmill.dataset.hashing import sha256
+from tokenmill.dataset.hashing import key, sha256
 from tokenmill.display import redact
 from tokenmill.errors import InputError
 from tokenmill.parallel import prefetch_map
@@ -28,7 +28,7 @@ from tokenmill.sources.raw import ChunkTableWriter, Pack, PackedAt, RawFile, put
 from tokenmill.sources.settings import Source
 from tokenmill.steps.listed import SourceSteps
 from tokenmill.steps.step import FetchFile, StepFile
-from tokenmill.storage import S3Login, access, urls
+from tokenmill.storage import S3Login, access, pacing, urls
 
 _JOB_BYTES = 8 << 20
 _JOB_FILES = 2000
@@ -103,7 +103,7 @@ class FetchResult(Struct, frozen=True):
     pack: Pack | None = None
 
     def copies(self) -> dict[str, StoredCopy]:
-        copies = {key: StoredCopy(blob, self.chunks.get(key)) for key, blob in self.blobs.items()}
+        copies = {own: StoredCopy(blob, self.chunks.get(own)) for own, blob in self.blobs.items()}
         places = self.pack.files() if self.pack else ()
         for name, (blob, place) in zip(self.packed, places, strict=True):
             copies[name] = StoredCopy(blob, None, place)
@@ -131,6 +131,10 @@ class FetchJob(Job[FetchResult], frozen=True):
         return layout.FETCH_ENTRY.path(location=self.location_key, key=self.key())
 
     def run(self, store: Store) -> FetchResult:
+        with pacing.shared(lambda server: store.url_of(layout.RATE_LIMIT.path(key=key(server)))):
+            return self._fetch(store)
+
+    def _fetch(self, store: Store) -> FetchResult:
         concurrency = max(store.io_concurrency, storage.io_concurrency(self.files[0].info.url))
         concurrency = min(concurrency, len(self.files), _MAX_DOWNLOADS)
         small = [file for file in self.files if _size_of(file) <= _LARGEST_PACKED_FILE]

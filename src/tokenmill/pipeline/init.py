@@ -100,7 +100,8 @@ def draft_recipe(paths: list[str], output: str | None, given: Mapping[str, Any])
 
 
 def _list(name: str, paths: list[str]) -> Listing:
-    return list_source(Source(name=name, path=paths), urls.absolute(DEFAULT_STORE))
+    listing = list_source(Source(name=name, path=paths), urls.absolute(DEFAULT_STORE))
+    return listing._replace(files=listing.described(listing.files))
 
 
 def _source_groups(locations: list[str]) -> list[list[str]]:

@@ -51,7 +51,7 @@ class TokenizerRef(Struct, frozen=True):
     def put(cls, store: Store, tokenizer: Tokenizer) -> "TokenizerRef":
         # It keeps only what a manifest holds, so that a kept tokenizer gives jobs the same keys.
         roles = SpecialTokens(tokenizer.special_tokens.ids, tokenizer.special_tokens.spellings)
-        return cls(store.put(tokenizer.file), roles, tokenizer.original_sha256)
+        return cls(store.put(tokenizer.file, sha256), roles, tokenizer.original_sha256)
 
     def open(self, store: Store) -> Tokenizer:
         file = _read_tokenizer_file(store, self.file)
@@ -119,7 +119,7 @@ def find_published(
     store: Store, dataset: str, manifest: Manifest
 ) -> tuple[TokenizerRef, bytes] | None:
     """Reads a version's tokenizer, or its copy among the blobs if the published one is lost."""
-    copy = layout.BLOB.path(sha256=manifest.tokenizer_sha256)
+    copy = layout.BLOB.path(digest=manifest.tokenizer_sha256)
     for path in (in_dataset(dataset, manifest.tokenizer_path), copy):
         data = storage.read_if_present(store.url_of(path))
         if data and sha256(data) == manifest.tokenizer_sha256:
@@ -134,7 +134,7 @@ def reuse_published(runner: Runner, dataset: str, manifest: Manifest) -> Tokeniz
         return None
     ref, data = found
     if not runner.intact([ref.file]):
-        runner.store.put(data)
+        runner.store.put(data, sha256)
     runner.record_reuse("train", manifest.tokenizer_key, [ref.file.path])
     return ref
 

@@ -61,7 +61,7 @@ class ValidateJob(Job[ValidateResult], frozen=True):
         scan = scan_shard(
             store.url_of(files.tokens.path),
             store.url_of(files.index.path),
-            ExpectedShard(files.sha256, files.index_sha256, *counts, allowed),
+            ExpectedShard(files.sha256, files.index_sha256, *counts, allowed, files.checksum),
             tokenizer,
             settings.framing,
         )

@@ -1,7 +1,7 @@
 """The corpus while it is read: which files to fetch next, and the blocks that they gave.
 
-A source without `max_bytes` is read in one wave. One with it is read a few files at a time, since
-only their text can tell how many of them are needed.
+A source without `max_bytes` is read in one wave. One with it is read in several, since only the
+files' text can tell how many of them are needed.
 """
 
 import bisect
@@ -31,7 +31,8 @@ from tokenmill.steps.quality import OTHER_LANGUAGE
 from tokenmill.steps.running import step_records
 
 JOB_BYTES = 8 << 20
-_FIRST_EXPANSION_GUESS = 32  # Until some text has been read, a raw byte may give this many.
+_MARGIN = 0.9
+_MAX_GROWTH = 4  # A wave reads at most this many times what those before it have read.
 _MIN_MISJUDGED = 3
 
 
@@ -76,28 +77,46 @@ class SourceCursor:
     ledger: Ledger = field(default_factory=Ledger)
     notes: dict[int, ReadingNotes] = field(default_factory=dict)  # By each piece's first file.
     reached_max_bytes: bool = False
+    _raw_read: int = 0
     _bytes_read: int = 0
     _bytes_kept: int = 0
     _expansion: float | None = None  # The most text that a raw byte has given.
 
     def next_files(self) -> list[SourceFile]:
-        """Returns the files that are surely needed, or at least the next one."""
-        count = self._surely_needed([file.info.size for file in self.waiting])
-        while count < len(self.waiting) and not self._may_stop_after(count):
-            count += 1
-        return self.waiting[:count]
-
-    def _may_stop_after(self, count: int) -> bool:
-        """A wave must not end inside a job's group of small files, or each would group anew."""
-        size = self.waiting[count - 1].info.size
-        return size is None or 2 * size > JOB_BYTES or _is_stop(len(self.files) + count)
-
-    def _surely_needed(self, sizes: Sequence[int | None]) -> int:
+        """Returns the files that are likely to be needed, and at least the next one."""
         if self.budget is None:
-            return len(sizes)
-        expansion = _FIRST_EXPANSION_GUESS if self._expansion is None else 2 * self._expansion
-        totals = itertools.accumulate(self.budget if size is None else size for size in sizes)
-        return max(1, bisect.bisect_right(list(totals), self.budget / max(1, expansion)))
+            return self.listing.described(self.waiting)
+        files, wanted, total = list[SourceFile](), self._raw_bytes_wanted(self.waiting[0].name), 0.0
+        while len(files) < len(self.waiting) and not (total >= wanted and self._may_stop(files)):
+            if not (file := self.waiting[len(files)]).identity:
+                likely = int((wanted - total) * len(files) / max(1, total))
+                ahead = max(1, min(likely, len(files)))
+                stop = len(files) + ahead
+                self.waiting[len(files) : stop] = self.listing.described(
+                    self.waiting[len(files) : stop]
+                )
+                file = self.waiting[len(files)]
+            files.append(file)
+            total += wanted if file.info.size is None else file.info.size
+        return files
+
+    def _may_stop(self, files: list[SourceFile]) -> bool:
+        """A wave must not end inside a job's group of small files, or each would group anew."""
+        size = files[-1].info.size
+        return size is None or 2 * size > JOB_BYTES or _is_stop(len(self.files) + len(files))
+
+    def _raw_bytes_wanted(self, name: str) -> float:
+        """Estimates how much more must be read for max_bytes, and errs towards too little.
+
+        It does not depend on the workers, so that a later build finds every job in the cache.
+        """
+        assert self.budget is not None
+        if self._expansion is None:
+            return max(1, self.budget / _first_expansion_guess(name))
+        kept = self._expansion * (self._bytes_kept + 1) / (self._bytes_read + 1)
+        # A file of which the steps keep nothing says little of the others.
+        limit = self.budget / max(1, self._expansion) + _MAX_GROWTH * self._raw_read
+        return max(1, _MARGIN * min(self.budget / (kept or 1e-9), limit))
 
     def add_files(self, files: list[RawFile]) -> None:
         """Groups fetched files into pieces, in a way that no step and no wave can change."""
@@ -112,7 +131,11 @@ class SourceCursor:
         self.waiting = self.waiting[len(files) :]
 
     def next_pieces(self) -> list[Piece]:
-        return self.unread[: self._surely_needed([piece.size for piece in self.unread])]
+        if self.budget is None or not self.unread:
+            return self.unread[:]
+        totals = list(itertools.accumulate(piece.size for piece in self.unread))
+        wanted = self._raw_bytes_wanted(self.unread[0].files[0].name)
+        return self.unread[: bisect.bisect_left(totals, wanted) + 1]
 
     def text_wanted(self) -> int | None:
         """Estimates how much text must be read for the steps to leave what max_bytes allows."""
@@ -133,6 +156,7 @@ class SourceCursor:
             rows = sum(found.block.rows for found in blocks)
             self.unread.insert(0, piece._replace(skipped=piece.skipped + rows))
         expansion = sum(found.block.size for found in blocks) / (1 + piece.size)
+        self._raw_read += piece.size * is_complete
         self._expansion = max(self._expansion or 0, expansion)
 
     def next_blocks(self) -> list[ReadBlock]:
@@ -155,6 +179,13 @@ class SourceCursor:
         self.waiting, self.unread, self.unfiltered, self.reached_max_bytes = [], [], [], True
         self.files = self.files[: last_file + 1]
         self.notes = {first: notes for first, notes in self.notes.items() if first <= last_file}
+
+
+def _first_expansion_guess(name: str) -> float:
+    """Returns the most text that a raw byte is likely to give. A page is mostly markup."""
+    if filenames.holds_pages(name):
+        return 0.25
+    return 4 if filenames.is_web_archive(name) else 32
 
 
 def _is_stop(count: int) -> bool:

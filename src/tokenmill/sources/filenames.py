@@ -4,6 +4,7 @@ System files are what tools leave behind, such as hidden files and checksums. Me
 describe data, such as a README or a licence.
 """
 
+import functools
 import re
 from collections.abc import Collection, Mapping
 from typing import Literal
@@ -53,6 +54,7 @@ def _uncompressed(name: str) -> str:
     return _COMPRESSED.sub("", name) if name.endswith(_COMPRESSED_SUFFIXES) else name
 
 
+@functools.lru_cache(1 << 17)  # Each name of a crawl is asked about many times.
 def hint(name: str) -> Hint:
     """Returns the kind of file that a name suggests. "packed" is compressed, of unknown kind."""
     plain = _uncompressed(name.lower())

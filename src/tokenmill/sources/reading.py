@@ -35,6 +35,7 @@ from tokenmill.sources.formats import READERS
 from tokenmill.sources.formats.archives import (
     UnpackedFile,
     Unpacker,
+    compression_of,
     is_packed,
     only_data_files,
     without_system_files,
@@ -51,6 +52,7 @@ from tokenmill.sources.formats.reader import (
     chunks_in,
 )
 from tokenmill.sources.formats.stream import ByteStream, UnreadableFile
+from tokenmill.sources.formats.warc import split_between_members
 from tokenmill.sources.join import joined
 from tokenmill.sources.notes import ReadingNotes
 from tokenmill.sources.raw import ChunkedFile
@@ -133,6 +135,8 @@ class DocumentReader:
                 raise located(error, member) from error
 
         member = None
+        if part and compression_of(stream.peek(512)):
+            stream = ByteStream(chunks_in(stream.as_file(), part))
         try:
             for member, content in self._unpacked(stream, name, size):
                 spec, content = self._detect(content, f"{name}/{member}" if member else name)
@@ -232,9 +236,12 @@ class DocumentReader:
         """Cuts a raw file into parts that give the same documents, or returns none."""
         stream, settings = ByteStream.from_file(cast(BinaryIO, file)), self._settings
         head = stream.peek(512)
-        if is_packed(head) or settings.join:
+        is_crawl = filenames.holds_pages(name) and settings.format in ("auto", "warc")
+        if settings.join or (is_packed(head) and not (is_crawl and compression_of(head) == "gzip")):
             return []
         with suppress(UnreadableFile):  # Reading the whole file will say where the fault is.
+            if is_packed(head):
+                return split_between_members(stream, size)
             spec, _ = self._detect(stream, name)
             is_utf8 = settings.encoding in (None, "utf-8") and not has_wide_characters(head, None)
             if is_utf8 or not READERS[spec.format].is_text:

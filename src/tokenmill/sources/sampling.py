@@ -55,17 +55,24 @@ class SourceSample(NamedTuple):
 
 
 def sample_files(listing: Listing, documents: int, fields: Sequence[str]) -> SourceSample:
-    sizes = [file.info.size for file in listing.files]
-    are_small = 2 * sum(size is not None and size < _SMALL_FILE_BYTES for size in sizes) > len(
-        sizes
-    )
-    count = min(len(sizes), documents, documents if are_small else _MAX_LARGE_FILES)
-    numbers = ((2 * np.arange(count) + 1) * len(sizes) // (2 * count)).tolist()
+    total = len(listing.files)
+
+    def spread(count: int) -> list[int]:
+        return [(2 * number + 1) * total // (2 * count) for number in range(count)]
+
+    def sizes_of(numbers: Iterable[int]) -> list[int | None]:
+        return [file.info.size for file in listing.described([listing.files[n] for n in numbers])]
+
+    # Each file on the web costs a request, so a few stand for all.
+    is_listed = all(file.identity for file in listing.files)
+    sizes = sizes_of(range(total) if is_listed else spread(min(total, _MAX_LARGE_FILES)))
+    small = sum(size is not None and size < _SMALL_FILE_BYTES for size in sizes)
+    count = min(total, documents, documents if 2 * small > len(sizes) else _MAX_LARGE_FILES)
     sample, left = SourceSample(count, [], Ledger(), []), documents
-    reader = _reader_of(listing, fields)
-    scale = None
+    reader, numbers, scale = _reader_of(listing, fields), spread(count), None
     if None not in sizes:
-        scale = sum(filter(None, sizes)) / max(1, sum(sizes[number] or 0 for number in numbers))
+        whole = sum(filter(None, sizes)) * total / len(sizes)
+        scale = whole / max(1, sum(filter(None, sizes_of(numbers))))
     for done, number in enumerate(numbers):
         wanted = -(-left // (count - done))
         file = listing.files[number]
@@ -109,7 +116,8 @@ def _read_start(
     listing: Listing, reader: DocumentReader, number: int, wanted: int
 ) -> tuple[list[DocumentBatch], float | None]:
     """Returns a file's first batches, and the share of the file that they are."""
-    file, batches, records = listing.files[number], list[DocumentBatch](), None
+    (file,) = listing.described([listing.files[number]])
+    batches, records = list[DocumentBatch](), None
     with opened(listing, file) as (stream, bytes_read):
         # Given a small size, the reader unpacks nothing ahead.
         parts = reader.read(stream, file.name, file.info.url, 1, number)

@@ -64,7 +64,7 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(error, TokenmillError) or not isinstance(error, Exception):
         return False
     names = set(_names(error))
-    if names & _TRANSIENT_S3_CODES:
+    if names & _TRANSIENT_S3_CODES or "RateLimited" in names:
         return True
     if status := http_status(error):
         return status in (408, 429) or (status >= 500 and status not in (501, 507))
@@ -184,10 +184,16 @@ def _names(error: BaseException) -> Iterator[str]:
 
 R = TypeVar("R")
 
-_LONGEST_RETRY_AFTER = 600.0
+LONGEST_RETRY_AFTER = 600.0
 # A server that has never answered is more likely mistyped than restarting.
 _RETRY_SECONDS_FOR_A_NEW_SERVER = 5.0
 _servers_that_answered: set[str] = set()
+COMMON_CRAWL = "https://data.commoncrawl.org"
+_PATIENCE_WITH_COMMON_CRAWL = 15  # It shuts a client out for minutes.
+
+
+def has_answered(server: str) -> bool:
+    return server in _servers_that_answered
 
 
 def retry_seconds() -> float:
@@ -204,13 +210,13 @@ def with_retries(action: str, url: str, operation: Callable[[], R]) -> R:
         except Exception as error:
             if not is_transient(error):
                 raise
-            result = _retry_after_fault(error, _server_of(url), operation)
+            result = _retry_after_fault(error, server_of(url), operation)
     except TokenmillError:
         raise
     except Exception as error:
         # The cause is left off, since its own message may hold a signed URL.
         raise _final_error(f"Cannot {action} {url}", error) from None
-    _servers_that_answered.add(_server_of(url))
+    _servers_that_answered.add(server_of(url))
     return result
 
 
@@ -219,20 +225,24 @@ def _retry_after_fault(first_fault: Exception, server: str, operation: Callable[
     backoff = tenacity.wait_exponential(0.05, max=2.5) + tenacity.wait_random_exponential(0.05, 2.5)
 
     def wait(state: tenacity.RetryCallState) -> float:
-        return max(backoff(state), min(retry_after(_fault_of(state)), _LONGEST_RETRY_AFTER))
+        return max(backoff(state), min(retry_after(_fault_of(state)), LONGEST_RETRY_AFTER))
 
     def elapsed(state: tenacity.RetryCallState) -> float:
         """Returns the time since the first fault, in attempts as well as in sleeps."""
         return max(time.monotonic() - started, state.idle_for)
 
     def is_out_of_time(state: tenacity.RetryCallState) -> bool:
-        if server in _servers_that_answered or http_status(_fault_of(state)):
+        if server == COMMON_CRAWL and http_status(_fault_of(state)):
+            return elapsed(state) >= _PATIENCE_WITH_COMMON_CRAWL * retry_seconds()
+        if has_answered(server) or http_status(_fault_of(state)):
             return elapsed(state) >= retry_seconds()
         return elapsed(state) >= min(retry_seconds(), _RETRY_SECONDS_FOR_A_NEW_SERVER)
 
     def give_up(state: tenacity.RetryCallState) -> R:
         fault = describe(_fault_of(state))
-        raise _OutOfTime(f"{fault}, after retrying for {elapsed(state):.0f} s")
+        raise _OutOfTime(f"{fault}, after retrying for {elapsed(state):.0f} s") from _fault_of(
+            state
+        )
 
     unreported = [first_fault]
 
@@ -242,7 +252,7 @@ def _retry_after_fault(first_fault: Exception, server: str, operation: Callable[
         return operation()
 
     retry = tenacity.retry_if_exception(is_transient)
-    return tenacity.Retrying(_sleep, is_out_of_time, wait, retry, retry_error_callback=give_up)(
+    return tenacity.Retrying(pause, is_out_of_time, wait, retry, retry_error_callback=give_up)(
         attempt
     )
 
@@ -252,6 +262,11 @@ class _OutOfTime(Exception):
 
 
 def _final_error(context: str, error: Exception) -> TokenmillError:
+    if isinstance(error, _OutOfTime) and http_status(error) == 403:
+        return StorageError(
+            f"{context}: access denied: {error}. Check that the file is open to you. If the "
+            "server limits its rate, raise TOKENMILL_RETRY_SECONDS."
+        )
     if isinstance(error, _OutOfTime):
         return TransientError(
             f"{context}: {error}. Check the address and the server, then run again."
@@ -265,11 +280,11 @@ def _fault_of(state: tenacity.RetryCallState) -> Exception:
     return fault
 
 
-def _server_of(url: str) -> str:
+def server_of(url: str) -> str:
     return "" if urls.is_local(url) else "/".join(url.split("/")[:3])
 
 
-def _sleep(seconds: float) -> None:
+def pause(seconds: float) -> None:
     """Sleeps in short turns, so that a cancelled run stops waiting."""
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:

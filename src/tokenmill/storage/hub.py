@@ -115,7 +115,7 @@ def _download_from_hub(url: str, start: int) -> Iterator[bytes]:
         filesystem, path = _open(url)
         address = filesystem.url(path)
     headers = build_hf_headers(library_name="tokenmill")
-    return web.download(address, start, headers, trust_redirects=True)
+    return web.download_trusted(address, start, headers)
 
 
 class FsspecBackend:

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+import xxhash
+
 from tokenmill import progress
 from tokenmill.errors import InputError, MissingError, StorageError, TransientError, UsageError
 from tokenmill.parallel import prefetch_map
@@ -261,7 +263,7 @@ class Draft:
         self._folder = folder
         self._backend = _writable(folder)
         self._file = with_retries("write to", folder, lambda: self._backend.open_draft(folder))
-        self._hash = hashlib.sha256()
+        self._hash, self._checksum = hashlib.sha256(), xxhash.xxh3_128()
         self._is_committed = False
         self.size = 0
 
@@ -269,8 +271,14 @@ class Draft:
     def sha256(self) -> str:
         return self._hash.hexdigest()
 
+    @property
+    def checksum(self) -> str:
+        """The XXH3-128 of the same bytes, against which they can be read back quickly."""
+        return self._checksum.hexdigest()
+
     def write(self, data: bytes | memoryview) -> None:
         self._hash.update(data)
+        self._checksum.update(data)
         self.size += with_retries("write to", self._folder, lambda: self._file.write(data))
 
     def commit(self, url: str, *, durable: bool = True) -> None:

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 import httpx
 
 from tokenmill.errors import StorageError
-from tokenmill.storage import access, urls
+from tokenmill.storage import access, faults, pacing, urls
 from tokenmill.storage.urls import FileInfo
 
 _MAX_REDIRECTS = 10
@@ -67,13 +67,40 @@ def _request(
     return response.raise_for_status()
 
 
-def download(
-    url: str, start: int, headers: dict[str, str], trust_redirects: bool = False
+class RateLimited(httpx.HTTPStatusError):
+    """The server will answer if it is asked less often."""
+
+
+def _paced_request(
+    method: str, url: str, headers: dict[str, str], was_served: bool
+) -> httpx.Response:
+    """Common Crawl limits a client's rate with 403, so from an open server that means the same."""
+    pacing.wait_for_turn(server := faults.server_of(url))
+    try:
+        return _request(method, url, headers)
+    except httpx.HTTPStatusError as error:
+        status, seconds = error.response.status_code, faults.retry_after(error)
+        is_known = was_served or faults.has_answered(server)
+        is_signed = bool(error.request.url.query or error.request.url.userinfo)
+        is_open = server == faults.COMMON_CRAWL or (is_known and method == "GET" and not is_signed)
+        if not (status in (429, 503) or (status == 403 and (seconds or is_open))):
+            raise
+        pacing.note_refusal(server, min(seconds, faults.LONGEST_RETRY_AFTER))
+        raise RateLimited("", request=error.request, response=error.response) from None
+
+
+def download_trusted(url: str, start: int, headers: dict[str, str]) -> Iterator[bytes]:
+    """Downloads from a server whose redirects need no allow-list."""
+    return _download(
+        url, start, lambda method, url, more: _request(method, url, headers | more, True)
+    )
+
+
+def _download(
+    url: str, start: int, request: Callable[[str, str, dict[str, str]], httpx.Response] = _request
 ) -> Iterator[bytes]:
     """Yields a file's bytes from `start` on, even if the server ignores ranges."""
-    if start:
-        headers = {**headers, "Range": f"bytes={start}-"}
-    with closing(_request("GET", url, headers, trust_redirects)) as response:
+    with closing(request("GET", url, {"Range": f"bytes={start}-"} if start else {})) as response:
         skip = 0 if response.status_code == 206 else start
         for chunk in response.iter_raw():
             if len(chunk) > skip:
@@ -84,14 +111,14 @@ def download(
 class WebBackend:
     def stat(self, url: str) -> FileInfo | None:
         try:
-            response = _request("HEAD", url, {})
+            response = _paced_request("HEAD", url, {}, was_served=False)
             response.read()  # There is no body, and this frees the connection for reuse.
         except httpx.HTTPStatusError as error:
             if error.response.status_code in (404, 410):
                 return None
-            if error.response.status_code not in _REFUSES_HEAD:
+            if isinstance(error, RateLimited) or error.response.status_code not in _REFUSES_HEAD:
                 raise
-            response = _request("GET", url, {})
+            response = _paced_request("GET", url, {}, was_served=False)
             response.close()
         length = response.headers.get("Content-Length", "")
         tag = response.headers.get("ETag") or response.headers.get("Last-Modified")
@@ -102,10 +129,11 @@ class WebBackend:
 
     def read(self, url: str, start: int, stop: int | None) -> bytes:
         if stop is None:
-            return b"".join(download(url, start, {}))
+            return b"".join(_download(url, start))
         with closing(_request("GET", url, {"Range": f"bytes={start}-{stop - 1}"})) as response:
             data = b"".join(response.iter_raw())
         return data if response.status_code == 206 else data[start:stop]
 
     def stream(self, file: FileInfo, start: int) -> Iterator[bytes]:
-        return download(file.url, start, {})
+        was_served = file.size is not None or bool(file.stamp)  # The flow has asked about it.
+        return _download(file.url, start, functools.partial(_paced_request, was_served=was_served))

@@ -166,7 +166,7 @@ def test_only_the_folders_that_are_needed_are_listed(store, hub, settings, liste
 @pytest.mark.parametrize("limited", ["/api/", "/tree/", "/resolve/"])
 def test_a_rate_limit_is_waited_out(store, hub, monkeypatch, limited):
     waits = []
-    monkeypatch.setattr(retry, "_sleep", waits.append)
+    monkeypatch.setattr(retry, "pause", waits.append)
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", waits.append)
     commit(hub, ["a.parquet"])
     hub.limited = [limited]

@@ -191,7 +191,7 @@ def test_max_bytes_ends_at_a_document_and_fetches_no_more(store, site, limit):
 
 def test_max_bytes_is_exact_when_one_wave_overruns(store, data, monkeypatch):
     monkeypatch.setattr("tokenmill.sources.corpus.JOB_BYTES", 1)
-    monkeypatch.setattr("tokenmill.sources.corpus._FIRST_EXPANSION_GUESS", 0.001)
+    monkeypatch.setattr("tokenmill.sources.corpus._first_expansion_guess", lambda name: 0.001)
     write(
         data, {f"{n}.parquet": parquet([f"{n}{row}" * 5000 for row in range(3)]) for n in range(5)}
     )

@@ -39,6 +39,7 @@ _MAX_DICTIONARY_BYTES = 64 << 20
 # `zstd --long=31` needs a larger window than the default allows.
 _ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
+_FED_BYTES, _JOINED_BYTES = 64 << 10, 256 << 10
 _FAULTS: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP),
@@ -83,9 +84,39 @@ def _zstd_dictionary(stream: ByteStream) -> "zstd.ZstdDict | None":
         raise damaged_file("zstd", error) from None
 
 
+class MemberPiece(NamedTuple):
+    data: bytes
+    end: int | None  # If its member ends with it, the compressed byte at which that ends.
+
+
+def gzip_pieces(chunks: Iterable[bytes]) -> Iterator[MemberPiece]:
+    return _pieces(chunks, "gzip", _DECOMPRESSORS["gzip"])
+
+
 def _members(chunks: Iterable[bytes], kind: str, start: Callable[[], Any]) -> Iterator[bytes]:
-    member = None
-    for data in chunks:
+    """Joins small members, of which a web archive has one for each record."""
+    held, size = list[bytes](), 0
+    try:
+        for piece in _pieces(chunks, kind, start):
+            held.append(piece.data)
+            if (size := size + len(piece.data)) >= _JOINED_BYTES:
+                yield b"".join(held)
+                held, size = [], 0
+    except UnreadableFile:
+        yield from filter(
+            None, [b"".join(held)]
+        )  # What precedes a fault may be all that is needed.
+        raise
+    yield from filter(None, [b"".join(held)])
+
+
+def _pieces(chunks: Iterable[bytes], kind: str, start: Callable[[], Any]) -> Iterator[MemberPiece]:
+    member, position = None, 0
+    # What follows a member's end is copied, so the decompressor is given a little at a time.
+    for data in (
+        own[at : at + _FED_BYTES] for own in chunks for at in range(0, len(own), _FED_BYTES)
+    ):
+        position += len(data)
         while data or (member and not member.needs_input):
             if member is None and not (data := data.lstrip(b"\0")):  # Zeros may pad a member.
                 break
@@ -101,8 +132,7 @@ def _members(chunks: Iterable[bytes], kind: str, start: Callable[[], Any]) -> It
                 raise damaged_file(kind, error) from None
             if member.eof:
                 data, member = member.unused_data, None
-            if out:
-                yield out
+            yield MemberPiece(out, None if member else position - len(data))
     if member:
         raise damaged_file(kind, "it ends in the middle of its data")
 

@@ -3,13 +3,13 @@
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tokenmill.corpus.batch import MAX_RECORD_BYTES, TOO_LARGE
 from tokenmill.corpus.ledger import Drop, bad
 from tokenmill.errors import require_extra
-from tokenmill.sources.formats.archives import compression_of, decompressed
+from tokenmill.sources.formats.archives import compression_of, decompressed, gzip_pieces
 from tokenmill.sources.formats.html import (
     MAX_PAGE_BYTES,
     NOT_A_PAGE,
@@ -18,18 +18,19 @@ from tokenmill.sources.formats.html import (
     page_record,
 )
 from tokenmill.sources.formats.pdf import MAX_PDF_BYTES, PDF_TYPES, is_pdf, pdf_record
-from tokenmill.sources.formats.reader import Reader, ReadSpec, Record
+from tokenmill.sources.formats.reader import FilePart, Reader, ReadSpec, Record
 from tokenmill.sources.formats.stream import CHUNK_BYTES, ByteStream, UnreadableFile, damaged_file
 
 MAX_HEADER_BYTES = 32 << 10
 _LARGE_HEADER = f"its header is larger than {MAX_HEADER_BYTES >> 10} KiB, the limit. Remove it."
 _FIELDS = {
-    "url": "WARC-Target-URI",
-    "id": "WARC-Record-ID",
-    "date": "WARC-Date",
-    "language": "WARC-Identified-Content-Language",
+    "url": "warc-target-uri",
+    "id": "warc-record-id",
+    "date": "warc-date",
+    "language": "warc-identified-content-language",
 }
 _END_OF_RECORD = b"\r\n\r\n"
+_CONTENT_LENGTH = re.compile(rb"\ncontent-length: *(\d{1,18})(?:\r|\Z)", re.I)
 _ARC_SIGNATURE = re.compile(rb"filedesc://[^\n]* \d{14} [^\n]* \d+\r?\n")
 # URL, address, time, content type (and more, in version 2) and length. Old URLs hold spaces.
 _ARC_HEADER = re.compile(rb"(?>(.+?) \S++ (\d{12,17}) ).* (\d{1,18})\r?\n")
@@ -39,7 +40,7 @@ _WAT_START = re.compile(rb'\s*\{\s*"(Container|Envelope)"')
 class _Entry(NamedTuple):
     """A record of an archive, under WARC's names. Its content can be read until the next comes."""
 
-    headers: Mapping[str, str]
+    headers: Mapping[str, str]  # Their names are in lower case.
     header_bytes: int
     size: int
     read: Callable[[int], bytes]
@@ -87,10 +88,29 @@ class WarcReader(Reader):
             yield record
 
 
+def split_between_members(chunks: Iterable[bytes], size: int) -> list[FilePart]:
+    """Cuts a WARC whose every record is a gzip member, as crawlers write it, and no other."""
+    parts, start, before = list[FilePart](), 0, 0
+    head, length, records, last = b"", 0, 0, 0
+    for data, end in gzip_pieces(chunks):
+        head, length = head + data[: MAX_HEADER_BYTES - len(head)], length + len(data)
+        if end is None:
+            continue
+        header = head.partition(_END_OF_RECORD)[0]
+        stated = header.startswith(b"WARC/") and _CONTENT_LENGTH.search(header)
+        if not stated or length != len(header) + int(stated[1]) + 2 * len(_END_OF_RECORD):
+            return []
+        head, length, records, last = b"", 0, records + 1, end
+        if last - start >= size:
+            parts.append(FilePart(start, last, before, last - start))
+            start, before = last, records
+    return parts + [FilePart(start, last, before, last - start)] * (start < last)
+
+
 def _has_type(entry: _Entry, kind: str, content_type: str | tuple[str, ...]) -> bool:
-    if entry.headers.get("WARC-Type") != kind:
+    if entry.headers.get("warc-type") != kind:
         return False
-    return entry.headers.get("Content-Type", "").lower().startswith(content_type)
+    return entry.headers.get("content-type", "").lower().startswith(content_type)
 
 
 def _page_record(
@@ -98,11 +118,11 @@ def _page_record(
 ) -> Record:
     headers, url, page = entry.headers, fields["url"], None
     types = (*PAGE_TYPES, *PDF_TYPES) if spec.settings.pdf else PAGE_TYPES
-    is_truncated = "WARC-Truncated" in headers or "WARC-Segment-Number" in headers
+    is_truncated = "warc-truncated" in headers or "warc-segment-number" in headers
     is_http = (url or "http").lower().startswith("http") or content.startswith(b"HTTP/")
     if _has_type(entry, "resource", types):
-        page = Page(content, headers["Content-Type"], is_truncated=is_truncated)
-    elif headers.get("WARC-Type") == "response" and is_http and content:
+        page = Page(content, headers["content-type"], is_truncated=is_truncated)
+    elif headers.get("warc-type") == "response" and is_http and content:
         try:
             page = page_in_response(content, is_truncated or len(content) < entry.size, types)
         except UnreadableFile:
@@ -142,8 +162,13 @@ def _entries(stream: ByteStream) -> Iterator[_Entry]:
         # The library cannot go on after a header that is past its own limit.
         for archived in ArchiveIterator(file, parse_http=False, max_header_len=MAX_RECORD_BYTES):
             number += 1
-            size = sum(len(name) + len(value) + 4 for name, value in archived.headers.items_bytes())
-            yield _Entry(archived.headers, size, archived.content_length, read)
+            pairs = archived.headers.items_bytes()
+            size = sum(len(name) + len(value) + 4 for name, value in pairs)
+            headers = {
+                name.decode(errors="replace").lower(): value.decode(errors="replace")
+                for name, value in reversed(pairs)  # The first of a name counts.
+            }
+            yield _Entry(headers, size, archived.content_length, read)
     except OSError as error:
         raise file.fault or damaged_file("WARC", f"{error} after record {number:,}") from None
     # The library takes a file that ends inside a record for one that ends after it.
@@ -161,7 +186,7 @@ def _arc_entries(stream: ByteStream) -> Iterator[_Entry]:
             raise damaged_file("ARC", f"no record starts after record {number:,}")
         url, time = header[1].decode(errors="replace"), header[2].decode().ljust(14, "0")
         date = "{}{}-{}-{}T{}:{}:{}Z".format(*re.findall("..", time))
-        headers = {"WARC-Type": "response", "WARC-Target-URI": url, "WARC-Date": date}
+        headers = {"warc-type": "response", "warc-target-uri": url, "warc-date": date}
         number += 1
         yield _Entry(headers, len(line), int(header[3]), stream.read)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
+from tokenmill import storage
 from tokenmill.dataset.hashing import canonical, key
 from tokenmill.display import counted, listed, quoted
 from tokenmill.errors import InputError
@@ -18,7 +19,7 @@ from tokenmill.sources.formats.archives import name_as_text
 from tokenmill.sources.formats.text import LONGER_THAN_A_BOOK
 from tokenmill.sources.listing.hub import choose_files
 from tokenmill.sources.listing.managed import DOLMA_REMARK, ManagedFiles, as_their_tools_read_them
-from tokenmill.sources.listing.paths import FoundFiles, find_files, read_url_list
+from tokenmill.sources.listing.paths import FoundFiles, find_files, read_url_list, unseen_file
 from tokenmill.sources.records import DocumentSettings
 from tokenmill.sources.settings import Hub, Source
 from tokenmill.steps.listed import SourceSteps
@@ -27,13 +28,17 @@ from tokenmill.steps.running import ReadyStep
 from tokenmill.steps.urls import BlockUrls
 from tokenmill.storage import FileInfo, S3Login, access, hub, urls
 
+_ASKERS = 8
+
 
 class SourceFile(Struct, frozen=True):
     """A file of a source, before it is fetched."""
 
     name: str
     info: FileInfo
-    identity: str  # This stays the same for as long as the file is known to be unchanged.
+    # This stays the same for as long as the file is known to be unchanged. A file on the web has
+    # none, and no size or stamp, until `Listing.described` has asked for them.
+    identity: str
     sha256: str | None  # The file must have this hash.
     split: str | None  # None stands for train, less the holdout.
 
@@ -58,6 +63,21 @@ class Listing(NamedTuple):
     is_evaluation: bool = False
     steps: SourceSteps = SourceSteps()  # A build adds these once it has found their files.
     attribute_sets: Sequence[AttributeSet] = ()
+    asked: dict[str, SourceFile] | None = None  # The files on the web that have been described.
+
+    def described(self, files: Sequence[SourceFile]) -> list[SourceFile]:
+        """Gives files their sizes and stamps. A crawl lists far more than a build may reach."""
+        asked, login = {} if self.asked is None else self.asked, login_of(self.source)
+
+        def ask(file: SourceFile) -> SourceFile:
+            if (info := storage.stat(file.info.url, login)) is None:
+                raise _nothing_at(file.info.url, self.source)
+            identity = identity_of(info, canonical(login).decode())
+            return structs.replace(file, info=info, identity=identity)
+
+        new = [file for file in files if not file.identity and file.name not in asked]
+        asked.update((file.name, file) for file in prefetch_map(ask, new, min(len(new), _ASKERS)))
+        return [file if file.identity else asked[file.name] for file in files]
 
     def redactions(self) -> list[Redact]:
         return redactions_in(ready.step for ready in self.steps.in_order())
@@ -219,9 +239,13 @@ def require_unchanged(listing: Listing, store: str) -> None:
     """Lists a source again, since one that is still being written must not be published."""
     if listing.revision:
         return
+    reached = listing.asked or {}
     before, after = (
-        {(file.name, file.info.size, file.info.stamp) for file in files}
-        for files in (listing.files, list_source(listing.source, store).files)
+        {
+            (file.name, file.info.size, file.info.stamp)
+            for file in (*own.files, *own.described([f for f in own.files if f.name in reached]))
+        }
+        for own in (listing, list_source(listing.source, store))
     )
     if changed := sorted({name for name, *_ in before ^ after}):
         raise InputError(
@@ -250,17 +274,18 @@ def _list_at_paths(source: Source, store: str) -> Listing:
         raise InputError(f"{source.url_list} lists no URLs. Add one on each line.")
 
     def data_at(path: str) -> tuple[FoundFiles, ManagedFiles]:
-        found = find_files(path, login, store)
+        found = unseen_file(path) if path in on_the_web else find_files(path, login, store)
         data = ManagedFiles(found.files, {}, [])
-        if source.format != "code":
+        if source.format != "code" and not found.is_one_file:
             data = _without_metadata_and_scripts(as_their_tools_read_them(found, login))
         if not data.files:
-            raise InputError(
-                f"{path}: no file found. Check the path of source {quoted(source.label)}."
-            )
+            raise _nothing_at(path, source)
         return found, data
 
-    concurrency = 1 if all(map(urls.is_local, hashes)) else 8
+    # Sizes tell code from data, so code is described at once.
+    is_code = filenames.mostly_code([urls.split(path)[1] for path in hashes])
+    on_the_web = set() if is_code else set(filter(urls.is_web, hashes))
+    concurrency = 1 if all(urls.is_local(p) or p in on_the_web for p in hashes) else _ASKERS
     parts = list(prefetch_map(data_at, hashes, concurrency))
     roots = _common_roots([found.root for found, _ in parts])
     by_url: dict[str, tuple[str, FileInfo, str | None]] = {}
@@ -276,9 +301,9 @@ def _list_at_paths(source: Source, store: str) -> Listing:
         while unique_name in files:  # URLs may differ only in their query or their host.
             copies += 1
             unique_name = f"{copies}/{name}"
-        identity, sha256 = identity_of(info, login_key), hashes.get(info.url)
+        identity = "" if info.url in on_the_web else identity_of(info, login_key)
         files[unique_name] = SourceFile(
-            unique_name, info, identity, sha256, source.fixed_split or split
+            unique_name, info, identity, hashes.get(info.url), source.fixed_split or split
         )
     return Listing(
         source,
@@ -287,7 +312,12 @@ def _list_at_paths(source: Source, store: str) -> Listing:
         remarks=tuple(dict.fromkeys(warning for _, data in parts for warning in data.warnings)),
         pattern=key(None if source.url_list else [found.pattern for found, _ in parts]),
         folder_split=_split_of_root(list(roots.values()), parts[0][0].is_one_file),
+        asked={},
     )
+
+
+def _nothing_at(path: str, source: Source) -> InputError:
+    return InputError(f"{path}: no file found. Check the path of source {quoted(source.label)}.")
 
 
 def identity_of(info: FileInfo, login_key: str) -> str:

@@ -104,8 +104,7 @@ def find_files(path: str, login: S3Login, store: str) -> FoundFiles:
         cut = urls.WILDCARD.split(path)[0].rfind("/")
         return _find_by_glob(path[:cut], path[cut + 1 :], login, store)
     if info := storage.stat(path, login):
-        folder, name = urls.split(path)
-        return FoundFiles(folder, {name: info}, {name: info}, name, is_one_file=True)
+        return _one_file(path, info)
     if urls.is_web(path):
         return FoundFiles(path, {}, {})
     files = _walk(path, login, store, lambda name: not filenames.is_system_folder(name))
@@ -114,6 +113,16 @@ def find_files(path: str, login: S3Login, store: str) -> FoundFiles:
         data = {name: info for name, info in files.items() if not filenames.is_system_file(name)}
         return FoundFiles(path, data, files)
     return _find_by_glob(root, pattern, login, store)
+
+
+def unseen_file(url: str) -> FoundFiles:
+    """Takes a web address for a file without asking. HTTP has no folders and no globs."""
+    return _one_file(url, FileInfo(url, None, None))
+
+
+def _one_file(path: str, info: FileInfo) -> FoundFiles:
+    folder, name = urls.split(path)
+    return FoundFiles(folder, {name: info}, {name: info}, name, is_one_file=True)
 
 
 def _find_by_glob(root: str, pattern: str, login: S3Login, store: str) -> FoundFiles:
