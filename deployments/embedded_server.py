@@ -6,12 +6,38 @@ It serves once its parent has written to its standard input, and ends when that 
 import gc
 import os
 import socket
+import sqlite3
 import sys
 import threading
 import time
+from contextlib import closing, suppress
 from typing import Any
 
 STOP_SECONDS = 5
+# FastAPI prepares each router that a request passes on its way, so a build's own come first.
+_USED_ROUTERS = (
+    "/admin",
+    "/csrf-token",
+    "/flows",
+    "/flow_runs",
+    "/variables",
+    "/artifacts",
+    "/events",
+    "/logs",
+)
+
+
+def _schema_stamp(settings: Any) -> str | None:
+    """Names this Prefect and the revision of its usual database, if that can be read."""
+    import prefect
+
+    path, url = settings.home / "prefect.db", settings.server.database.connection_url
+    if url.get_secret_value().endswith(f"///{path}") and path.exists():
+        with suppress(sqlite3.Error), closing(sqlite3.connect(path)) as database:
+            return (
+                f"{prefect.__version__} {list(database.execute('SELECT * FROM alembic_version'))}"
+            )
+    return None
 
 
 def _serve(listener: socket.socket) -> None:
@@ -34,20 +60,29 @@ def _serve(listener: socket.socket) -> None:
 
     import uvicorn
     from filelock import FileLock
-    from prefect.server.api.server import create_app
-    from prefect.settings import get_current_settings
+    from prefect import settings as options
+    from prefect.server.api import server as api
 
     from tokenmill.web.guard import guarded
 
     async def run() -> None:
-        app = guarded(create_app())
+        ordered: Any = sorted(api.API_ROUTERS, key=lambda own: own.prefix not in _USED_ROUTERS)
+        api.API_ROUTERS = ordered
+        app = guarded(api.create_app())
         server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
-        home = get_current_settings().home
-        os.makedirs(home, exist_ok=True)
-        with FileLock(home / "tokenmill-start.lock"):  # Only one may migrate the database.
-            serving = asyncio.create_task(server.serve([listener]))
+        settings = options.get_current_settings()
+        os.makedirs(settings.home, exist_ok=True)
+        with FileLock(settings.home / "tokenmill-start.lock"):  # Only one may migrate the database.
+            # To learn that there is nothing to migrate, Prefect would load all its migrations.
+            migrated = settings.home / "tokenmill-migrated"
+            is_current = migrated.exists() and migrated.read_text() == _schema_stamp(settings)
+            skip: Any = {options.PREFECT_SERVER_DATABASE_MIGRATE_ON_START: False}
+            with options.temporary_settings(skip if is_current else {}):
+                serving = asyncio.create_task(server.serve([listener]))
             while not (server.started or serving.done()):
                 await asyncio.sleep(0.02)
+            if server.started and not is_current:
+                migrated.write_text(_schema_stamp(settings) or "")
         gc.freeze()
         gc.enable()
         running.append(server)

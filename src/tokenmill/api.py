@@ -1,5 +1,6 @@
 """The three functions for scripts and notebooks."""
 
+import copy
 import json
 import os
 import sys
@@ -83,7 +84,20 @@ def run_flow(
     **parameters: Any,
 ) -> Any:
     """Runs a flow of `tokenmill.flows.build`. The server starts while Prefect is imported."""
-    embedded.start_if_needed()
+    from tokenmill.pipeline.compiling import compiling_ahead
+
+    with compiling_ahead(recipe):
+        embedded.start_if_needed()
+        return _call_flow(name, recipe, display, locations, parameters)
+
+
+def _call_flow(
+    name: str,
+    recipe: Recipe,
+    display: ProgressDisplay | None,
+    locations: Sequence[str],
+    parameters: dict[str, Any],
+) -> Any:
     from tokenmill.flows import build as flows
     from tokenmill.tasks.outcome import not_recorded
     from tokenmill.tasks.parameters import LocalCaller, local_caller
@@ -92,8 +106,8 @@ def run_flow(
     token = local_caller.set(caller)
     try:
         with embedded.prefect_api():
-            title = f"{recipe.name} {datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
-            flow = getattr(flows, name).with_options(flow_run_name=title)
+            flow = copy.copy(getattr(flows, name))  # `with_options` would make its schema again.
+            flow.flow_run_name = f"{recipe.name} {datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
             return flow(_as_parameter(recipe), **parameters)
     except Exception as error:
         if not caller.finished:

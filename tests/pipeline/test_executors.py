@@ -65,7 +65,7 @@ def test_a_worker_that_dies_in_the_middle_of_its_result_is_replaced_but_not_for_
 def test_no_more_processes_work_than_can_hold_the_model(monkeypatch):
     monkeypatch.setattr(local, "memory_limit", lambda: 4 << 30)
     sizes = (0, 100 * MB, 1 << 30, 2_400_000_000, 9 << 30)
-    for executor, wanted in (("processes", [7, 5, 2, 1, 1]), ("threads", [7] * 5)):
+    for executor, wanted in (("processes", [8, 5, 2, 1, 1]), ("threads", [8] * 5)):
         with choose_executor(executor, 7).open(print) as pool:
             assert [pool.start_round([Probe(models=size)]) for size in sizes] == wanted
 

@@ -222,7 +222,7 @@ def train_tokenizer(
 
 
 def configure_prefect(verbose: bool) -> None:
-    """Sets Prefect up through the environment, so that worker processes follow."""
+    """Sets Prefect up through the environment, before it is imported."""
     from tokenmill.deployments import embedded
 
     quiet = {} if verbose else {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}

@@ -59,6 +59,7 @@ READ_LAYER, READ_ROW = "read_layer", "read_row"
 _FRAME = np.dtype([("end_row", "<i8"), ("end_byte", "<i8"), ("checksum", "S32")])
 _LZ4 = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
+_names: dict[tuple[str, ...], tuple[str, ...]] = {}
 
 Hashes = NDArray[np.uint64]
 Rows = NDArray[np.intp]
@@ -92,6 +93,10 @@ class Columns(Struct, frozen=True, gc=False):
 
     names: tuple[str, ...]
     blob: Blob
+
+    def __post_init__(self) -> None:
+        """The flow holds millions of these, which so share their few names."""
+        structs.force_setattr(self, "names", _names.setdefault(self.names, self.names))
 
     @classmethod
     def put(cls, store: Store, columns: Mapping[str, pa.Array], compress: bool = True) -> Self:
@@ -174,8 +179,11 @@ class Block(Struct, frozen=True, gc=False):
 
     def fingerprint(self) -> object:
         """Leaves out the wording of errors."""
-        parts = (f"{c.names}{c.blob.path}" for c in self.columns if c.names != ("why",))
-        return "".join([*(layer.blob.path for layer in self.layers), *parts])
+        columns = [part for part in self.columns if part.names != ("why",)]
+        return checksum(msgspec.msgpack.encode((self.layers, columns)))
+
+    def blobs(self) -> list[Blob]:
+        return [part.blob for part in self.layers] + [part.blob for part in self.columns]
 
     def holder_of(self, name: str) -> Columns | None:
         return next((part for part in reversed(self.columns) if name in part.names), None)

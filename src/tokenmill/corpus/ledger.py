@@ -1,7 +1,7 @@
 """The accounts of a source: every record that was dropped, and why."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -79,6 +79,9 @@ class Ledger(Struct, frozen=True):
         self.count_drops(drop.reason)
         if self.dropped[drop.reason] <= EXAMPLES_PER_REASON and drop.reason != JOINED:
             self.examples.append(drop)
+
+    def blobs(self) -> list[Any]:
+        return []
 
     def count_drops(self, reason: str, count: int = 1) -> None:
         _add_counts(self.dropped, {reason: count})

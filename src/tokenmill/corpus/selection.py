@@ -49,6 +49,9 @@ class SplitColumn(Struct, frozen=True, gc=False):
     stored: Columns | None = None  # Not needed while all its documents are in one split.
     reasons: tuple[str, ...] = ()  # The stored column `reason` counts in these, from 1.
 
+    def blobs(self) -> list[Blob]:
+        return [self.stored.blob] if self.stored else []
+
 
 class CorpusBlock(Struct, frozen=True, gc=False):
     """A block, where it stands in the corpus, and the splits of its documents so far."""
@@ -71,6 +74,9 @@ class CorpusBlock(Struct, frozen=True, gc=False):
             column,
             splits.reasons,
         )
+
+    def blobs(self) -> list[Blob]:
+        return self.block.blobs() + self.splits.blobs()
 
     def read_splits(self, store: Store) -> NDArray[np.uint8]:
         if self.splits.stored:
@@ -273,6 +279,9 @@ class BlockSlice(Struct, frozen=True, gc=False):
     def fingerprint(self) -> object:
         return self.selected.fingerprint(), self.split, self.start, self.stop
 
+    def blobs(self) -> list[Blob]:
+        return self.selected.blobs()
+
     def rows_among(self, splits: NDArray[np.uint8]) -> Rows:
         return self.start + np.flatnonzero(splits[self.start : self.stop] == self.split)
 
@@ -292,7 +301,7 @@ class ShardPlan(Struct, frozen=True):
     label: str
     source: int
     split: int
-    slices: list[BlockSlice]
+    slices: Blob  # Its list of `BlockSlice`, which for a large corpus would swamp the flow.
     documents_hash: str
     document_count: int
     text_bytes: int
@@ -303,3 +312,6 @@ class ShardPlan(Struct, frozen=True):
     def fingerprint(self) -> str:
         """Identifies it by its documents, so that it is encoded once, wherever they lie."""
         return self.documents_hash
+
+    def read_slices(self, store: Store) -> list[BlockSlice]:
+        return store.get_record(self.slices, list[BlockSlice])

@@ -61,7 +61,10 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def blobs_in(value: Any) -> list[Blob]:
-    """Returns every blob that a job or a result names, however deeply."""
+    """Returns every blob that a job or a result names, however deeply.
+
+    A kind of record of which there are very many lists its own, in a method `blobs`.
+    """
     found: list[Blob] = []
     _add_blobs((value,), found)
     return found
@@ -74,6 +77,8 @@ def _add_blobs(values: Iterable[Any], found: list[Blob]) -> None:
             found.append(value)
         elif kind is str or kind is int:  # Most values are, so these are ruled out early.
             continue
+        elif hasattr(kind, "blobs") and callable(kind.blobs):
+            found += value.blobs()
         elif isinstance(value, Struct):
             _add_blobs(msgspec.structs.astuple(value), found)
         elif isinstance(value, _CONTAINERS):

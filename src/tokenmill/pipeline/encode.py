@@ -270,7 +270,7 @@ class EncodeJob(Job[EncodeResult], frozen=True):
             return part.read_texts(store), part.read_parts(store) if settings.rendering else None
 
         with storage.draft(folder) as draft:
-            for documents in prefetch_map(read, self.plan.slices, concurrency):
+            for documents in prefetch_map(read, self.plan.read_slices(store), concurrency):
                 for tokens in encoder.encode(*documents):
                     draft.write(tokens.data)
             files = self._commit(store, draft, encoder) if draft.size else None

@@ -197,6 +197,7 @@ class PlanShardsJob(Job[list[ShardPlan]], frozen=True):
         firsts = np.flatnonzero(np.diff(shard.blocks, prepend=-1))
         lasts = np.append(firsts[1:], len(shard.rows)) - 1
         spans = np.transpose([shard.blocks[firsts], shard.rows[firsts], shard.rows[lasts] + 1])
+        slices = [replace(self.slices[n], start=a, stop=b) for n, a, b in spans.tolist()]
         first_file = int(shard.files[0])
         origins = origins_of(
             shard.files - first_file, shard.members, shard.records, shard.ids.tolist()
@@ -208,7 +209,7 @@ class PlanShardsJob(Job[list[ShardPlan]], frozen=True):
             label=f"{self.label}, shard {number}",
             source=self.slices[0].selected.source,
             split=self.slices[0].split,
-            slices=[replace(self.slices[n], start=a, stop=b) for n, a, b in spans.tolist()],
+            slices=store.put_record(slices),
             bucket=self.bucket,
             documents_hash=sha256(shard.hashes.astype("<u8").tobytes()),
             document_count=len(shard.rows),

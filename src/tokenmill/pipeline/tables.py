@@ -139,7 +139,7 @@ def _joined(parts: Sequence[Columns]) -> Columns:
 
 class ShardDocuments(Struct, frozen=True):
     split: str
-    slices: list[BlockSlice]
+    slices: Blob
     files: ShardFiles | None
     drops: list[tuple[int, str]]  # Each has its number in the plan, and its reason.
 
@@ -168,11 +168,13 @@ class ShardTablesJob(_TableJob, frozen=True):
         return [self._table_of(store, shard) for shard in self.shards]
 
     def _table_of(self, store: Store, shard: ShardDocuments) -> WrittenTable:
+        slices = store.get_record(shard.slices, list[BlockSlice])
+
         def read(number: int) -> Columns:
-            part = shard.slices[number]
+            part = slices[number]
             return self._columns(store, number, part.selected, part.read_rows(store))
 
-        columns = _joined(list(prefetch_map(read, range(len(shard.slices)), store.io_concurrency)))
+        columns = _joined(list(prefetch_map(read, range(len(slices)), store.io_concurrency)))
         tokens, count = shard.read_tokens(store), len(columns["bytes"])
         is_dropped = np.arange(count) >= len(tokens)
         if shard.drops:
@@ -188,7 +190,7 @@ class ShardTablesJob(_TableJob, frozen=True):
             "tokens": pa.array(np.pad(tokens, (0, len(shard.drops))), mask=is_dropped),
             "origin:number": pa.array(np.arange(count), mask=is_dropped),
         }
-        table = self._write(store, columns, [part.selected for part in shard.slices])
+        table = self._write(store, columns, [part.selected for part in slices])
         if not published:
             return WrittenTable(table)
         data = _parquet(pa.table(published), compression="zstd")

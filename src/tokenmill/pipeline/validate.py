@@ -120,11 +120,9 @@ class ValidateJob(Job[ValidateResult], frozen=True):
     def _excerpts(self, store: Store) -> Iterator[tuple[int, memoryview, list[int] | None]]:
         """Yields some documents of the first and last blocks, with their numbers in the shard."""
         plan, dropped = self.shard.job.plan, np.array(self.shard.dropped_documents(), np.int64)
-        for number in dict.fromkeys([0, len(plan.slices) - 1]):
-            block, in_block = (
-                plan.slices[number].selected.block,
-                plan.slices[number].read_rows(store),
-            )
+        slices = plan.read_slices(store)
+        for number in dict.fromkeys([0, len(slices) - 1]):
+            block, in_block = slices[number].selected.block, slices[number].read_rows(store)
             first = plan.document_count - len(in_block) if number else 0
             rows = np.arange(first, first + len(in_block))
             rows = rows[~np.isin(rows, dropped)]

@@ -31,6 +31,8 @@ from tokenmill.steps.quality import OTHER_LANGUAGE
 from tokenmill.steps.running import step_records
 
 JOB_BYTES = 8 << 20
+# The flow holds a round's results together, each with its examples of what was dropped.
+_MAX_IN_A_ROUND = 1 << 14
 _MARGIN = 0.9
 _MAX_GROWTH = 4  # A wave reads at most this many times what those before it have read.
 _MIN_MISJUDGED = 3
@@ -132,7 +134,7 @@ class SourceCursor:
 
     def next_pieces(self) -> list[Piece]:
         if self.budget is None or not self.unread:
-            return self.unread[:]
+            return self.unread[:_MAX_IN_A_ROUND]
         totals = list(itertools.accumulate(piece.size for piece in self.unread))
         wanted = self._raw_bytes_wanted(self.unread[0].files[0].name)
         return self.unread[: bisect.bisect_left(totals, wanted) + 1]
@@ -161,7 +163,7 @@ class SourceCursor:
 
     def next_blocks(self) -> list[ReadBlock]:
         if (wanted := self.text_wanted()) is None:
-            return self.unfiltered[:]
+            return self.unfiltered[:_MAX_IN_A_ROUND]
         totals = itertools.accumulate(found.read.block.size for found in self.unfiltered)
         return self.unfiltered[: bisect.bisect_left(list(totals), wanted) + 1]
 

@@ -78,7 +78,7 @@ class LocalPool:
         self._uses_processes = self._wants_processes(jobs)
         models = max(job.model_memory() for job in jobs)
         if not (self._uses_processes and models):  # Threads share one copy of a model.
-            return self._workers
+            return self._workers + 1  # The next batch waits, so no worker waits for Prefect.
         memory = min(memory_limit() or math.inf, psutil.virtual_memory().total)
         count = (memory - _WORKER_MEMORY) // (models + _WORKER_MEMORY)
         return max(1, min(self._workers, int(count)))
