@@ -1,6 +1,7 @@
 """Training and building, beside today's tools."""
 
 import json
+import os
 import sys
 from functools import partial
 from typing import Any
@@ -63,12 +64,25 @@ def datatrove(bench: Bench) -> None:
 
 
 def startup(bench: Bench) -> None:
-    """A run with nothing new, on the embedded server, is almost all start-up and shut-down."""
-    (source := bench.empty("input") / "a.txt").write_text("a")
-    bench.build(sources=[str(source)])
-    again = partial(bench.build, again=True, sources=[str(source)])
-    found = medians({"again": again}, bench.repeats)["again"]
-    print(f"\nA run with nothing new takes {found.seconds:.1f} s, and {found.cpu:.1f} s of CPU.")
+    """The demo on the embedded server. An install starts with no database and nothing compiled."""
+    run([bench.python, "-m", "tokenmill.deployments.demo", demo := bench.empty("input")])
+    command = [bench.python, "-m", "tokenmill", "build", demo / "recipes/demo.yaml", "--json"]
+    places = {"PREFECT_HOME": "home", "NUMBA_CACHE_DIR": "numba", "TOKENMILL_STORE": "store"}
+    environment = os.environ | {name: str(bench.scratch / own) for name, own in places.items()}
+
+    def build(*emptied: str) -> Run:
+        for name in emptied:
+            bench.empty(name)
+        return run(command, env=environment)
+
+    cases = {
+        "the first after an install": partial(build, *places.values()),
+        "a later one, into an empty store": partial(build, "store"),
+        "nothing new": build,
+    }
+    table("The demo's build", "build", "seconds", "CPU, s")
+    for name, found in medians(cases, bench.repeats).items():
+        row(name, found.seconds, found.cpu)
 
 
 def options(bench: Bench) -> None:

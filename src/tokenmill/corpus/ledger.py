@@ -1,5 +1,6 @@
 """The accounts of a source: every record that was dropped, and why."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -103,8 +104,10 @@ class Ledger(Struct, frozen=True):
             tally.dropped += more.dropped
             tally.changed += more.changed
             tally.lost_bytes += more.lost_bytes
+        kept = Counter((drop.reason, drop.evaluation_file) for drop in self.examples)
         for drop in other.examples:
-            if self.wants_example(drop.reason, drop.evaluation_file):
+            if kept[kind := (drop.reason, drop.evaluation_file)] < EXAMPLES_PER_REASON:
+                kept[kind] += 1
                 self.examples.append(msgspec.structs.replace(drop, file=first_file + drop.file))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -75,6 +76,10 @@ class CorpusBlock(Struct, frozen=True, gc=False):
             splits.reasons,
         )
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """The flow sends each block out in every round, and pickle is several times as slow."""
+        return _unpacked_block, (msgspec.msgpack.encode(self),)
+
     def blobs(self) -> list[Blob]:
         return self.block.blobs() + self.splits.blobs()
 
@@ -94,6 +99,10 @@ class CorpusBlock(Struct, frozen=True, gc=False):
         names = pa.array([None, *self.splits.reasons], pa.large_string())
         later = names.take(self.read_reason_numbers(store))
         return pc.coalesce(self.block.read(store, "dropped").column(0), later)
+
+
+def _unpacked_block(data: bytes) -> CorpusBlock:
+    return msgspec.msgpack.decode(data, type=CorpusBlock)
 
 
 class BlockChanges(Struct, frozen=True):
