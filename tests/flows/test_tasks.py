@@ -9,7 +9,7 @@ from support.jobs import Probe
 from support.processes import wait_for
 from tokenmill.corpus.store import Store
 from tokenmill.pipeline.executors import choose_executor
-from tokenmill.tasks import runner
+from tokenmill.tasks import runner, stages
 from tokenmill.tasks.progress import ProgressMeter
 
 
@@ -17,6 +17,7 @@ def test_a_large_round_has_few_tasks_and_a_retry_repeats_only_what_failed(
     api, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(runner, "_MAX_TASKS_IN_A_ROUND", 4)
+    monkeypatch.setattr(stages.run_selector, "retry_delay_seconds", 0)
     marks, names = tmp_path / "marks", [f"job{number}" for number in range(32)]
     jobs = [
         Probe(name, 1 << 30, fault="lose_the_store" * (name == "job5"), marks=str(marks), faults=1)
