@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.building import build
+from support.building import build, extracted
 from support.chats import chats
 from support.corpora import jsonl, texts, write
 from tokenmill import storage
@@ -19,7 +19,9 @@ def matching(path):
     return [name for name, template in TEMPLATES.items() if template.parse(path)]
 
 
-def test_every_file_of_a_store_matches_exactly_one_template(store, data, tmp_path):
+def test_every_file_of_a_store_matches_exactly_one_template(store, data, tmp_path, site, clock):
+    site.files["/a.txt"], site.script = b"a", [(503, {})]
+    extracted(store, f"{site.url}/a.txt")
     write(data, {"a.jsonl": jsonl([*texts(30), *texts(1)]) + b"bad\n"})
     build(store, data, max_bad_records=1)
     write(tmp_path, {"chats.jsonl": jsonl(chats(20))})

@@ -48,6 +48,8 @@ def test_only_the_files_that_a_build_reaches_are_asked_about(store):
         listed, wanted = source(crawl, 2)
         assert build(store, listed).texts() == wanted
         assert crawl.reached() == {("GET", 0): 1, ("GET", 1): 1, ("HEAD", 0): 3, ("HEAD", 1): 3}
+    with web.Crawl(warc, time, files=400) as crawl:
+        build(store, listed := source(crawl, 2)[0])
         crawl.requests.clear()
         assert not build(store, listed).ran
         assert crawl.reached() == {("HEAD", 0): 2, ("HEAD", 1): 2}

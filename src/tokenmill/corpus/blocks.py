@@ -177,10 +177,12 @@ class Block(Struct, frozen=True, gc=False):
     layers: tuple[TextLayer, ...]  # The text as it was read, and then each step's edits.
     columns: tuple[Columns, ...]  # A later column hides an earlier one of its name.
 
+    def without_wording(self) -> "Block":
+        """Leaves out the wording of errors, which must enter no key."""
+        return structs.replace(self, columns=tuple(c for c in self.columns if c.names != ("why",)))
+
     def fingerprint(self) -> object:
-        """Leaves out the wording of errors."""
-        columns = [part for part in self.columns if part.names != ("why",)]
-        return checksum(msgspec.msgpack.encode((self.layers, columns)))
+        return checksum(msgspec.msgpack.encode(self.without_wording()))
 
     def blobs(self) -> list[Blob]:
         return [part.blob for part in self.layers] + [part.blob for part in self.columns]

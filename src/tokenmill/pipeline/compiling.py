@@ -27,9 +27,14 @@ _MINHASH = "steps/dedup/minhash.py"
 
 class CompileJob(Job[None], frozen=True):
     stage = "train"
+    kind = "compile"
+    activity = "Compiling"
     cached = False
 
     module: str
+
+    def describe(self) -> str:
+        return self.module
 
     def run(self, store: Store) -> None:
         from tokenmill.steps.dedup.minhash import signatures_of

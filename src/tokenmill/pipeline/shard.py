@@ -193,11 +193,17 @@ class PlanShardsJob(Job[list[ShardPlan]], frozen=True):
             ids=np.array(ids, object)[rows] if ids else np.empty(0, object),
         )
 
+    def _part_of(self, number: int, start: int, stop: int) -> BlockSlice:
+        selected, split = self.slices[number].selected, self.slices[number].split
+        return BlockSlice(
+            replace(selected, block=selected.block.without_wording()), split, start, stop
+        )
+
     def _plan(self, store: Store, number: int, shard: _DocumentTable) -> ShardPlan:
         firsts = np.flatnonzero(np.diff(shard.blocks, prepend=-1))
         lasts = np.append(firsts[1:], len(shard.rows)) - 1
         spans = np.transpose([shard.blocks[firsts], shard.rows[firsts], shard.rows[lasts] + 1])
-        slices = [replace(self.slices[n], start=a, stop=b) for n, a, b in spans.tolist()]
+        slices = [self._part_of(*span) for span in spans.tolist()]
         first_file = int(shard.files[0])
         origins = origins_of(
             shard.files - first_file, shard.members, shard.records, shard.ids.tolist()

@@ -11,7 +11,7 @@ STORY = f"<p>{FIRST}</p><p>{SECOND}</p>"
 
 
 def lines(body):
-    return list(filter(None, article_text(f"<!doctype html><body>{body}").splitlines()))
+    return article_text(f"<!doctype html><body>{body}").split("\n")
 
 
 @pytest.mark.parametrize(
@@ -39,13 +39,14 @@ def test_the_story_is_found(body):
 
 
 def test_code_keeps_its_comments_a_sentence_its_date_and_a_heading_its_anchor():
-    code = "<pre><span class=comment># Grind it.</span>\ngrind(grain)</pre>"
+    code = "<pre><span class=comment># Grind it.</span>\n\n  grind(a &lt; b)</pre>"
     sentence = "<p>It opened in <span class=date>1804</span>, says <a href=/a>the archive</a>."
     heading = "<h2><a href=#history>History</a></h2>"
     assert lines(f"<div>{STORY}{heading}{code}{sentence}</div>")[2:] == [
         "History",
         "# Grind it.",
-        "grind(grain)",
+        "",
+        "  grind(a < b)",
         "It opened in 1804, says the archive.",
     ]
 

@@ -22,6 +22,7 @@ _SIDE_NAMES = re.compile(
     "|(?<![a-z])(?:ads?|bio|date|hidden|meta|more|nav|print|tags)(?![a-z])"
 )
 _PARAGRAPHS = "p, pre, dd, li, div > br:first-of-type, td > br:first-of-type"
+_KEEPS_A_LINE = "\ufdd0"  # A noncharacter, which shields the blank lines of code.
 _HEADINGS = ("h2", "h3", "h4")
 _MIN_PARAGRAPH = 40
 _ARTICLE_SHARE = 0.8
@@ -54,16 +55,20 @@ def article_text(html: str) -> str:
     for find in (_side_parts, _link_lists):
         for node in list(find(article, elements)):
             node.decompose(recursive=False)
+    for node in article.node.css("pre, pre *"):
+        for child in [own for own in node.iter(include_text=True) if own.is_text_node]:
+            child.replace_with((child.text_content or "").replace("\n", f"\n{_KEEPS_A_LINE}"))
     # Outside a table, the parser would pass over the tags of its rows and cells.
     start = "<table>" if article.node.tag in ("tbody", "tr", "td") else ""
     return _layout(start + (article.node.html or ""), main_content=False)
 
 
 def _layout(html: str, main_content: bool) -> str:
+    """Puts no blank line between paragraphs, since FineWeb's limits on newlines expect none."""
     text: str = extract_plain_text(
         html, main_content=main_content, alt_texts=False, list_bullets=False, comments=False
     )
-    return text
+    return re.sub("\n\n+", "\n", text).replace(_KEEPS_A_LINE, "")
 
 
 def _size(node: LexborNode) -> int:
