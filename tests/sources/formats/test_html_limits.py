@@ -84,3 +84,8 @@ def test_such_a_page_is_dropped_and_counted(store, data, extractor):
     crawl = response(COSTLY["fonts in paragraphs"]) + response(page(text).encode())
     built = build(store, {"path": write(data, {"a.warc": crawl}), "html": extractor})
     assert (built.texts(), built.source["dropped"]) == ([text], {"page_too_large": 1})
+
+
+def test_a_long_text_counts_for_each_element_around_it():
+    text = b"<p>" + b"word " * 2_000_000
+    assert [is_within_limits(b"<div>" * depth + text) for depth in (50, 900)] == [True, False]

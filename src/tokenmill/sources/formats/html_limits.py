@@ -13,6 +13,7 @@ from tokenmill.kernels import Bytes, Ints, inline_kernel, kernel, to_int64
 MAX_DEPTH = 1000
 MAX_ELEMENTS = 500_000
 MAX_TOTAL_DEPTH = 20_000_000  # Summed over all elements, for pages that are both deep and wide.
+_TEXT_FOR_AN_ELEMENT = 64  # In that sum, this many bytes of text count as one.
 MAX_ATTRIBUTES = 5000  # In one tag. The parser compares each with all before it.
 
 # What a token is, and the kinds of element, as bits.
@@ -273,6 +274,7 @@ def _is_within_limits(page: Bytes) -> bool:
     stack, unclosed = np.empty((MAX_DEPTH + 1, 3), np.int64), np.empty((MAX_DEPTH + 1, 3), np.int64)
     at = depth = waiting = elements = total_depth = 0
     while at + 2 < len(page):
+        start = at
         name, kind, attributes, written, at = _next_token(page, at)
         if attributes > MAX_ATTRIBUTES:
             return False
@@ -285,7 +287,9 @@ def _is_within_limits(page: Bytes) -> bool:
             waiting -= 1
             _copy(unclosed, waiting, stack, depth)
             depth, elements, total_depth = depth + 1, elements + 1, total_depth + depth
-        if not kind & _TEXT:
+        if kind & _TEXT:  # resiliparse reads a text again for each block around it.
+            total_depth += depth * ((at - start) // _TEXT_FOR_AN_ELEMENT)
+        else:
             elements, total_depth = elements + 1, total_depth + depth
             if _stays_open(stack, depth, kind):
                 if kind & _RAW_TEXT:
