@@ -69,17 +69,18 @@ class Assignment:
         self._round, self.batches = round_, batches
         self.jobs = list(itertools.chain.from_iterable(batches))
         self._running: dict[Future[list[Any]], list[Job[Any]]] = {}
-        self._failed = list(batches)
+        self._to_submit = deque(batches)
 
     def run(self) -> None:
         try:
-            while self._failed:
-                self._running[self._round.submit(self._failed[0])] = self._failed[0]
-                del self._failed[0]
+            while self._to_submit:
+                jobs = self._to_submit.popleft()
+                self._running[self._round.submit(jobs)] = jobs
             for future in as_completed(list(self._running)):
-                self._failed.append(jobs := self._running.pop(future))
+                jobs = self._running.pop(future)
+                if future.exception():
+                    self._to_submit.append(jobs)
                 self._round.results.update(zip(map(name_of, jobs), future.result(), strict=True))
-                self._failed.pop()
                 self._round.events.put(None)
         except BaseException:
             if self._round.stopped.is_set():

@@ -239,10 +239,8 @@ def _retry_after_fault(first_fault: Exception, server: str, operation: Callable[
         return elapsed(state) >= min(retry_seconds(), _RETRY_SECONDS_FOR_A_NEW_SERVER)
 
     def give_up(state: tenacity.RetryCallState) -> R:
-        fault = describe(_fault_of(state))
-        raise _OutOfTime(f"{fault}, after retrying for {elapsed(state):.0f} s") from _fault_of(
-            state
-        )
+        fault, seconds = _fault_of(state), elapsed(state)
+        raise _OutOfTime(f"{describe(fault)}, after retrying for {seconds:.0f} s") from fault
 
     unreported = [first_fault]
 

@@ -103,11 +103,11 @@ def _members(chunks: Iterable[bytes], kind: str, start: Callable[[], Any]) -> It
                 yield b"".join(held)
                 held, size = [], 0
     except UnreadableFile:
-        yield from filter(
-            None, [b"".join(held)]
-        )  # What precedes a fault may be all that is needed.
+        if size:  # What precedes a fault may be all that is needed.
+            yield b"".join(held)
         raise
-    yield from filter(None, [b"".join(held)])
+    if size:
+        yield b"".join(held)
 
 
 def _pieces(chunks: Iterable[bytes], kind: str, start: Callable[[], Any]) -> Iterator[MemberPiece]:
