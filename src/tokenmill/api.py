@@ -203,6 +203,8 @@ def load_tokenizer(where: urls.Location, **settings: Any) -> "Tokenizer":
     from tokenmill.tokenizer.validation import check_tokenizer
 
     checked = validated(TokenizerSettings, settings | {"load": where}, "load_tokenizer")
+    if checked.extend:
+        raise UsageError("extend needs a corpus. Put it in a recipe, and run train-tokenizer.")
     tokenizer, doubts = load(tokenizer_files(checked), checked)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)

@@ -60,3 +60,14 @@ def test_files_datasets_and_sizes_are_measured_on_held_out_text(cli, store, sour
 def test_a_tokenizer_that_cannot_be_had_is_named(cli, sources):
     assert '"7"' in cli("compare-tokenizers", "recipe.json", "7", code=2).err
     assert "gone.json" in cli("compare-tokenizers", "recipe.json", "./gone.json", code=1).err
+
+
+def test_a_recipe_that_extends_is_compared_before_and_after(
+    cli, store, sources, tmp_path, small_tokenizer
+):
+    recipe = recipe_of(sources, holdout={"validation": 0.2}, store=store)
+    recipe["tokenizer"] = small_tokenizer | {"extend": 200}
+    write(tmp_path, {"extended.json": json.dumps(recipe)})
+    before, after = cli("compare-tokenizers", "extended.json", "--json").json["tokenizers"]
+    assert (before["vocab_size"], after["vocab_size"], after["fast_path"]) == (400, 600, True)
+    assert after["bytes_per_token"]["a"] > 1.1 * before["bytes_per_token"]["a"]

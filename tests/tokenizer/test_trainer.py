@@ -79,7 +79,8 @@ def both(documents, special=("<eos>",), **settings):
     )
     parts = [texts_of([text.encode() for text in documents[n::2]]) for n in range(2)]
     ours = training.train_on_counts(
-        [training.count_words([part], checked.training) for part in parts], checked
+        [training.count_words([part], training.untrained(checked.training)) for part in parts],
+        checked,
     )
     return ours.file.decode(), trained_by_tokenizers(documents, checked)
 

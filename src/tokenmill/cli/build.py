@@ -287,12 +287,13 @@ def _recipe(
 def compare_tokenizers(
     recipe: Annotated[str, Argument(metavar="RECIPE", help="A recipe file.")],
     tokenizers: Annotated[
-        list[str],
+        list[str] | None,
         Argument(
             metavar="TOKENIZER",
-            help="A file, folder, URL, Hub model or dataset, or a vocabulary size to train.",
+            help="A file, folder, URL, Hub model or dataset; a vocabulary size to train; or +N, "
+            "for the recipe's with N more merges. Default: before and after its `extend`.",
         ),
-    ],
+    ] = None,
     sample_bytes: Annotated[
         int, Option(min=1, max=10**9, help="About how much text to take from each source.")
     ] = 2 * 10**6,
@@ -310,7 +311,7 @@ def compare_tokenizers(
     found = run(
         "compare_tokenizers",
         load_recipe(recipe),
-        locations=tokenizers,
+        locations=tokenizers or [],
         sample_bytes=sample_bytes,
         **options,
     )

@@ -1,5 +1,6 @@
 """Measures tokenizers on a sample of each source's held-out text."""
 
+import re
 import time
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from tokenmill.corpus import texts
 from tokenmill.corpus.selection import DROPPED, TRAIN, CorpusBlock
 from tokenmill.corpus.store import Store
 from tokenmill.display import quoted, redact
+from tokenmill.errors import UsageError
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.keeping import TokenizerRef
-from tokenmill.pipeline.train import LearnMergesJob, LoadTokenizerJob, count_jobs
+from tokenmill.pipeline.train import LoadTokenizerJob, extended, trained
 from tokenmill.recipe.files import validated
 from tokenmill.steps.corpus_step import Selection
 from tokenmill.tokenizer import engines
@@ -119,7 +121,10 @@ def measure(name: str, tokenizer: Tokenizer, samples: dict[str, TextSample]) -> 
 
 
 def settings_of_candidates(build: Build, names: list[str]) -> dict[str, TokenizerSettings]:
-    """A number is a size to train, with the recipe's other settings. Anything else is loaded."""
+    """N is a size to train, with the recipe's other settings, and +N extends the one it loads.
+
+    Anything else is loaded. With no names, the recipe's is compared before and after `extend`.
+    """
     own = build.recipe.tokenizer_settings()
     shaping = {} if own.load else own.shaping().model_dump(exclude_none=True)
 
@@ -127,9 +132,13 @@ def settings_of_candidates(build: Build, names: list[str]) -> dict[str, Tokenize
         fields: dict[str, object] = {"load": name}
         if name.isascii() and name.isdigit():
             fields = shaping | {"train": own.training.model_dump() | {"vocab_size": int(name)}}
+        elif re.fullmatch(r"\+[0-9]+", name):
+            fields = own.model_dump(exclude_none=True) | {"extend": int(name) or None}
         return validated(TokenizerSettings, fields, f"The tokenizer {quoted(redact(name))}")
 
-    return {name: settings(name) for name in names}
+    if not (names or own.extend):
+        raise UsageError("Name some tokenizers, or some vocabulary sizes to train.")
+    return {name: settings(name) for name in names or ["+0", f"+{own.extend}"]}
 
 
 def load_candidates(
@@ -141,14 +150,19 @@ def load_candidates(
 
 
 def train_candidates(
-    build: Build, selection: Selection, candidates: dict[str, TokenizerSettings]
+    build: Build,
+    selection: Selection,
+    candidates: dict[str, TokenizerSettings],
+    loaded: dict[str, TokenizerRef],
 ) -> dict[str, TokenizerRef]:
-    if not (wanted := {name: found for name, found in candidates.items() if not found.load}):
-        return {}
-    counting = count_jobs(selection, next(iter(wanted.values())).training)
-    counts = build.runner.map(counting)
-    jobs = [LearnMergesJob(counts, settings.shaping()) for settings in wanted.values()]
-    return dict(zip(wanted, build.runner.map(jobs), strict=True))
+    """Returns all candidates, in their order."""
+    refs = dict(loaded)
+    if wanted := {name: own for name, own in candidates.items() if not own.load}:
+        refs.update(zip(wanted, trained(build, selection, list(wanted.values())), strict=True))
+    return {
+        name: extended(build, selection, refs[name], own.extend) if own.extend else refs[name]
+        for name, own in candidates.items()
+    }
 
 
 def compare(

@@ -38,7 +38,7 @@ class CompileJob(Job[None], frozen=True):
 
     def run(self, store: Store) -> None:
         from tokenmill.steps.dedup.minhash import signatures_of
-        from tokenmill.tokenizer.training import count_words
+        from tokenmill.tokenizer.training import count_words, untrained
         from tokenmill.tokenizer.training.count import WordCounts
         from tokenmill.tokenizer.training.merge import learn_merges
 
@@ -46,7 +46,7 @@ class CompileJob(Job[None], frozen=True):
         if self.module == _MINHASH:
             signatures_of(texts, 5)
         elif self.module == _COUNT:
-            count_words([texts], Training())
+            count_words([texts], untrained(Training()))
         else:
             data, bounds = buffers(texts)
             words = WordCounts(data, bounds.astype(np.uint32), np.ones(1, np.int64))
@@ -65,7 +65,7 @@ def _is_compiled(module: str) -> bool:
 
 @contextmanager
 def compiling_ahead(recipe: Recipe) -> Iterator[None]:
-    trains = not recipe.tokenizer.load
+    trains = bool(recipe.tokenizer.extend or not recipe.tokenizer.load)
     needed = {_MINHASH: Dedup.taken_from(recipe).similarity, _MERGE: trains, _COUNT: trains}
     jobs = [CompileJob(name) for name, used in needed.items() if used and not _is_compiled(name)]
     with closing(LocalPool("processes", len(needed), warn=lambda message: None)) as pool:

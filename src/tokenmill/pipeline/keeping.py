@@ -23,6 +23,7 @@ from tokenmill.tokenizer.load.files import (
     ADDED_TOKENS,
     CHAT_TEMPLATE,
     CONFIG,
+    FILE,
     MODEL_CONFIG,
     TOOL_TEMPLATE,
     ChatTemplates,
@@ -34,6 +35,7 @@ from tokenmill.tokenizer.settings import TokenizerSettings, Training
 from tokenmill.tokenizer.spec import spec_of
 
 _EXTRA = "extra_special_tokens"
+GROWING = (_EXTRA, "extend")  # A kept tokenizer follows these settings as they grow.
 _SAMPLED_BLOCKS = 64
 
 
@@ -85,11 +87,20 @@ def kept_settings(settings: TokenizerSettings, current: Manifest) -> TokenizerSe
     stored = {k: v for k, v in current.recipe["tokenizer"].items() if k != "model_max_length"}
     if _meaning_of(stored) != _meaning_of(settings.settings()):
         return None
+    if merges_to_gain(settings, current) < 0:
+        return None
+    origin = _origin(settings)
+    # A dataset that extends its own tokenizer would otherwise do so again in every build.
+    is_own = isinstance(origin, dict) and origin.get(FILE) == current.tokenizer_sha256
     # The stored settings are hashed as they were written, so that only the files are compared.
-    if key(stored, _origin(settings)) != current.tokenizer_key:
+    if key(stored, origin) != current.tokenizer_key and not (is_own and "extend" in stored):
         return None
     extra = list(dict.fromkeys([*stored[_EXTRA], *settings.extra_special_tokens]))
     return settings.model_copy(update={_EXTRA: extra})
+
+
+def merges_to_gain(settings: TokenizerSettings, current: Manifest) -> int:
+    return (settings.extend or 0) - int(current.recipe["tokenizer"].get("extend", 0))
 
 
 def _meaning_of(settings: dict[str, Any]) -> object:
@@ -153,7 +164,9 @@ def require_same_as_folder(kept: Tokenizer, loaded: Tokenizer, settings: Tokeniz
     """Refuses to keep a tokenizer that its local files no longer give."""
     if kept.special_tokens.ids != loaded.special_tokens.ids:
         what = f"the roles {loaded.special_tokens.ids}, not {kept.special_tokens.ids}"
-    elif kept.file != loaded.file and _unnumbered(kept, settings) != _unnumbered(loaded, settings):
+    elif kept.file != loaded.file and (
+        _unnumbered(kept, loaded, settings) != _unnumbered(loaded, loaded, settings)
+    ):
         what = "other tokens or settings"
     else:
         return
@@ -176,10 +189,17 @@ def kept_templates(store: Store, settings: TokenizerSettings, manifest: Manifest
     return templates_in({CONFIG: config}, url)
 
 
-def _unnumbered(tokenizer: Tokenizer, settings: TokenizerSettings) -> dict[str, Any]:
-    """Leaves out the ids of the recipe's own tokens, which depend on when each was added."""
+def _unnumbered(
+    tokenizer: Tokenizer, loaded: Tokenizer, settings: TokenizerSettings
+) -> dict[str, Any]:
+    """Leaves out what `extend` has learned, and the ids that depend on when a token was added."""
     own = {*settings.extra_special_tokens, *settings.added_tokens}
     content = spec_of(tokenizer.file).json
+    if settings.extend:
+        model, base = content["model"], spec_of(loaded.file).model
+        vocabulary = {token: model["vocab"].get(token) for token in base["vocab"]}
+        merges = model["merges"][: len(base["merges"])]
+        content = content | {"model": model | {"vocab": vocabulary, "merges": merges}}
     added = {
         token["content"]: token | {"id": None} if token["content"] in own else token
         for token in content["added_tokens"]

@@ -36,7 +36,7 @@ from tokenmill.pipeline.build import Build, BuildOptions
 from tokenmill.pipeline.encode import plan_encoding
 from tokenmill.pipeline.extract import ExtractJob, ReadFieldsJob, SplitFileJob, extract
 from tokenmill.pipeline.fetch import SourceFetch, fetch_model, list_corpus, plan_fetch
-from tokenmill.pipeline.keeping import find_published, kept_settings
+from tokenmill.pipeline.keeping import find_published, kept_settings, merges_to_gain
 from tokenmill.pipeline.publish import read_state
 from tokenmill.pipeline.select import select
 from tokenmill.pipeline.shard import shard
@@ -49,7 +49,7 @@ from tokenmill.steps.corpus_step import Selection
 from tokenmill.steps.listed import in_rounds
 from tokenmill.steps.running import StepsJob, measurement_entry
 from tokenmill.steps.step import StepFile
-from tokenmill.tokenizer.load import extended
+from tokenmill.tokenizer.load import with_new_tokens
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.web.warnings import epoch_warnings
 
@@ -78,7 +78,7 @@ class PlannedStep(Struct, frozen=True):
 
 
 class PlannedTokenizer(Struct, frozen=True, omit_defaults=True):
-    action: Literal["keep", "train", "load"]
+    action: Literal["keep", "train", "load", "extend"]
     reason: str
     gains: list[str] = []
 
@@ -243,7 +243,9 @@ def _count_encode_jobs(
         ref, file = found
         kept = Tokenizer(file, ref.special_tokens)
         settings = kept_settings(build.recipe.tokenizer_settings(), current)
-        if settings is None or extended(kept, settings) is not kept:
+        if settings is None or with_new_tokens(kept, settings) is not kept:
+            return None
+        if merges_to_gain(settings, current):
             return None
         templates = as_kept(build.store, ref, kept, settings, current).templates
         chosen = prepare_tokenizer(build.recipe, settings, ref, kept, templates)
@@ -318,7 +320,8 @@ def _files_in(current: Manifest | None, listing: Listing) -> list[str]:
 
 def _plan_tokenizer(build: Build, current: Manifest | None) -> PlannedTokenizer:
     settings = build.recipe.tokenizer_settings()
-    action: Literal["train", "load"] = "load" if settings.load else "train"
+    loading: Literal["load", "extend"] = "extend" if settings.extend else "load"
+    action: Literal["train", "load", "extend"] = loading if settings.load else "train"
     if current is None:
         return PlannedTokenizer(action, "the dataset has no version yet")
     if build.options.retrain:
@@ -326,6 +329,8 @@ def _plan_tokenizer(build: Build, current: Manifest | None) -> PlannedTokenizer:
     if kept := kept_settings(settings, current):
         known = len(current.recipe["tokenizer"]["extra_special_tokens"])
         gained = kept.extra_special_tokens[known:]
+        if more := merges_to_gain(kept, current):
+            return PlannedTokenizer("extend", f"it gains {counted(more, 'merge')}", gained)
         return PlannedTokenizer(
             "keep", f"it gains {listed(gained)}" if gained else "its settings are unchanged", gained
         )

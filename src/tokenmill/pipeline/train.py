@@ -1,11 +1,11 @@
 """train: keeps, loads or trains the tokenizer, and settles its chat template."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tokenmill import progress
 from tokenmill.corpus.job import Job
@@ -19,9 +19,11 @@ from tokenmill.errors import InputError
 from tokenmill.pipeline.build import Build
 from tokenmill.pipeline.guards import require_same_places
 from tokenmill.pipeline.keeping import (
+    GROWING,
     TokenizerRef,
     kept_settings,
     kept_templates,
+    merges_to_gain,
     require_same_as_folder,
     require_same_ids,
     reuse_published,
@@ -33,7 +35,7 @@ from tokenmill.steps.corpus_step import Selection
 from tokenmill.storage import urls
 from tokenmill.tokenizer import training
 from tokenmill.tokenizer.chat import without_heading_marks
-from tokenmill.tokenizer.load import extended, load
+from tokenmill.tokenizer.load import load, with_new_tokens
 from tokenmill.tokenizer.load.files import (
     ChatTemplates,
     template_named_by,
@@ -43,7 +45,13 @@ from tokenmill.tokenizer.load.files import (
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.rendering import Rendering, plan_rendering, rendering_warnings
 from tokenmill.tokenizer.settings import TokenizerSettings, Training
+from tokenmill.tokenizer.training.extend import extend, require_extensible, splitter_of
 from tokenmill.tokenizer.validation import check_tokenizer
+
+if TYPE_CHECKING:
+    from tokenmill.tokenizer.training.count import WordCounts
+
+T = TypeVar("T")
 
 _MAX_COUNT_JOBS = 16
 _MIN_COUNT_BYTES = 32 << 20
@@ -96,6 +104,8 @@ class LoadTokenizerJob(Job[MadeTokenizer], frozen=True):
 
     def run(self, store: Store) -> MadeTokenizer:
         tokenizer, warnings = load(tokenizer_files(self.settings), self.settings)
+        if self.settings.extend:
+            require_extensible(tokenizer)
         return MadeTokenizer(
             TokenizerRef.put(store, tokenizer), warnings, dict(tokenizer.chat_templates)
         )
@@ -109,7 +119,7 @@ class CountWordsJob(Job[Blob], frozen=True):
     activity = "Counting words"
 
     sample: TrainingSample
-    settings: Training
+    splitter: str  # A tokenizer.json without a vocabulary.
 
     def describe(self) -> str:
         return f"count words in {byte_size(self.input_bytes())}"
@@ -118,7 +128,8 @@ class CountWordsJob(Job[Blob], frozen=True):
         return self.sample.block_bytes()
 
     def run(self, store: Store) -> Blob:
-        return store.put_arrays(*training.count_words(self.sample.texts(store), self.settings))
+        words = training.count_words(self.sample.texts(store), self.splitter.encode())
+        return store.put_arrays(*words)
 
 
 class LearnMergesJob(Job[TokenizerRef], frozen=True):
@@ -135,12 +146,33 @@ class LearnMergesJob(Job[TokenizerRef], frozen=True):
         return f"learn {self.settings.training.vocab_size:,} tokens"
 
     def run(self, store: Store) -> TokenizerRef:
-        from tokenmill.tokenizer.training.count import (
-            WordCounts,
-        )  # It loads Numba, which takes a while.
-
-        parts = (WordCounts._make(store.get_arrays(blob)) for blob in self.word_counts)
+        parts = _read_counts(store, self.word_counts)
         return TokenizerRef.put(store, training.train_on_counts(parts, self.settings))
+
+
+class ExtendJob(Job[TokenizerRef], frozen=True):
+    """Learns more merges on top of a tokenizer."""
+
+    stage = "train"
+    kind = "extend tokenizer"
+    activity = "Learning merges"
+
+    word_counts: list[Blob]
+    base: TokenizerRef
+    count: int
+
+    def describe(self) -> str:
+        return f"learn {self.count:,} more tokens"
+
+    def run(self, store: Store) -> TokenizerRef:
+        parts = _read_counts(store, self.word_counts)
+        return TokenizerRef.put(store, extend(self.base.open(store), parts, self.count))
+
+
+def _read_counts(store: Store, blobs: list[Blob]) -> Iterator["WordCounts"]:
+    from tokenmill.tokenizer.training.count import WordCounts  # Numba takes a while to load.
+
+    return (WordCounts._make(store.get_arrays(blob)) for blob in blobs)
 
 
 class BuildTokenizer(NamedTuple):
@@ -196,7 +228,7 @@ def _chat_templates(recipe: Recipe, own: ChatTemplates) -> ChatTemplates:
     return own
 
 
-def count_jobs(selection: Selection, training: Training) -> list[CountWordsJob]:
+def count_jobs(selection: Selection, training: Training, splitter: bytes) -> list[CountWordsJob]:
     """Samples every block, or evenly spaced ones if the corpus is very large."""
     blocks, size = selection.blocks_in(TRAIN), selection.bytes_in(TRAIN)
     share = max(training.sample_bytes / size, _MIN_DOCUMENTS / selection.documents_in(TRAIN))
@@ -207,12 +239,10 @@ def count_jobs(selection: Selection, training: Training) -> list[CountWordsJob]:
     chats = [n for n, source in enumerate(selection.sources) if source.listing.source.chat]
     read = sum(selected.block.size for selected in blocks)
     count = min(_MAX_COUNT_JOBS, len(blocks), 1 + read // _MIN_COUNT_BYTES)
-    # The counts depend on these settings alone, so another vocab_size reuses them.
-    counting = training.model_dump(include={"normalizer", "split_pattern", "split_digits"})
     samples = (
         TrainingSample(blocks[n::count], share * stride, training.seed, chats) for n in range(count)
     )
-    return [CountWordsJob(sample, Training(**counting)) for sample in samples]
+    return [CountWordsJob(sample, splitter.decode()) for sample in samples]
 
 
 def train(build: Build, selection: Selection, current: Manifest | None) -> BuildTokenizer:
@@ -228,7 +258,7 @@ def train(build: Build, selection: Selection, current: Manifest | None) -> Build
             made = _keep_tokenizer(build, selection, kept, current)
         else:
             made = _make_tokenizer(build, selection, settings)
-            outcome = "loaded" if settings.load else "trained"
+            outcome = "extended" if settings.extend else "loaded" if settings.load else "trained"
             if current and current.tokenizer_sha256 != made.ref.file.sha256:
                 build.warn(
                     "The tokenizer has changed: models trained on earlier versions have other ids."
@@ -248,14 +278,17 @@ def _keep_tokenizer(
     build: Build, selection: Selection, settings: TokenizerSettings, current: Manifest
 ) -> MadeTokenizer:
     if (ref := reuse_published(build.runner, build.recipe.name, current)) is None:
-        extra = current.recipe["tokenizer"]["extra_special_tokens"]
-        before = settings.model_copy(update={"extra_special_tokens": extra})
+        stored = current.recipe["tokenizer"]
+        before = settings.model_copy(update={name: stored.get(name) for name in GROWING})
         ref = _make_tokenizer(build, selection, before).ref
         require_same_ids(build.folder, current, ref)
     kept = ref.open(build.store)
-    if (tokenizer := extended(kept, settings)) is not kept:
+    if (tokenizer := with_new_tokens(kept, settings)) is not kept:
         ref = TokenizerRef.put(build.store, tokenizer)
         build.runner.roots.add(ref.file.path)
+    if more := merges_to_gain(settings, current):
+        ref = extended(build, selection, ref, more)
+        tokenizer = ref.open(build.store)
     if tokenizer.vocab_size > kept.vocab_size:
         build.warn(
             f"The tokenizer has grown from {kept.vocab_size:,} to {tokenizer.vocab_size:,} tokens, "
@@ -278,9 +311,34 @@ def as_kept(
 def _make_tokenizer(
     build: Build, selection: Selection, settings: TokenizerSettings
 ) -> MadeTokenizer:
-    if settings.load:
-        return build.runner.map([LoadTokenizerJob(settings)])[0]
-    counting, afresh = count_jobs(selection, settings.training), build.options.retrain
-    word_counts = build.runner.map(counting, rerun=counting if afresh else ())
-    learning = [LearnMergesJob(word_counts, settings.shaping())]
-    return MadeTokenizer(build.runner.map(learning, rerun=learning if afresh else ())[0])
+    if not settings.load:
+        return MadeTokenizer(trained(build, selection, [settings])[0])
+    [made] = build.runner.map([LoadTokenizerJob(settings)])
+    if not settings.extend:
+        return made
+    return structs.replace(made, ref=extended(build, selection, made.ref, settings.extend))
+
+
+def trained(
+    build: Build, selection: Selection, candidates: list[TokenizerSettings]
+) -> list[TokenizerRef]:
+    """Trains tokenizers that split text alike, from one count of the words."""
+    settings = candidates[0].training
+    counts = _run(build, count_jobs(selection, settings, training.untrained(settings)))
+    return _run(build, [LearnMergesJob(counts, own.shaping()) for own in candidates])
+
+
+def extended(build: Build, selection: Selection, ref: TokenizerRef, count: int) -> TokenizerRef:
+    require_extensible(base := ref.open(build.store))
+    counts = _run(build, count_jobs(selection, Training(), splitter_of(base)))
+    [grown] = _run(build, [ExtendJob(counts, ref, count)])
+    if (found := grown.open(build.store).vocab_size - base.vocab_size) < count:
+        build.warn(
+            f"The corpus gives only {found:,} of the {count:,} merges that tokenizer.extend asks "
+            "for. Add text, or ask for fewer."
+        )
+    return grown
+
+
+def _run(build: Build, jobs: Sequence[Job[T]]) -> list[T]:
+    return build.runner.map(jobs, rerun=jobs if build.options.retrain else ())

@@ -82,6 +82,8 @@ class TokenizerSettings(Section):
     """How to train a byte-level BPE tokenizer."""
     load: Annotated[PathText, Field(min_length=1)] | None = None
     """A tokenizer.json, its folder, a URL, a Hub model id (name@revision) or another dataset."""
+    extend: Annotated[Positive, Field(le=2**20)] | None = None
+    """How many more merges to learn from the corpus, on top of a loaded byte-level BPE."""
     ignore_class: Annotated[bool, Field(strict=True)] = False
     """Follow a loaded tokenizer.json even if its class in `transformers` would give other ids."""
     special_tokens: list[SpecialToken] | None = None
@@ -125,6 +127,8 @@ class TokenizerSettings(Section):
     def _consistent(self) -> Self:
         if self.train and self.load:
             raise ValueError("give train or load, not both")
+        if self.extend and not self.load:
+            raise ValueError("extend needs a tokenizer to build on. Name it in load")
         if self.ignore_class and not self.load:
             raise ValueError("ignore_class is only for a tokenizer that is loaded. Remove it")
         if len(self.spellings) < len(self.special_tokens or ()):
@@ -179,6 +183,8 @@ class TokenizerSettings(Section):
         else:
             origin = {"train": self.training.model_dump(mode="json")}
         roles = [{"role": role, "spelling": token} for role, token in self.spellings.items()]
+        if self.extend:
+            origin["extend"] = self.extend
         if self.added_tokens:
             origin["added_tokens"] = self.added_tokens
         return origin | {"special_tokens": roles, "extra_special_tokens": self.extra_special_tokens}

@@ -85,7 +85,7 @@ def _as_byte_level(
     """Returns the changes to a byte-level file, and the cuts that make up for them."""
     if spec.normalizers not in ([], ["NFC"], ["NFKC"]):
         raise NoFastPath("of its normalizer")
-    regexes, digit_cuts = _word_rules(spec.splitters)
+    regexes, digit_cuts = word_rules(spec.splitters)
     added = [token["content"] for token in spec.plain_added]
     if any(spec.normalize(text) != text for text in added):
         raise NoFastPath("its normalizer changes one of its added tokens")
@@ -106,11 +106,11 @@ def _as_byte_level(
     return {"model": model, "pre_tokenizer": splitter, "normalizer": None}, digit_cuts
 
 
-def _word_rules(splitters: list[dict[str, Any]]) -> tuple[tuple[str, ...], DigitCuts | None]:
+def word_rules(splitters: list[dict[str, Any]]) -> tuple[tuple[str, ...], DigitCuts | None]:
     """Returns the patterns to name to gigatoken, which are none for GPT-2's, and any cuts."""
     match splitters:
         case [{"type": "Digits", "individual_digits": True}, *rest]:
-            regexes, _ = _word_rules(rest)
+            regexes, _ = word_rules(rest)
             if regexes != DEEPSEEK:
                 return regexes, DigitCuts(1, around_runs=True)
         case [{"type": "ByteLevel", "use_regex": True, "add_prefix_space": False}]:

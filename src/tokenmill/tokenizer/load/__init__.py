@@ -74,7 +74,7 @@ def load(files: Mapping[str, bytes], settings: TokenizerSettings) -> LoadedToken
     return LoadedTokenizer(tokenizer, warnings)
 
 
-def extended(kept: Tokenizer, settings: TokenizerSettings) -> Tokenizer:
+def with_new_tokens(kept: Tokenizer, settings: TokenizerSettings) -> Tokenizer:
     """Appends the special tokens that a dataset's tokenizer lacks. No other id changes."""
     spec = spec_of(kept.file)
     lacking = [token for token in settings.extra_special_tokens if token not in spec.special]

@@ -1,20 +1,24 @@
 """Trains byte-level BPE, with the file that the trainer of `tokenizers` would give."""
 
+from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tokenmill.corpus.texts import Texts, batches, buffers, texts_of
+from tokenmill.tokenizer.engines.fast_path import DigitCuts, NoFastPath, word_rules
 from tokenmill.tokenizer.load.added_tokens import AddedTokens, could_split_a_word
 from tokenmill.tokenizer.model import Tokenizer
 from tokenmill.tokenizer.preparing import normalized
-from tokenmill.tokenizer.settings import NAMED_PATTERNS, TokenizerSettings, Training
-from tokenmill.tokenizer.spec import GPT4, LETTERS, spec_of, token_bytes
+from tokenmill.tokenizer.settings import TokenizerSettings, Training
+from tokenmill.tokenizer.spec import GPT4, LETTERS, QWEN, TokenizerSpec, spec_of, token_bytes
 
 if TYPE_CHECKING:
     from tokenmill.tokenizer.training.count import WordCounts
@@ -23,41 +27,70 @@ _BATCH_BYTES = 1 << 20
 
 
 def train(sample: Iterable[Texts], settings: TokenizerSettings) -> Tokenizer:
-    return train_on_counts([count_words(sample, settings.training)], settings)
+    return train_on_counts([count_words(sample, untrained(settings.training))], settings)
 
 
-def count_words(sample: Iterable[Texts], training: Training) -> "WordCounts":
-    """Counts the words of a sample, or of one part of it, for `train_on_counts`."""
+def untrained(training: Training) -> bytes:
+    """Returns a tokenizer.json that splits text as the trained one will."""
+    return str(_assemble(training, models.BPE()).to_str()).encode()
+
+
+def count_words(sample: Iterable[Texts], tokenizer: bytes) -> "WordCounts":
+    """Counts the words that a byte-level tokenizer's model would get, in some of a sample."""
     from tokenmill.tokenizer.training.count import WordCounter, WordCounts
 
-    untrained = spec_of(_assemble(training, models.BPE()).to_str().encode())
-    counter = WordCounter()
-    for texts in sample:
-        for batch in batches(texts, _BATCH_BYTES):
-            normal = normalized(untrained, batch) if untrained.normalizers else batch
-            if training.split_pattern in NAMED_PATTERNS:
-                data, offsets = buffers(normal)
-                offsets = _around_digits(data, offsets) if training.split_digits else offsets
-                counter.add_text(data, offsets, gpt4=training.split_pattern == "gpt4")
-            else:
-                data, bounds = buffers(_split_into_words(normal, untrained.reference))
-                once = np.ones(len(bounds) - 1, np.int64)
-                counter.add(WordCounts(data, bounds.astype(np.uint32), once))
+    spec, counter = spec_of(tokenizer), WordCounter()
+    rule = _own_rule(spec)
+    added = sorted((token["content"] for token in spec.plain_added), key=len, reverse=True)
+    for batch in (own for texts in sample for own in batches(texts, _BATCH_BYTES)):
+        if rule and spec.normalizers:
+            batch = normalized(spec, batch)
+        if added:
+            pattern = "|".join("".join(f"\\x{byte:02x}" for byte in own.encode()) for own in added)
+            batch = pc.split_pattern_regex(batch, pattern).flatten()
+        if rule:
+            data, offsets = buffers(batch)
+            cuts = _cut_at_digits(data, offsets, rule.digits) if rule.digits else offsets
+            counter.add_text(data, cuts, rule.is_gpt4)
+        else:
+            counts = _words_by_tokenizers(batch, spec)
+            data, bounds = buffers(texts_of([token_bytes(word) or b"" for word in counts]))
+            counter.add(
+                WordCounts(data, bounds.astype(np.uint32), np.array([*counts.values()], int))
+            )
     return counter.words()
 
 
-def _around_digits(data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+class _Rule(NamedTuple):
+    is_gpt4: bool
+    digits: DigitCuts | None
+
+
+def _own_rule(spec: TokenizerSpec) -> _Rule | None:
+    """Says how our kernel can split as this tokenizer does, if it can."""
+    with suppress(NoFastPath):
+        regexes, digits = word_rules(spec.splitters)
+        if regexes == (QWEN,):
+            regexes, digits = (GPT4,), digits or DigitCuts(1, around_runs=False)
+        if regexes in ((), (GPT4,)) and spec.normalizers in ([], ["NFC"], ["NFKC"]):
+            return _Rule(bool(regexes), digits)
+    return None
+
+
+def _cut_at_digits(
+    data: NDArray[np.uint8], offsets: NDArray[np.int64], cuts: DigitCuts
+) -> NDArray[np.int64]:
     from tokenmill.kernels import read_only
     from tokenmill.tokenizer.engines.scanning import cut_at_digits
     from tokenmill.tokenizer.training.count import character_classes
 
-    return cut_at_digits(read_only(data), offsets, character_classes(), 1, True)[0]
+    return cut_at_digits(read_only(data), offsets, character_classes(), *cuts)[0]
 
 
-def _split_into_words(texts: Texts, untrained: tokenizers.Tokenizer) -> Texts:
-    split = _word_splitter(untrained).pre_tokenize_str
-    documents = (text.decode() for text in texts.to_pylist())
-    return texts_of([word.encode() for document in documents for word, _ in split(document)])
+def _words_by_tokenizers(texts: Texts, spec: TokenizerSpec) -> Counter[str]:
+    split = spec.reference.pre_tokenizer.pre_tokenize_str
+    documents = (spec.normalize(text.decode()) for text in texts.to_pylist())
+    return Counter(word for document in documents for word, _ in split(document))
 
 
 def train_on_counts(parts: Iterable["WordCounts"], settings: TokenizerSettings) -> Tokenizer:
@@ -121,10 +154,3 @@ def _with_roles(trained: tokenizers.Tokenizer, settings: TokenizerSettings) -> T
         )
         file = trained.to_str(pretty=True).encode()
     return Tokenizer(file, spec_of(file).roles(settings.spellings), settings.model_max_length)
-
-
-def _word_splitter(untrained: tokenizers.Tokenizer) -> pre_tokenizers.PreTokenizer:
-    """Returns the part of a pre-tokenizer that splits, which comes before any that spells bytes."""
-    whole = untrained.pre_tokenizer
-    parts = list(whole) if isinstance(whole, pre_tokenizers.Sequence) else [whole]  # type: ignore[call-overload]
-    return pre_tokenizers.Sequence(parts if parts[-1].use_regex else parts[:-1])

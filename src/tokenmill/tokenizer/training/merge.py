@@ -6,6 +6,7 @@ that. So a pair's places are one run in one array, and a stale heap entry is onl
 """
 
 import heapq
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,12 +88,12 @@ def _record_places(
 
 
 @inline_kernel
-def _special_id(data: Bytes, at: int, length: int, special: Bytes, bounds: Ints) -> int:
-    """Returns the id of the special token that these bytes spell, or _NONE."""
+def _known_id(data: Bytes, at: int, length: int, known: Bytes, bounds: Ints) -> int:
+    """Returns the id of the given token that these bytes spell, or _NONE."""
     for number in range(len(bounds) - 1):
         if bounds[number + 1] - bounds[number] == length:
             same = 0
-            while same < length and data[at + same] == special[bounds[number] + same]:
+            while same < length and data[at + same] == known[bounds[number] + same]:
                 same += 1
             if same == length:
                 return number
@@ -105,8 +106,10 @@ def _learn(
     bounds: NDArray[np.uint32],
     weights: Ints,
     byte_ids: Ints,
-    special: Bytes,
-    special_bounds: Ints,
+    encoded: Table,
+    first_pairs: Table,
+    known: Bytes,
+    known_bounds: Ints,
     vocab_size: int,
     min_frequency: int,
     max_length: int,
@@ -114,32 +117,44 @@ def _learn(
     pairs: Ints,
     places: Table,
 ) -> list[tuple[int, int, int]]:
-    """Runs every round of merging. `cells`, `pairs` and `places` are its empty working memory."""
-    total = len(data)
+    """Runs every round of merging. `cells`, `pairs` and `places` are its empty working memory.
+
+    It starts from single bytes, and `known` spells the special tokens. Or else it starts from the
+    tokens in `encoded`, each with a number for its pair in `first_pairs`, and `known` spells the
+    whole vocabulary.
+    """
+    total, extends = len(data), len(encoded) > 0
     touched = places[total:]  # The first round touches every cell, so it borrows unused room.
     lengths = np.ones(vocab_size, np.int64)
-    as_left = np.full(max(vocab_size, 65536), _NONE, np.int64)
+    lengths[: len(known_bounds) - 1] = np.diff(known_bounds)
+    as_left = np.full(max(vocab_size, 65536, len(encoded)), _NONE, np.int64)
     as_right = np.full(vocab_size, _NONE, np.int64)
 
-    # Fill the cells with single bytes, and count their pairs.
-    size = count = 0
+    # Fill the cells, and count their pairs.
+    size = count = number = 0
     for word in range(len(weights)):
-        start, stop = to_int64(bounds[word]), to_int64(bounds[word + 1])
-        for at in range(start, stop):
-            cells[at, _TOKEN], cells[at, _WORD] = byte_ids[data[at]], word
-            cells[at, _BEFORE], cells[at, _PAIR] = at - 1 if at > start else _NONE, _NONE
-            if at + 1 < stop:
-                ids = byte_ids[data[at]] << 32 | byte_ids[data[at + 1]]
-                both = to_int64(data[at]) << 8 | to_int64(data[at + 1])
-                size = _add_pair(cells, at, both, ids, weights[word], as_left, pairs, size)
-                touched[count] = at
-                count += 1
+        at, stop, before = to_int64(bounds[word]), to_int64(bounds[word + 1]), _NONE
+        while at < stop:
+            token = to_int64(encoded[number]) if extends else byte_ids[data[at]]
+            after = at + (lengths[token] if extends else 1)
+            cells[at, _TOKEN], cells[at, _WORD] = token, word
+            cells[at, _BEFORE], cells[at, _PAIR] = before, _NONE
+            if after < stop:
+                other = to_int64(encoded[number + 1]) if extends else byte_ids[data[after]]
+                both = to_int64(data[at]) << 8 | to_int64(data[after])
+                both = to_int64(first_pairs[number]) if extends else both
+                if not extends or lengths[token] + lengths[other] <= max_length:
+                    ids = token << 32 | other
+                    size = _add_pair(cells, at, both, ids, weights[word], as_left, pairs, size)
+                    touched[count] = at
+                    count += 1
+            before, at, number = at, after, number + 1
     cells[total, _BEFORE] = _NONE
 
     # Numba infers the type of an empty list from the item that is sliced away.
     merges = [(0, 0, 0)][:0]
     heap = [(0, 0, 0)][:0]
-    tokens = len(special_bounds) - 1 + 256
+    tokens = len(known_bounds) - 1 + (0 if extends else 256)
     first = used = 0
     scratch = np.empty(total, np.int32)
     while tokens < vocab_size:
@@ -161,15 +176,17 @@ def _learn(
         left, right = pairs[best, _IDS] >> 32, pairs[best, _IDS] & 0xFFFFFFFF
         length = lengths[left] + lengths[right]
         example = places[pairs[best, _START]]  # Even a stale place holds the pair's bytes.
-        merged = _special_id(data, example, length, special, special_bounds)
+        merged = _known_id(data, example, length, known, known_bounds)
+        first, count, touched = size, 0, scratch
         if merged == _NONE:
             merged = tokens
             tokens += 1
+        elif extends:  # Another way to an old id would let old merges apply where they did not.
+            continue
         lengths[merged] = length
         merges.append((left, right, merged))
 
         # Merge the pair wherever it still occurs, and pair the new token with its neighbours.
-        first, count, touched = size, 0, scratch
         stop = pairs[best + 1, _START]
         for place in range(pairs[best, _START], stop):
             prefetch(cells, places[min(place + _AHEAD, stop - 1)])
@@ -201,33 +218,47 @@ def _learn(
     return merges
 
 
+class Encoded(NamedTuple):
+    """The tokens of some words, end to end, from which to go on merging."""
+
+    ids: Table
+    vocabulary: list[bytes]  # By id.
+
+
 def learn_merges(
     words: WordCounts,
-    special: list[bytes],
+    start: list[bytes] | Encoded,
     vocab_size: int,
     min_frequency: int,
     max_length: int | None,
 ) -> list[tuple[int, int, int]]:
     """Returns each merge as the ids of its two parts and of its result.
 
-    The special tokens have the first ids, and the 256 bytes come next.
+    A list to `start` from has the special tokens. They get the first ids, and the 256 bytes come
+    next.
     """
+    encoded, known = start if isinstance(start, Encoded) else (np.empty(0, np.int32), start)
+    kinds, first_pairs = np.unique(
+        encoded[:-1].astype(np.int64) << 32 | encoded[1:], return_inverse=True
+    )
     byte_ids = np.empty(256, np.int64)
-    byte_ids[list(LETTERS)] = np.arange(256) + len(special)
+    byte_ids[list(LETTERS)] = np.arange(256) + len(known)
     total = len(words.data)
     return _learn(
         read_only(words.data),
         read_only(words.bounds),
         read_only(words.counts),
         byte_ids,
-        np.frombuffer(b"".join(special), np.uint8),
-        np.cumsum([0, *map(len, special)], dtype=np.int64),
+        encoded,
+        first_pairs.astype(np.int32),
+        np.frombuffer(b"".join(known), np.uint8),
+        np.cumsum([0, *map(len, known)], dtype=np.int64),
         vocab_size,
         min_frequency,
         max_length or total,
         # These are sized for the worst case, but pages that are never reached take no memory.
         # They are made here because NumPy asks the system for huge pages, and Numba does not.
         np.empty((total + 1, 4), np.int32),
-        np.empty((min(2 * total, vocab_size**2) + 65537, 3), np.int64),
+        np.empty((min(2 * total, vocab_size**2) + len(kinds) + 65537, 3), np.int64),
         np.empty(3 * total, np.int32),
     )
