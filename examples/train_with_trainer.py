@@ -3,8 +3,8 @@
     python examples/train_with_trainer.py s3://bucket/store/datasets/NAME --output run
 
 It follows the recipe's mixture, or else makes one pass over the train split. After a stop, run it
-again with --resume, and it goes on in the version that it began with. For several GPUs, start it
-with torchrun.
+again with --resume, and it goes on in the version that it began with. Add --move-on to go on in the
+newest one. For several GPUs, start it with torchrun.
 """
 
 import argparse
@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("dataset", help="the dataset's folder, or one of its manifests")
     parser.add_argument("--output", default="run", help="the folder for checkpoints and the model")
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
+    parser.add_argument("--move-on", action="store_true", help="and in the dataset's new version")
     arguments = parser.parse_args()
 
     settings = TrainingArguments(
@@ -50,7 +51,7 @@ def main() -> None:
     trainer = Trainer(
         new_model(dataset), settings, train_dataset=dataset, seq_len=CONTEXT, long_chats="truncate"
     )
-    trainer.train(resume_from_checkpoint=arguments.resume)
+    trainer.train(resume_from_checkpoint=arguments.resume, move_on=arguments.move_on)
     trainer.save_model()
 
 

@@ -47,7 +47,7 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 
 pytest.register_assert_rewrite("support")
 import tokenmill  # noqa: E402
-from support import building, chats, corpora, exploring, processes, web  # noqa: E402
+from support import building, chats, corpora, exploring, moving, processes, web  # noqa: E402
 from support.hub import Hub  # noqa: E402
 from tokenmill import storage  # noqa: E402
 from tokenmill.storage import pacing  # noqa: E402
@@ -223,6 +223,20 @@ def small_tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     tokenmill.train_tokenizer(corpora.texts(200), vocab_size=400).save(folder)
     return {"load": str(folder)}
+
+
+@pytest.fixture(scope="session")
+def word_tokenizer(tmp_path_factory):
+    return moving.word_tokenizer(tmp_path_factory.mktemp("words"))
+
+
+@pytest.fixture
+def corpus(tmp_path, word_tokenizer):
+    """One source of two files, in which every token is another."""
+    own = moving.Corpus(tmp_path, word_tokenizer)
+    own.add_file("a", 150)
+    own.add_file("a", 150)
+    return own
 
 
 @pytest.fixture(scope="session")

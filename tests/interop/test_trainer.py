@@ -5,6 +5,8 @@ import json
 import math
 import random
 import re
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +14,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tokenmill
 from support.building import build
 from support.chats import build_chats, chat, chats
 from support.corpora import jsonl, texts, write
+from support.moving import flat, moved, take, tokens_in
 from support.processes import torchrun
 
 pytestmark = pytest.mark.interop
@@ -161,3 +165,90 @@ def test_a_model_learns_the_replies_and_not_the_prompts(tmp_path):
     prompt, reply = losses("assistant")
     assert reply < 0.5 < math.log(263) < prompt
     assert max(losses("all")) < 0.5
+
+
+def test_a_run_moves_on_twice_and_its_checkpoint_says_what_it_trained_on(corpus, cli, tmp_path):
+    from support.trainer import Stop, arguments, record, tiny_llama
+    from tokenmill.pytorch import Trainer
+
+    def run(rows, stop=None, resume=True, vocab_size=None):
+        dataset = tokenmill.open_dataset(corpus.publish({"id_field": "id"}).url)
+        sizes = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 2}
+        trainer = Trainer(
+            tiny_llama(vocab_size or dataset.vocab_size, hidden_size=4),
+            arguments(tmp_path / "run", **sizes),
+            train_dataset=dataset,
+            seq_len=64,
+            callbacks=[Stop(stop)],
+        )
+        seen = record(trainer)
+        trainer.train(resume_from_checkpoint=resume, move_on=True)
+        trainer.save_model()
+        return [set(flat(flat(seen[at : at + 2]))) - {-100} for at in range(0, len(seen), 2)]
+
+    for records in corpus.files.values():
+        del records[60:]
+    steps = run(2, stop=3, resume=False)
+    del corpus.files[min(corpus.files)][:20]
+    with pytest.raises(tokenmill.UsageError, match="Resize the model"):
+        run(3, vocab_size=100)
+    steps += run(3, stop=5)
+    corpus.add_file("a", 30)
+    steps += run(4)
+    train = corpus.built.open()["train"]
+    assert sum(map(len, steps)) == len(set().union(*steps))
+    # A label is masked where a row has pieces of several runs of text.
+    assert len(set(tokens_in(train)).difference(*steps)) < 30
+    found = cli("find", corpus.built.folder, "--id", "k3", "--state", tmp_path / "run", "--json")
+    for match in found.json["matches"]:
+        version = tokenmill.open_dataset(corpus.built.folder, version=match["version"])
+        tokens = version["train"].document(match["document"]).tolist()
+        assert match["steps"] == [n for n, own in enumerate(steps) if not own.isdisjoint(tokens)]
+    assert any(match["trained"] for match in found.json["matches"])
+
+
+def test_a_moved_state_comes_whole_through_pytorchs_distributed_checkpoint(corpus, tmp_path):
+    from torch.distributed import checkpoint
+
+    first = corpus.publish()["train"].loader(32, 4)
+    take(first, 20)
+    corpus.add_file("a", 30)
+    train = corpus.publish()["train"]
+    loader, resumed = moved(train, first.state_dict(), 32, 4), train.loader(32, 4)
+    take(loader, 20)
+    with pytest.warns(UserWarning, match="single process"):
+        checkpoint.save({"loader": loader}, checkpoint_id=tmp_path / "saved")
+        checkpoint.load({"loader": resumed}, checkpoint_id=tmp_path / "saved")
+    assert take(resumed, 50) == take(loader, 50)
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_an_extended_tokenizer_loads_with_its_template_and_the_example_resizes_a_model(
+    name, pretrained, store, data, tmp_path, monkeypatch
+):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from support.trainer import tiny_llama
+
+    model = shutil.copytree(pretrained(name, common="gpt2" in name), tmp_path / "model")
+    write(data, {"a.jsonl": jsonl(texts(300))})
+    built = build(store, data, tokenizer={"load": str(model), "extend": 200})
+    old = AutoTokenizer.from_pretrained(model)
+    tiny_llama(len(old)).save_pretrained(model)
+    monkeypatch.setattr(sys, "argv", ["", str(model), built.folder, "--output", str(tmp_path)])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/resize_model.py"), run_name="__main__")
+
+    published = Path(built.folder, built.manifest["tokenizer_path"]).parent
+    for new in map(AutoTokenizer.from_pretrained, (published, tmp_path)):
+        assert (len(new), new.chat_template) == (len(old) + 200, old.chat_template)
+        assert (new.eos_token, new.eos_token_id) == (old.eos_token, old.eos_token_id)
+        ids = new(texts(300), split_special_tokens=True)["input_ids"]
+        assert ids == [document[:-1] for document in built.documents()]
+    assert "slower" not in " ".join(built.result.warnings)
+    resized, last = AutoModelForCausalLM.from_pretrained(tmp_path), len(new) - 1
+    parts = [
+        own.id for own in old.backend_tokenizer.model.tokenize(new.convert_ids_to_tokens(last))
+    ]
+    for rows in (resized.get_input_embeddings().weight, resized.get_output_embeddings().weight):
+        assert torch.allclose(rows[last], rows[parts].mean(dim=0))

@@ -6,14 +6,25 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
-from tokenmill.cli.options import Dataset, Json, LongChats, Quick, Version, open_version
+from tokenmill.cli.options import (
+    Dataset,
+    GlobalBatchSize,
+    Json,
+    LongChats,
+    Quick,
+    State,
+    Version,
+    open_version,
+)
 from tokenmill.cli.output import say, say_json, say_summary, warn
 from tokenmill.display import counted, printable, record_location, redact
 from tokenmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from tokenmill.dataset.loader import Loader, Origin, Split
+    from tokenmill.dataset.loader import Origin, Split
+    from tokenmill.dataset.loader.stream import BatchRow
     from tokenmill.dataset.manifest import Manifest
+    from tokenmill.manage.trained import TrainingRun
     from tokenmill.tokenizer.model import Tokenizer
 
 _TOKEN_STYLES = ("black on #b9d6ff", "black on #ffe0a6")
@@ -59,9 +70,10 @@ def inspect(
     token: Annotated[int | None, Option(help="Show the text around this token offset.")] = None,
     sample: Annotated[int | None, Option(help="Show a loader's sample with this number.")] = None,
     step: Annotated[int | None, Option(help="Show a loader's batch at this step, from 0.")] = None,
-    seq_len: Annotated[int | None, Option(help="The loader's seq_len.")] = None,
-    global_batch_size: Annotated[int | None, Option(help="The loader's, for --step.")] = None,
-    seed: Annotated[int, Option(help="The loader's seed.")] = 0,
+    state: State = None,
+    global_batch_size: GlobalBatchSize = None,
+    seq_len: Annotated[int | None, Option(help="The loader's seq_len, without a state.")] = None,
+    seed: Annotated[int | None, Option(help="The loader's seed. Default: 0.")] = None,
     packing: Annotated[
         bool | None, Option("--packing/--no-packing", help="The loader's packing.")
     ] = None,
@@ -71,12 +83,30 @@ def inspect(
 ) -> None:
     """Show a dataset's summary, or some tokens and where they came from."""
     from tokenmill.dataset.loader import open_dataset
+    from tokenmill.dataset.loader.loader import spans_of
     from tokenmill.dataset.versions import version_url
+    from tokenmill.manage.trained import open_run
 
     asked = [number for number in (document, token, sample, step) if number is not None]
     if len(asked) > 1:
         raise UsageError("Give only one of --document, --token, --sample and --step.")
     folder, manifest = open_version(dataset, version)
+    if state:
+        if sample is None and step is None:
+            raise UsageError("--state needs --step or --sample.")
+        given: dict[str, object] = {
+            "version": version,
+            "split": split,
+            "packing": packing,
+            "long-chats": long_chats,
+        }
+        run = open_run(state, [(folder, manifest)], global_batch_size)
+        for name, own in (("seq_len", seq_len), ("seed", seed)):
+            given[name.replace("_", "-")] = None if own == run.state.settings[name] else own
+        if name := next((name for name, own in given.items() if own is not None), ""):
+            raise UsageError(f"The state has the job's settings. Leave out --{name}.")
+        _say_replay(run, sample, step, limit, json)
+        return
     if not asked:
         _say_overview(manifest, json)
         return
@@ -89,20 +119,19 @@ def inspect(
         views = [_document_view(opened, document, limit)]
     elif token is not None:
         views = [_document_view(opened, opened.document_at(token), limit, around=token)]
-    elif sample is not None and seq_len is not None:
-        loader = samples_of.loader(seq_len, 1, seed=seed, packing=packing, long_chats=long_chats)
-        views = [_sample_view(loader, sample, limit, label)]
-    elif step is not None and seq_len is not None and global_batch_size is not None:
+    elif seq_len is not None and (step is None or global_batch_size):
+        size = 1 if step is None else global_batch_size or 1
         loader = samples_of.loader(
-            seq_len, global_batch_size, seed=seed, packing=packing, long_chats=long_chats
+            seq_len, size, seed=seed or 0, packing=packing, long_chats=long_chats
         )
-        samples = range(step * global_batch_size, (step + 1) * global_batch_size)
+        samples = range(asked[0] * size, (asked[0] + 1) * size)
         if is_mixed:  # Its last batch may be short. Past that, the first sample gives the error.
             samples = samples[: max(1, loader.samples_per_epoch - samples.start)]
-        views = [_sample_view(loader, number, limit, label) for number in samples]
+        views = [_row_view(f"sample {n:,}{label}", spans_of(loader, n), limit) for n in samples]
     else:
         raise UsageError(
-            "--sample needs the loader's --seq-len, and --step needs its --global-batch-size too."
+            "Give the job's --state. Without one, --sample needs the loader's --seq-len, and "
+            "--step needs its --global-batch-size too."
         )
     _say_views(whole.tokenizer, manifest, views, json)
 
@@ -132,13 +161,24 @@ def _document_view(
     return _TokenView(title, [split.origin(document)], ids, mask, stop - first)
 
 
-def _sample_view(loader: "Loader", number: int, limit: int, label: str) -> _TokenView:
-    batch = loader.sample(number)
-    ids = batch.inputs[0, : batch.lengths[0]].tolist()
-    mask = [True] * len(ids) if batch.loss_mask is None else batch.loss_mask[0, : len(ids)].tolist()
-    return _TokenView(
-        f"sample {number:,}{label}", loader.origins(number), ids[:limit], mask[:limit], len(ids)
-    )
+def _row_view(title: str, row: "BatchRow", limit: int) -> _TokenView:
+    from tokenmill.dataset.loader.stream import origins_in
+
+    ids = [n for stream, start, stop, _ in row for n in stream.tokens(start, stop).tolist()]
+    mask = [bit for stream, start, stop, _ in row for bit in stream.mask(start, stop).tolist()]
+    return _TokenView(title, origins_in(row), ids[:limit], mask[:limit], len(ids))
+
+
+def _say_replay(
+    run: "TrainingRun", sample: int | None, step: int | None, limit: int, json: bool
+) -> None:
+    samples, views = run.samples_at(sample, step), []
+    for number in samples:
+        row = run.course.row(number)
+        where = f"version {row[0][0].manifest.version[:12]}" if row else "another dataset"
+        views.append(_row_view(f"sample {number:,}, of {where}", row, limit))
+    files = (run.course.up_to(samples[-1]).versions() or run.course.versions())[-1]
+    _say_views(files.tokenizer, files.manifest, views, json)
 
 
 def _say_views(

@@ -34,6 +34,13 @@ LongChats = Annotated[
     Literal["truncate", "drop", "split"] | None,
     Option(help="What to do with a chat that is longer than a row."),
 ]
+State = Annotated[
+    str | None,
+    Option(metavar="FILE", help="A training job's state, as JSON, or a checkpoint of the Trainer."),
+]
+GlobalBatchSize = Annotated[
+    int | None, Option(min=1, help="The samples in a step. Default: as the state says.")
+]
 Quick = Annotated[
     bool, Option("--quick", help="Check only that each object exists and has its size.")
 ]

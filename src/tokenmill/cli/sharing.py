@@ -2,12 +2,21 @@
 
 import signal
 import sys
+from collections.abc import Iterator
 from json import dumps
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tokenmill.cli.options import Dataset, Json, LongChats, Version, open_version
+from tokenmill.cli.options import (
+    Dataset,
+    GlobalBatchSize,
+    Json,
+    LongChats,
+    State,
+    Version,
+    open_version,
+)
 from tokenmill.cli.output import plain, say, say_json, warn
 from tokenmill.display import byte_size, counted, printable, quoted, record_location, redact
 from tokenmill.errors import MissingError, UsageError
@@ -15,6 +24,8 @@ from tokenmill.errors import MissingError, UsageError
 if TYPE_CHECKING:
     from tokenmill.dataset.manifest import Manifest
     from tokenmill.manage.find import DroppedMatch, Match
+
+_LISTED_STEPS = 10
 
 
 def export(
@@ -108,15 +119,19 @@ def find(
     all_versions: Annotated[
         bool, Option("--all-versions", help="Look in every version that gc has kept.")
     ] = False,
+    state: State = None,
+    global_batch_size: GlobalBatchSize = None,
     json: Json = False,
 ) -> None:
     """List the documents with some text or id, and say why any were dropped.
 
-    Each line of the list can go into a recipe's `exclude`.
+    Each line of the list can go into a recipe's `exclude`. With --state, it says at which steps
+    that job has trained on the document.
     """
     import msgspec
 
     from tokenmill.manage.find import DroppedMatch, find
+    from tokenmill.manage.trained import TrainedMatch, find_trained, open_run
     from tokenmill.manage.versions import all_manifests
 
     if all_versions and version:
@@ -127,13 +142,18 @@ def find(
         for folder, first in opened
         for manifest in (all_manifests(folder, first) if all_versions else [first])
     )
-    count = unhashed = 0
+    found: Iterator[Match | DroppedMatch] = find(versions, text, id)
+    if state:
+        found = find_trained(open_run(state, opened, global_batch_size), list(versions), text, id)
+    count = unhashed = trained = 0
     dropped = []
-    for match in find(versions, text, id):  # They are printed as they come, however many.
+    for match in found:  # They are printed as they come, however many.
         if isinstance(match, DroppedMatch):
             dropped.append(match)
             continue
         count, unhashed = count + 1, unhashed + (match.sha256 is None)
+        steps = match.steps if isinstance(match, TrainedMatch) else None
+        trained += bool(steps)
         if json:
             before = '{"matches": [' if count == 1 else ","
             fields = msgspec.to_builtins(match)
@@ -141,7 +161,7 @@ def find(
             print(f"{before}\n  {dumps(own)}", end="")
         else:
             where = f"{_version_of(match, is_store)}, {match.split} document {match.document}"
-            say(f"{match.sha256 or 'unknown'}  {where}, {_origin_of(match)}")
+            say(f"{match.sha256 or 'unknown'}  {where}, {_origin_of(match)}{_when(steps)}")
     if json:  # What was taken down stays out of all output that a script may keep.
         listed = [msgspec.to_builtins(own) for own in dropped if own.dropped != "excluded"]
         gone = f', "dropped": {dumps(plain(listed))}' if listed else ""
@@ -161,7 +181,16 @@ def find(
                 "again, and look in that store."
             ]
         )
-    print(f"Found {counted(count, 'document')}.", file=sys.stderr)
+    verdict = f" The job has trained on {trained:,}." if state else ""
+    print(f"Found {counted(count, 'document')}.{verdict}", file=sys.stderr)
+
+
+def _when(steps: list[int] | None) -> str:
+    if not steps:
+        return "" if steps is None else "; not trained on"
+    more = f" and {len(steps) - _LISTED_STEPS:,} more" if len(steps) > _LISTED_STEPS else ""
+    listed = ", ".join(map(str, steps[:_LISTED_STEPS]))
+    return f"; trained on at step{'s' * (len(steps) > 1)} {listed}{more}"
 
 
 def _versions_at(where: str, version: str | None) -> tuple[list[tuple[str, "Manifest"]], bool]:

@@ -135,6 +135,14 @@ _FALLBACK_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _SPACE_MARK = "▁"
 
 
+def token_ids(content: dict[str, Any]) -> dict[str, int]:
+    """Returns the id of every token in a parsed tokenizer.json."""
+    ids = content["model"]["vocab"]
+    if isinstance(ids, list):  # Unigram lists its tokens with their scores.
+        ids = {token: number for number, (token, _) in enumerate(ids)}
+    return {**ids, **{token["content"]: token["id"] for token in content.get("added_tokens", ())}}
+
+
 def token_byte_counts(file: bytes, vocab_size: int) -> NDArray[np.int64]:
     """Returns the count for each id, which is 0 for a special token.
 
@@ -142,9 +150,7 @@ def token_byte_counts(file: bytes, vocab_size: int) -> NDArray[np.int64]:
     """
     content = msgspec.json.decode(file)
     model, counts = content["model"], np.zeros(vocab_size, np.int64)
-    ids = model["vocab"]
-    if isinstance(ids, list):  # Unigram lists its tokens with their scores.
-        ids = {token: number for number, (token, _) in enumerate(ids)}
+    ids = token_ids(content)
     is_byte_level = _has_byte_level(content.get("pre_tokenizer"))
     inside, ending = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
 

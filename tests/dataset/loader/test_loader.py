@@ -18,8 +18,9 @@ import tokenmill
 from support.building import build
 from support.corpora import jsonl, texts, write
 from tokenmill import UsageError
-from tokenmill.dataset.loader.order import StripeLayout, key_of, permute, windows_at
-from tokenmill.dataset.loader.samples import best_fit
+from tokenmill.dataset.loader.order import StripeLayout, key_of, permute
+from tokenmill.dataset.loader.packing import best_fit
+from tokenmill.dataset.loader.windows import windows_at
 
 
 @pytest.fixture(scope="module")

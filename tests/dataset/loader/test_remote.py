@@ -9,7 +9,8 @@ import tokenmill
 from support.building import build, contents, flip
 from support.corpora import jsonl, texts, write
 from support.loading import inputs, rank_inputs
-from tokenmill.dataset.loader.order import StripeLayout, key_of, windows_at
+from tokenmill.dataset.loader.order import StripeLayout, key_of
+from tokenmill.dataset.loader.windows import windows_at
 
 
 @pytest.fixture

@@ -2,7 +2,8 @@
 
 A `Dataset` holds `Split`s, and each split is a `TokenStream` over the version's files. A
 `SampleOrder` says which tokens each sample number stands for, and a `Loader` reads those tokens
-into `Batch`es.
+into `Batch`es. A state names a `Course`, which is one such order for each version that a job has
+been in.
 """
 
 from tokenmill.dataset.loader.batch import Batch

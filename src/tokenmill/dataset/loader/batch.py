@@ -13,9 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.dataset.loader.files import WINDOW_PAGES, ReadPass, RemoteShard, page_name
-from tokenmill.dataset.loader.order import Ints
-from tokenmill.dataset.loader.samples import BatchRow
-from tokenmill.dataset.loader.stream import TokenStream
+from tokenmill.dataset.loader.ranges import Ints
+from tokenmill.dataset.loader.stream import BatchRow, TokenStream
 from tokenmill.dataset.manifest import Manifest
 from tokenmill.errors import TokenmillError
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from tokenmill.dataset.loader.cache import DEFAULT_SIZE, DiskCache, default_folder
 from tokenmill.dataset.loader.files import VersionFiles
-from tokenmill.dataset.loader.mixture import Mixture, recipe_mixture
+from tokenmill.dataset.loader.interleave import recipe_source
+from tokenmill.dataset.loader.mixture import Mixture
 from tokenmill.dataset.loader.order import require_int
 from tokenmill.dataset.loader.split import Split
 from tokenmill.dataset.loader.stream import TokenStream
@@ -83,7 +84,7 @@ class Dataset(Mapping[str, Split]):
 
     def mixture(self) -> Mixture:
         """Returns the recipe's mixture of the train split's sources."""
-        return recipe_mixture(self._files)
+        return Mixture(recipe_source(self._files))
 
     def _repr_html_(self) -> str:
         return dataset_html(self, self._files.manifest)

@@ -1,4 +1,4 @@
-"""Gives one rank its batches. Its position is a version, and the samples that all ranks took."""
+"""Gives one rank its batches. Its position is the count of samples that all ranks took."""
 
 import copy
 import itertools
@@ -7,18 +7,19 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import datetime
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from tokenmill.dataset.loader.batch import Batch, Prefetcher, ReadPasses, make_batch
 from tokenmill.dataset.loader.files import ReadPass, VersionFiles
-from tokenmill.dataset.loader.order import NO_LIMIT, Ints, derive, key_of, require_int, weights_of
-from tokenmill.dataset.loader.samples import BatchRow, OrderSource, RowSettings, SampleOrder
-from tokenmill.dataset.loader.stream import Origin
+from tokenmill.dataset.loader.order import NO_LIMIT, derive, key_of, require_int
+from tokenmill.dataset.loader.ranges import Ints
+from tokenmill.dataset.loader.samples import OrderSource, RowSettings, SampleOrder
+from tokenmill.dataset.loader.state import Course, State, Steps
+from tokenmill.dataset.loader.stream import BatchRow, Origin, origins_in
 from tokenmill.errors import UsageError
 
 _PLANNED_ROWS = 4096  # This many rows are planned at once, to spread the cost of calling NumPy.
@@ -64,18 +65,22 @@ class Loader:
         self._has_rank, self._launcher = rank is not None, sign_of_several_processes()
         self._epochs = None if epochs is None else require_int("epochs", epochs, 1)
         self._rows, self._wants_boundaries = rows, boundaries
-        self._follow(source, source.order(rows))
+        self._source, self._own_order = source, source.order(rows)
+        self._follow(Course([], [self._own_order]), self._own_order)
+        self._step_size = self.global_batch_size
+        self._steps = Steps([[0, self._step_size]])
         self._draws, self._ran_out, self._start = 0, False, 0
         # The furthest positions that it has given out, by worker.
         self._reached: Any = np.zeros(WORKER_SLOTS, np.int64)
         self.start = start
 
-    def _follow(self, source: OrderSource, order: SampleOrder) -> None:
-        self._source, self._order = source, order
-        self._settings = {"seq_len": self.seq_len, **order.identity}
-        self._end = None if self._epochs is None else self._epochs * order.epoch_size()
+    def _follow(self, course: Course, plain: SampleOrder) -> None:
+        """`plain` is the current order as it would be had the job never moved."""
+        self._course, self._order, self._plain_order = course, course.orders[-1], plain
+        self._settings = {"seq_len": self.seq_len, **course.settings()}
+        self._end = None if self._epochs is None else course.end_of(self._epochs)
         wanted = self._wants_boundaries
-        self._boundaries = "packed" in order.identity["order"] if wanted is None else wanted
+        self._boundaries = "packed" in plain.identity["order"] if wanted is None else wanted
         self._is_settled = False
         for files in versions_read_by(self):
             if files.cache:
@@ -115,9 +120,14 @@ class Loader:
     @start.setter
     def start(self, start: int) -> None:
         start = require_int("start", start, 0)
+        if start < self._course.first:
+            raise UsageError(
+                f"This job moved on at sample {self._course.first:,}, and the samples before that "
+                "are of another version. To go back, load a state from before the move."
+            )
         if start > max(self._start, self._reached.max()):  # This loader did not count it.
             self._require_known_version()
-        self._start = start
+        self._start, self._steps = start, self._steps.then(start, self._step_size)
 
     @property
     def samples_per_epoch(self) -> int:
@@ -223,8 +233,14 @@ class Loader:
         Args:
             number: The sample's place in the order, counted from 0 over all ranks and epochs.
         """
-        number = self._require_sample(number)
-        return self._read([self._row(number)], number + 1, self._boundaries)
+        number, then = self._require_sample(number), self
+        if number < self._course.first:
+            then, course = copy.copy(self), self._course.up_to(number)
+            then._order, then._settings = course.orders[-1], {"seq_len": self.seq_len}
+            then._settings |= course.settings()
+        if not (row := self._course.row(number)):
+            raise UsageError(f"Sample {number:,} is of a dataset that has since left the mixture.")
+        return then._read([row], number + 1, self._boundaries)
 
     def origins(self, number: int) -> list[Origin]:
         """Returns the origin of each document that has inputs in a sample.
@@ -232,19 +248,11 @@ class Loader:
         Args:
             number: The sample's place in the order, counted from 0 over all ranks and epochs.
         """
-        return [
-            stream.origin(document)
-            for stream, start, stop, _ in self._row(self._require_sample(number))
-            for document in range(stream.document_at(start), stream.document_at(stop - 1) + 1)
-        ]
+        return origins_in(spans_of(self, number))
 
     def _require_sample(self, number: int) -> int:
-        most = NO_LIMIT if self._end is None else self._end - 1
+        most = NO_LIMIT if self._end is None else max(self._end, self._course.first) - 1
         return require_int("The sample's number", number, 0, most)
-
-    def _row(self, number: int) -> BatchRow:
-        [row] = self._order.rows(np.array([number]))
-        return row
 
     def get_batch(self, batch_size: int) -> tuple[Ints, Ints]:
         """Returns inputs and targets drawn at random with replacement, without moving `start`.
@@ -258,38 +266,42 @@ class Loader:
         self._draws += batch_size
         draws = derive(key_of(self._order.identity["seed"], self._rank, "draws"), numbers)
         # Any number of 48 bits is a sample of some epoch.
-        rows = self._order.rows((draws >> np.uint64(16)).astype(np.int64))
+        rows = self._plain_order.rows((draws >> np.uint64(16)).astype(np.int64))
         batch = self._read(list(rows), self.start, boundaries=False)
         return batch.inputs, batch.targets
 
     def _state_at(self, start: int) -> dict[str, Any]:
-        return {"start": start, "draws": self._draws, **self._settings}
+        state = {"start": start, "draws": self._draws, **self._settings}
+        if sizes := self._steps.before(start).sizes:
+            state["batch_sizes"] = sizes
+        return state
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the version, position and settings, as plain values that all ranks share."""
         return self._state_at(self.start)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, move_on: bool = False) -> None:
         """Goes on from a checkpoint, in its own version, even if the dataset has moved on.
 
         Args:
             state: A batch's `state`, or what `state_dict` returned. The batch size and the number
                 of ranks may have changed since. Any other setting that differs raises UsageError.
+            move_on: Whether to go on in the version and with the weights that this loader was made
+                with. The rest of the epoch is then all of that version that has not yet come.
         """
-        start = require_int("The saved start", state.get("start"), 0)
-        draws = require_int("The saved draws", state.get("draws"), 0)
-        rows = self._rows
-        if rows.packing is None and state.get("order") in ("windows", "evaluation"):
-            rows = rows._replace(packing=False)
-        source = self._source.in_versions(state.get("version"))
-        order = source.order(rows)
-        settings = {"seq_len": self.seq_len, **order.identity}
-        for name in dict.fromkeys([*settings, "phases", "long_chats", "repeat"]):
-            if state.get(name) != settings.get(name):
-                cause = _explain_mismatch(name, state.get(name), settings.get(name))
-                raise UsageError(f"Cannot resume. {cause}")
-        self._follow(source, order)
-        self._start, self._draws = start, draws
+        saved, order, rows = State.parse(state), self._own_order, self._rows
+        if move_on and saved.differences(self.seq_len, order):
+            course = Course.moved(saved, order, rows)
+        else:
+            if rows.packing is None and saved.settings["order"] in ("windows", "evaluation"):
+                rows = rows._replace(packing=False)
+            order = self._source.in_versions(saved.settings["version"]).order(rows)
+            if differences := saved.differences(self.seq_len, order):
+                raise UsageError(f"Cannot resume. {differences[0]}")
+            course = Course.of(saved, order)
+        self._follow(course, order)
+        self._start, self._draws = saved.start, saved.draws
+        self._steps = saved.steps.then(saved.start, self._step_size)
 
 
 class EvaluationLoader(Loader):
@@ -315,7 +327,25 @@ def versions_read_by(loader: Loader) -> list[VersionFiles]:
 
 def spans_of(loader: Loader, sample: int) -> BatchRow:
     """Returns where a sample's inputs lie."""
-    return loader._row(loader._require_sample(sample))
+    return loader._course.row(loader._require_sample(sample))
+
+
+def count_steps_of(loader: Loader, samples: int) -> None:
+    """Tells a fresh loader that a step takes several of its batches."""
+    loader._step_size, loader._steps = samples, Steps([[0, samples]])
+
+
+def take_versions_of(loader: Loader, state: Mapping[str, Any]) -> None:
+    """Makes a fresh loader the same as that of another process, which gave this state."""
+    loader._source = loader._source.in_versions(state["version"])
+    loader._own_order = order = loader._source.order(loader._rows)
+    loader._follow(Course([], [order]), order)
+
+
+def state_after(loader: Loader, samples: int) -> dict[str, Any]:
+    """Returns the state that a loader has once a reader has taken so many from its `start`."""
+    left = samples_left(loader)
+    return loader._state_at(loader.start + (samples if left is None else min(samples, left)))
 
 
 def follow_workers(loader: Loader, shared: Any) -> None:
@@ -339,24 +369,6 @@ def batches_from(
     single = copy.copy(loader)
     single._rank, single._rank_rows, single.global_batch_size = 0, rows, rows
     return single._batches(first, stride)
-
-
-def _explain_mismatch(name: str, saved: Any, current: Any) -> str:
-    """Says how a setting in a saved state differs from the loader's, and what to do about it."""
-    if name == "shares":
-        # Shares that are not a list of fractions get the general message below.
-        with suppress(TypeError, ValueError, ArithmeticError):
-            return (
-                f"The state was saved with weights {_format_weights(saved)}, and this mixture has "
-                f"{_format_weights(current)}. Use the same weights, in the same order."
-            )
-    remedy = "Make the loader with the same settings."
-    return f"The state was saved with {name} {saved!r}, and this loader has {current!r}. {remedy}"
-
-
-def _format_weights(shares: list[str]) -> str:
-    weights = weights_of([Fraction(share) for share in shares])
-    return ", ".join(f"{float(weight):.9g}" for weight in weights)
 
 
 def _prefetched(

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenmill.dataset.hashing import key
+from tokenmill.dataset.loader.ranges import Ints
 from tokenmill.errors import UsageError
 
 NO_LIMIT = 2**62  # This leaves room to add two such numbers in an int64.
@@ -45,7 +46,6 @@ def _as_int(value: Any) -> int | None:
 # form stripes. An epoch shuffles the stripes, takes them a group at a time, and shuffles the
 # windows of each group. A cache then needs to hold only two groups.
 
-Ints = NDArray[np.int64]
 Keys = NDArray[np.uint64]
 
 _ROUNDS = 6
@@ -71,13 +71,18 @@ def derive(keys: Keys, numbers: Ints | Keys | int) -> Keys:
 
 
 def permute(
-    numbers: Ints, sizes: Ints | int, keys: Keys, largest: Ints | int | None = None
+    numbers: Ints,
+    sizes: Ints | int,
+    keys: Keys,
+    largest: Ints | int | None = None,
+    inverse: bool = False,
 ) -> Ints:
     """Returns where each number goes in a shuffle of `range(size)`, without making the whole list.
 
     A Feistel network shuffles the numbers below a power of four, and is applied again to any result
     that is not yet below its size. Each number may have its own size and key. `largest` bounds
-    the sizes and sets that power, which is otherwise the least that does.
+    the sizes and sets that power, which is otherwise the least that does. With `inverse`, it says
+    where each number came from.
     """
     bits = np.frexp(np.asarray(sizes if largest is None else largest) - 1)[1]
     values = numbers.astype(np.uint64)
@@ -89,12 +94,14 @@ def permute(
         half = halves[pending]
         mask = (np.uint64(1) << half) - np.uint64(1)
         left, right, own_keys = values[pending] >> half, values[pending] & mask, keys[pending]
-        for round_number in range(_ROUNDS):
+        if inverse:  # The same rounds undo themselves, backwards and with the halves exchanged.
+            left, right = right, left
+        for round_number in range(_ROUNDS)[:: -1 if inverse else 1]:
             left, right = (
                 right,
                 left ^ (derive(own_keys, right << np.uint64(3) | np.uint64(round_number)) & mask),
             )
-        values[pending] = left << half | right
+        values[pending] = right << half | left if inverse else left << half | right
         pending = pending[values[pending] >= limits[pending]]
     return values.astype(np.int64)
 
@@ -124,15 +131,27 @@ class StripeLayout(NamedTuple):
         in_group = max(1, math.ceil(in_group * share))
         return cls(total, stripe_size, max(1, -(-total // max(1, stripes // in_group))))
 
-    def shuffle_stripes(self, positions: Ints, keys: Keys) -> Ints:
+    def shuffle_stripes(self, positions: Ints, keys: Keys, inverse: bool = False) -> Ints:
         """Returns the item at each position after a shuffle of all stripes but a short last one."""
         slots, offsets = np.divmod(positions, self.stripe_size)
         counts = np.broadcast_to(self.total // self.stripe_size, slots.shape)
         is_whole = slots < counts
         own_keys = np.broadcast_to(keys, slots.shape)[is_whole]
-        slots[is_whole] = permute(slots[is_whole], counts[is_whole], own_keys)
+        slots[is_whole] = permute(slots[is_whole], counts[is_whole], own_keys, inverse=inverse)
         items: Ints = slots * self.stripe_size + offsets
         return items
+
+    def stripes_at(self, first: int, last: int, keys: Keys) -> tuple[Ints, Ints]:
+        """Returns the starts and stops of the items that this shuffle brings to some positions."""
+        inside = np.arange(first + -first % self.stripe_size, last, self.stripe_size)
+        edges = np.unique(np.concatenate([[first, last], inside]))
+        starts = self.shuffle_stripes(edges[:-1], keys)
+        return starts, starts + np.diff(edges)
+
+    def deal(self, stripes: Ints) -> list[Ints]:
+        """Deals some stripes out to groups in turn, so each group has its share of any stretch."""
+        count = -(-len(stripes) // (-(-self.group_size // self.stripe_size) + 1))
+        return [stripes[group::count] for group in range(count)]
 
 
 def max_shards_in_a_group(size: int, shards: int, page_bytes: int) -> int:
@@ -140,21 +159,6 @@ def max_shards_in_a_group(size: int, shards: int, page_bytes: int) -> int:
     layout = StripeLayout.for_items(size, 1, page_bytes)
     stripes = layout.group_size // layout.stripe_size + 2
     return int(min(shards, _MAX_STRIPES + stripes + 2 * shards * layout.group_size // size))
-
-
-def windows_at(samples: Ints, layout: StripeLayout, seed: Keys) -> Ints:
-    """Returns the window that each sample number stands for, in whichever epoch it falls."""
-    epochs, positions = np.divmod(samples, layout.total)
-    groups, offsets = np.divmod(positions, layout.group_size)
-    keys = derive(seed, epochs)
-    sizes = np.minimum(layout.group_size, layout.total - groups * layout.group_size)
-    positions = groups * layout.group_size + permute(
-        offsets, sizes, derive(keys, groups + 2), layout.group_size
-    )
-    # Rotating all windows by a different amount each epoch gives each one new neighbours.
-    shifts = (derive(keys, 1) % np.uint64(layout.total)).astype(np.int64)
-    windows: Ints = (layout.shuffle_stripes(positions, derive(keys, 0)) + shifts) % layout.total
-    return windows
 
 
 # The arithmetic that divides a mixture's samples among its parts, exactly and without chance. The

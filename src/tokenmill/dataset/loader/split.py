@@ -11,7 +11,8 @@ from tokenmill.dataset.buckets import bucket_name
 from tokenmill.dataset.loader.files import ReadPass
 from tokenmill.dataset.loader.loader import EvaluationLoader, Loader
 from tokenmill.dataset.loader.order import require_int, require_seed
-from tokenmill.dataset.loader.samples import LongChats, RowSettings, SampleOrder
+from tokenmill.dataset.loader.packing import LongChats
+from tokenmill.dataset.loader.samples import RowSettings, SampleOrder
 from tokenmill.dataset.loader.stream import Origin, TokenStream, shards_of
 from tokenmill.display import listed, quoted
 from tokenmill.errors import UsageError

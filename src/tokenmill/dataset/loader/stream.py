@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from tokenmill.dataset.buckets import bucket_name, is_among
 from tokenmill.dataset.details import chunk_size
 from tokenmill.dataset.loader.files import ReadPass, VersionFiles
 from tokenmill.dataset.loader.order import max_shards_in_a_group
+from tokenmill.dataset.loader.ranges import Ints, Ranges
 from tokenmill.dataset.manifest import Manifest, ShardRecord
 from tokenmill.errors import UsageError
 
@@ -199,3 +200,49 @@ class TokenStream:
         path = source.files[shard.first_file + file].path
         ids = origins.ids
         return Origin(source.name, path, member, record, document, ids[in_shard] if ids else None)
+
+
+# A span is (stream, start, stop, continues). Its inputs are the tokens from `start` up to `stop`.
+# If it continues, the token at `stop` is its last target, and otherwise that target is masked.
+# A row is the spans of one sample. Both are plain tuples, which are the quickest to make.
+TokenSpan = tuple[TokenStream, int, int, bool]
+BatchRow = tuple[TokenSpan, ...]
+
+
+def origins_in(row: BatchRow) -> list[Origin]:
+    return [
+        stream.origin(document)
+        for stream, start, stop, _ in row
+        for document in range(stream.document_at(start), stream.document_at(stop - 1) + 1)
+    ]
+
+
+def rows_of_spans(stream: TokenStream, rows: Ints, *columns: NDArray[Any]) -> Iterable[BatchRow]:
+    """Groups the starts, stops and `continues` of spans by their rising numbers of rows."""
+    spans = zip(itertools.repeat(stream), *(column.tolist() for column in columns))
+    return (tuple(itertools.islice(spans, size)) for size in np.bincount(rows).tolist())
+
+
+class StreamPart(NamedTuple):
+    """Some whole shards of a stream that are shuffled together, such as a bucket's."""
+
+    stream: TokenStream
+    name: str
+    start: int
+    stop: int
+    share: float = 1  # The most that it gives of the stream's samples.
+
+    @classmethod
+    def all_of(cls, stream: TokenStream) -> "StreamPart":
+        return cls(stream, stream.name, 0, stream.token_count)
+
+    def tokens(self) -> Ranges:
+        return Ranges.of(self.start, self.stop)
+
+    def shards(self) -> list[ShardRecord]:
+        return [shard for shard, _, _ in self.stream.shard_ranges(self.start, self.stop)]
+
+
+def identity_of(stream: TokenStream, order: str, seed: int | None) -> dict[str, Any]:
+    """Returns the `identity` of an order over one stream. Checkpoints store it as it is."""
+    return {"version": stream.manifest.version, "split": stream.name, "order": order, "seed": seed}

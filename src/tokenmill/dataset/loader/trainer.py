@@ -17,13 +17,19 @@ from tokenmill import storage
 from tokenmill.dataset.loader import Dataset, Loader, Mixture, Split
 from tokenmill.dataset.loader.batch import keeping_apart
 from tokenmill.dataset.loader.dataset import stop_token_ids
-from tokenmill.dataset.loader.loader import samples_left, versions_read_by
+from tokenmill.dataset.loader.loader import (
+    count_steps_of,
+    samples_left,
+    state_after,
+    take_versions_of,
+    versions_read_by,
+)
+from tokenmill.dataset.loader.packing import LongChats
 from tokenmill.dataset.loader.pytorch import Samples, as_tensors, rows_of, uses_flash_attention
-from tokenmill.dataset.loader.samples import LongChats
+from tokenmill.dataset.loader.state import TRAINER_FILE
 from tokenmill.errors import UsageError
 from tokenmill.storage import urls
 
-_STATE_FILE = "tokenmill_state.json"
 _PROBE_TOKENS = 32
 
 
@@ -97,7 +103,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             args.num_train_epochs = self._wanted_epochs / options["epochs"]
         rows = self._samples_in_a_step() // args.gradient_accumulation_steps
         seed = args.seed if args.data_seed is None else args.data_seed
-        return self._data.loader(self._seq_len, rows, seed=seed, **options)
+        loader = self._data.loader(self._seq_len, rows, seed=seed, **options)
+        count_steps_of(loader, self._samples_in_a_step())
+        return loader
 
     def _use(self, loader: Loader, steps_done: int) -> None:
         left, size = samples_left(loader), self._samples_in_a_step()
@@ -112,18 +120,34 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.train_dataset = Samples(loader)
         self.train_dataset.begin_at(steps_done * size)
 
-    def train(self, resume_from_checkpoint: Any = None, *others: Any, **named: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: Any = None, *others: Any, move_on: bool = False, **named: Any
+    ) -> Any:
+        """With `move_on`, a resumed run goes on in `train_dataset`, as in `load_state_dict`."""
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
         loader = self._new_loader()
+        # The processes may have opened the dataset on either side of a publish.
+        state, steps_done = broadcast_object_list([loader.state_dict()])[0], 0
         if checkpoint and not self.args.ignore_data_skip:
-            state, steps_done = _saved_position(Path(checkpoint))
-        else:  # The processes may have opened the dataset on either side of a publish.
-            state, steps_done = broadcast_object_list([loader.state_dict()])[0], 0
-        loader.load_state_dict(state)
+            saved, steps_done = _saved_position(Path(checkpoint))
+            if move_on:
+                take_versions_of(loader, state)
+                self._require_room_for_ids(loader)
+            loader.load_state_dict(saved, move_on=move_on)
+        else:
+            loader.load_state_dict(state)
         self._use(loader, steps_done)
         return super().train(checkpoint or resume_from_checkpoint, *others, **named)
+
+    def _require_room_for_ids(self, loader: Loader) -> None:
+        ids = versions_read_by(loader)[0].manifest.vocab_size
+        if ids > (rows := self.model.get_input_embeddings().weight.shape[0] or ids):
+            raise UsageError(
+                f"The new version has {ids:,} ids, and the model has {rows:,}. Resize the model "
+                "and its optimizer's state, or resume without move_on."
+            )
 
     def training_step(self, model: Any, inputs: dict[str, Any], *others: Any, **named: Any) -> Any:
         if not self._is_probed:
@@ -170,16 +194,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._loader and self.args.should_save:
             steps = self.state.global_step
             taken = max(0, steps - self._steps_before) * self._samples_in_a_step()
-            left, state = samples_left(self._loader), self._loader.state_dict()
-            state["start"] += taken if left is None else min(taken, left)
-            url = urls.join(urls.absolute(output_dir or self.args.output_dir), _STATE_FILE)
+            state = state_after(self._loader, taken)
+            url = urls.join(urls.absolute(output_dir or self.args.output_dir), TRAINER_FILE)
             storage.write(url, json.dumps({"steps": steps, "loader": state}).encode())
 
 
 def _saved_position(checkpoint: Path) -> tuple[dict[str, Any], int]:
-    if (saved := storage.read_if_present(urls.absolute(checkpoint / _STATE_FILE))) is None:
+    if (saved := storage.read_if_present(urls.absolute(checkpoint / TRAINER_FILE))) is None:
         raise UsageError(
-            f"{checkpoint} has no {_STATE_FILE}, so its version and position are unknown. Resume "
+            f"{checkpoint} has no {TRAINER_FILE}, so its version and position are unknown. Resume "
             "it as it was trained, or set ignore_data_skip=True to start the data anew."
         )
     fields = json.loads(saved)

@@ -12,7 +12,7 @@ from tokenmill.dataset.hashing import canonical
 from tokenmill.dataset.loader.dataset import open_dataset, stop_token_ids
 from tokenmill.dataset.loader.files import VersionFiles
 from tokenmill.dataset.loader.order import require_int
-from tokenmill.dataset.loader.samples import LongChats
+from tokenmill.dataset.loader.packing import LongChats
 from tokenmill.dataset.manifest import GENERATION_CONFIG, generation_config_file
 from tokenmill.dataset.versions import locate, read_manifest, version_url
 from tokenmill.display import listed, quoted

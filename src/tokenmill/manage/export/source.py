@@ -11,7 +11,8 @@ from tokenmill.dataset.loader import Dataset, Loader, Mixture, Split
 from tokenmill.dataset.loader.batch import token_mask
 from tokenmill.dataset.loader.files import VersionFiles
 from tokenmill.dataset.loader.order import key_of, permute
-from tokenmill.dataset.loader.samples import LongChats, LongChatsError
+from tokenmill.dataset.loader.packing import LongChats
+from tokenmill.dataset.loader.samples import LongChatsError
 from tokenmill.dataset.loader.split import stream_of
 from tokenmill.dataset.loader.stream import TokenStream
 from tokenmill.dataset.manifest import Manifest

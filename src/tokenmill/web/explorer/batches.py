@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tokenmill.dataset.loader import Loader, Split
+from tokenmill.dataset.loader import Loader, Mixture, Split
+from tokenmill.dataset.loader.interleave import recipe_source
 from tokenmill.dataset.loader.loader import spans_of
-from tokenmill.dataset.loader.mixture import recipe_mixture
-from tokenmill.dataset.loader.samples import LongChats
+from tokenmill.dataset.loader.packing import LongChats
 from tokenmill.errors import UsageError
 from tokenmill.web.explorer.table import VersionTable, key_of
 from tokenmill.web.figures import decode_tokens
@@ -41,7 +41,8 @@ class RowPiece(NamedTuple):
 
 def loader_for(table: VersionTable, run: RunSettings) -> Loader:
     is_mixed = "mixture" in table.manifest.recipe
-    source = recipe_mixture(table.documents.files) if is_mixed else Split(table.streams["train"])
+    files = table.documents.files
+    source = Mixture(recipe_source(files)) if is_mixed else Split(table.streams["train"])
     packing = run.packing and run.packing == "yes"
     return source.loader(
         run.seq_len,
