@@ -40,14 +40,15 @@ def _trained(file: str) -> dict[str, Any]:
 def train_tokenmill(corpus: str, pattern: str) -> dict[str, Any]:
     """The train stage's two steps, on a thread for each core."""
     from tokenmill.tokenizer.settings import TokenizerSettings
-    from tokenmill.tokenizer.training import count_words, train_on_counts
+    from tokenmill.tokenizer.training import count_words, train_on_counts, untrained
 
     wanted = {"vocab_size": VOCAB_SIZE, "max_token_length": None, "split_pattern": pattern}
     settings = TokenizerSettings(train=wanted, special_tokens={"eos": SPECIAL})
 
     def count(part: int) -> Any:
         texts = batches(files(corpus)[part::CORES])
-        return count_words((batch.cast(pa.large_binary()) for batch in texts), settings.training)
+        sample = (batch.cast(pa.large_binary()) for batch in texts)
+        return count_words(sample, untrained(settings.training))
 
     with ThreadPoolExecutor(CORES) as pool:
         return _trained(train_on_counts(pool.map(count, range(CORES)), settings).file.decode())
@@ -158,6 +159,17 @@ def epoch(dataset: str, cache: str, cache_size: str) -> dict[str, Any]:
     for _ in train.loader(2048, 64, epochs=1):
         pass
     return {"seconds": time.perf_counter() - started}
+
+
+def rest(dataset: str, cache: str, cache_size: str, state: str) -> dict[str, Any]:
+    import tokenmill
+
+    train = tokenmill.open_dataset(dataset, cache_dir=cache, cache_size=int(cache_size))["train"]
+    loader, started = train.loader(2048, 64, epochs=1), time.perf_counter()
+    loader.load_state_dict(json.loads(state), move_on=True)
+    moved = time.perf_counter()
+    tokens = sum(int(batch.lengths.sum()) for batch in loader)
+    return {"move": moved - started, "seconds": time.perf_counter() - moved, "tokens": tokens}
 
 
 def datatrove(corpus: str, tokenizer: str, output: str) -> dict[str, Any]:

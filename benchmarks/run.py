@@ -16,6 +16,7 @@ from encoding import tokenizers
 from exploring import explorer
 from layouts import many_shards, on_s3, one_file, short, small_files, small_shards
 from loading import loader, loader_on_s3, mixture
+from moving import moves
 from planning import planner
 from scaling import scale
 from scoring import deciding, histogram, many_buckets, neural
@@ -23,7 +24,7 @@ from scoring import deciding, histogram, many_buckets, neural
 USUAL = (
     *(planner, train, tokenizers, build, startup, options),
     *(short, one_file, small_files, small_shards, many_shards, on_s3),
-    *(loader, mixture, loader_on_s3),
+    *(loader, mixture, loader_on_s3, moves),
     *(rules, minhash, near, chats),
     *(repeats, passages, block_urls),
     *(extractors, warc_to_tokens, wet_to_tokens, fineweb),

@@ -157,8 +157,8 @@ def compare_tokenizers(
         candidates = settings_of_candidates(build, names)
         refs = load_candidates(build, candidates)  # A wrong name fails before any long work.
         selection = select(build, read_corpus(build))
-        refs |= train_candidates(build, selection, candidates)
-        return compare(build, selection, {name: refs[name] for name in names}, sample_bytes)
+        refs = train_candidates(build, selection, candidates, refs)
+        return compare(build, selection, refs, sample_bytes)
 
     with open_build(recipe, store, executor, workers, BuildOptions()) as build:
         return run_with_restarts(build, stages)

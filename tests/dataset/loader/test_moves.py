@@ -367,7 +367,7 @@ def test_find_says_at_which_steps_a_job_met_a_document_that_is_now_gone(
     ("packing", "wanted"), [(False, "eb7e65c514574507"), (True, "b4280b039842b4f9")]
 )
 def test_the_order_after_a_move_is_part_of_the_format(corpus, monkeypatch, packing, wanted):
-    """The digests were taken when the format was defined, and a saved state relies on them."""
+    """A saved state relies on this order."""
     monkeypatch.setattr("tokenmill.dataset.loader.order._STRIPE_PAGES", 1)
     monkeypatch.setattr("tokenmill.dataset.loader.order._MIN_STRIPES", 1)
     corpus.add_file("a", 4, length=2500)

@@ -17,7 +17,7 @@ from tokenmill.dataset.loader.batch import Batch, Prefetcher, ReadPasses, make_b
 from tokenmill.dataset.loader.files import ReadPass, VersionFiles
 from tokenmill.dataset.loader.order import NO_LIMIT, derive, key_of, require_int
 from tokenmill.dataset.loader.ranges import Ints
-from tokenmill.dataset.loader.samples import OrderSource, RowSettings, SampleOrder
+from tokenmill.dataset.loader.samples import OrderSource, RowSettings
 from tokenmill.dataset.loader.state import Course, State, Steps
 from tokenmill.dataset.loader.stream import BatchRow, Origin, origins_in
 from tokenmill.errors import UsageError
@@ -66,7 +66,7 @@ class Loader:
         self._epochs = None if epochs is None else require_int("epochs", epochs, 1)
         self._rows, self._wants_boundaries = rows, boundaries
         self._source, self._own_order = source, source.order(rows)
-        self._follow(Course([], [self._own_order]), self._own_order)
+        self._follow(Course([], [self._own_order]))
         self._step_size = self.global_batch_size
         self._steps = Steps([[0, self._step_size]])
         self._draws, self._ran_out, self._start = 0, False, 0
@@ -74,13 +74,12 @@ class Loader:
         self._reached: Any = np.zeros(WORKER_SLOTS, np.int64)
         self.start = start
 
-    def _follow(self, course: Course, plain: SampleOrder) -> None:
-        """`plain` is the current order as it would be had the job never moved."""
-        self._course, self._order, self._plain_order = course, course.orders[-1], plain
+    def _follow(self, course: Course) -> None:
+        self._course, self._order = course, course.order
         self._settings = {"seq_len": self.seq_len, **course.settings()}
         self._end = None if self._epochs is None else course.end_of(self._epochs)
         wanted = self._wants_boundaries
-        self._boundaries = "packed" in plain.identity["order"] if wanted is None else wanted
+        self._boundaries = "packed" in self._order.identity["order"] if wanted is None else wanted
         self._is_settled = False
         for files in versions_read_by(self):
             if files.cache:
@@ -236,7 +235,7 @@ class Loader:
         number, then = self._require_sample(number), self
         if number < self._course.first:
             then, course = copy.copy(self), self._course.up_to(number)
-            then._order, then._settings = course.orders[-1], {"seq_len": self.seq_len}
+            then._order, then._settings = course.order, {"seq_len": self.seq_len}
             then._settings |= course.settings()
         if not (row := self._course.row(number)):
             raise UsageError(f"Sample {number:,} is of a dataset that has since left the mixture.")
@@ -266,7 +265,7 @@ class Loader:
         self._draws += batch_size
         draws = derive(key_of(self._order.identity["seed"], self._rank, "draws"), numbers)
         # Any number of 48 bits is a sample of some epoch.
-        rows = self._plain_order.rows((draws >> np.uint64(16)).astype(np.int64))
+        rows = self._course.plain[-1].rows((draws >> np.uint64(16)).astype(np.int64))
         batch = self._read(list(rows), self.start, boundaries=False)
         return batch.inputs, batch.targets
 
@@ -299,7 +298,7 @@ class Loader:
             if differences := saved.differences(self.seq_len, order):
                 raise UsageError(f"Cannot resume. {differences[0]}")
             course = Course.of(saved, order)
-        self._follow(course, order)
+        self._follow(course)
         self._start, self._draws = saved.start, saved.draws
         self._steps = saved.steps.then(saved.start, self._step_size)
 
@@ -339,7 +338,7 @@ def take_versions_of(loader: Loader, state: Mapping[str, Any]) -> None:
     """Makes a fresh loader the same as that of another process, which gave this state."""
     loader._source = loader._source.in_versions(state["version"])
     loader._own_order = order = loader._source.order(loader._rows)
-    loader._follow(Course([], [order]), order)
+    loader._follow(Course([], [order]))
 
 
 def state_after(loader: Loader, samples: int) -> dict[str, Any]:

@@ -138,6 +138,7 @@ class Progress:
             self._epochs[part.name] = epoch
             held, trained = map(places(part.stream), (part.tokens(), trained))
             marks.append(_Marks(shuffle.own, epoch, held, trained))
+        text.files.offsets.cache_clear()  # A job keeps the plain order of every leg.
         self._marks = {text: marks} | {
             earlier: [m for m in own if m.epoch == self._epochs[m.shuffle.part.name]]
             for earlier, own in self._marks.items()

@@ -216,6 +216,7 @@ class PackedSamples:
         keys = _row_keys(self._key, epoch, group)
         rows = permute(np.arange(count - first), self._row_count(group), keys)
         spans = [Ranges.of(*found[1:3]) for found in self.spans(np.full_like(rows, group), rows)]
+        self._recent_groups = {}
         return epoch, Ranges.union([*spans, *(Ranges.of(*self._stripes_of(n)) for n in earlier)])
 
     def whole_spans(self, tokens: Ranges, within: Ranges) -> Ranges:

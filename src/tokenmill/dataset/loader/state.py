@@ -7,8 +7,10 @@ each leg ended and what its settings were. All else is worked out again from the
 import functools
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any, NamedTuple
 
@@ -233,25 +235,40 @@ def _stream_named(files: VersionFiles, name: str) -> TokenStream:
     raise _damaged(f"version {files.manifest.version[:12]} has no {name}")
 
 
-class Course(NamedTuple):
+@dataclass(frozen=True)
+class Course:
     """The legs that a job has ended, and the order of each of them and of the current one."""
 
     legs: list[Leg]
-    orders: list[SampleOrder]
+    plain: list[SampleOrder]  # As each would be had the job never moved.
+
+    def _continued(self) -> Iterator[SampleOrder]:
+        order, progress = self.plain[0], dict[str, Progress]()
+        yield order
+        for leg, plain in zip(self.legs, self.plain[1:], strict=True):
+            yield (order := move(progress, order, plain, leg.stop))
+
+    @functools.cached_property
+    def orders(self) -> list[SampleOrder]:
+        return list(self._continued())
+
+    @functools.cached_property
+    def order(self) -> SampleOrder:
+        """The last of `orders`. A job does without the others, which take much memory."""
+        return deque(vars(self).get("orders") or self._continued(), 1)[0]
 
     @classmethod
     def of(cls, state: State, order: SampleOrder) -> "Course":
         """Takes the plain order of the state's last leg."""
         datasets = _Datasets(order.streams)
         earlier = [datasets.order(leg, state.rows(leg)) for leg in state.legs[:-1]]
-        return cls._joined(state.legs[:-1], [*earlier, order])
+        return cls(state.legs[:-1], [*earlier, order])
 
     @classmethod
     def in_datasets(cls, state: State, streams: Sequence[TokenStream]) -> "Course":
         """Needs no loader, but only a stream of each dataset that is to be looked at."""
         datasets = _Datasets(streams)
-        orders = [datasets.order(leg, state.rows(leg)) for leg in state.legs]
-        return cls._joined(state.legs[:-1], orders)
+        return cls(state.legs[:-1], [datasets.order(leg, state.rows(leg)) for leg in state.legs])
 
     @classmethod
     def moved(cls, state: State, order: SampleOrder, rows: RowSettings) -> "Course":
@@ -268,14 +285,7 @@ class Course(NamedTuple):
         if last.stop > (legs[-1].stop if legs else 0):  # A leg without samples leaves no trace.
             names = last.datasets or [stream.manifest.name for stream in ended.streams]
             legs, orders = [*legs, msgspec.structs.replace(last, datasets=names)], [*orders, ended]
-        return cls._joined(legs, [*orders, order])
-
-    @classmethod
-    def _joined(cls, legs: list[Leg], plain: list[SampleOrder]) -> "Course":
-        orders, progress = plain[:1], dict[str, Progress]()
-        for leg, order in zip(legs, plain[1:], strict=True):
-            orders.append(move(progress, orders[-1], order, leg.stop))
-        return cls(legs, orders)
+        return cls(legs, [*orders, order])
 
     @property
     def first(self) -> int:
@@ -284,16 +294,20 @@ class Course(NamedTuple):
 
     def up_to(self, sample: int) -> "Course":
         """Returns the course as it was when a sample came."""
+        if sample >= self.first:
+            return self
         count = bisect_right([leg.stop for leg in self.legs], sample)
-        return Course(self.legs[:count], self.orders[: count + 1])
+        earlier = Course(self.legs[:count], self.plain[: count + 1])
+        vars(earlier)["orders"] = self.orders[: count + 1]
+        return earlier
 
     def end_of(self, epochs: int) -> int:
-        order = self.orders[-1]
+        order = self.order
         return order.end_of(epochs) if isinstance(order, Continued) else epochs * order.epoch_size()
 
     def settings(self) -> dict[str, Any]:
         """Returns what a state says of it, in plain values."""
-        order = self.orders[-1]
+        order = self.plain[-1]
         settings, names = dict(order.identity), [stream.manifest.name for stream in order.streams]
         if self.legs:
             legs = msgspec.json.decode(msgspec.json.encode(self.legs))
@@ -301,12 +315,12 @@ class Course(NamedTuple):
         return settings | ({"datasets": names} if len(set(names)) > 1 else {})
 
     def row(self, sample: int) -> BatchRow:
-        [row] = self.up_to(sample).orders[-1].rows(np.array([sample]))
+        [row] = self.up_to(sample).order.rows(np.array([sample]))
         return row
 
     def versions(self) -> list[VersionFiles]:
         """Returns each version once, with the one that it was in last at the end."""
-        every = [stream.files for order in self.orders for stream in order.streams]
+        every = [stream.files for order in self.plain for stream in order.streams]
         return list({files.manifest.version: files for files in reversed(every)}.values())[::-1]
 
 
