@@ -38,6 +38,18 @@ def test_the_rest_of_the_epoch_is_what_has_not_come_and_later_ones_are_its_own(c
     assert rows_of(moved(train, saved(first), 32, 5, packing=packing, epochs=3)) == rest + later
 
 
+@both_orders
+def test_a_job_that_has_ended_gets_only_what_is_new(corpus, packing):
+    loader = corpus.publish()["train"].loader(32, 4, packing=packing, epochs=1)
+    trained = flat(rows_of(loader))
+    for _ in range(2):
+        corpus.add_file("a", 20)
+        train = corpus.publish()["train"]
+        loader = moved(train, saved(loader), 32, 4, packing=packing, epochs=1)
+        trained += flat(rows_of(loader))
+        assert sorted(trained) == sorted(tokens_in(train))
+
+
 def test_every_target_is_the_next_token_of_the_text_or_is_masked(corpus):
     first = corpus.publish()["train"].loader(32, 4)
     take(first, 40)

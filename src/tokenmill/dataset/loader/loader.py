@@ -290,7 +290,7 @@ class Loader:
         """
         saved, order, rows = State.parse(state), self._own_order, self._rows
         if move_on and saved.differences(self.seq_len, order):
-            course = Course.moved(saved, order, rows)
+            course = Course.moved(saved, order, rows, self._epochs)
         else:
             if rows.packing is None and saved.settings["order"] in ("windows", "evaluation"):
                 rows = rows._replace(packing=False)

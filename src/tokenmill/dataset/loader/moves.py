@@ -79,8 +79,19 @@ class Continued:
         numbers = samples + np.where(is_own, is_own.any() and self._own_offset, -self.first)
         return interleaved([self.rest or self.own, self.own], is_own.astype(np.int64), numbers)
 
-    def covered(self, count: int) -> tuple[int, Ranges]:
-        """Returns the epoch after so many samples, and the tokens that have come in it."""
+    def covered(self, count: int, epochs: int | None) -> tuple[int, Ranges]:
+        """Returns the epoch after so many samples, and the tokens that have come in it.
+
+        The last of a job's `epochs` does not end, since a new version may have more for it.
+        """
+        epoch, trained = self._covered(count)
+        if epoch == epochs and not trained and count > self.first:
+            [row] = self.rows(np.array([count - 1]))
+            epoch, trained = self._covered(count - 1)
+            trained |= Ranges.of([span[1] for span in row], [span[2] for span in row])
+        return epoch, trained
+
+    def _covered(self, count: int) -> tuple[int, Ranges]:
         if self.rest and not self._is_own(np.array([count]))[0]:
             return self.epoch, self.trained | self.rest.covered(count - self.first)[1]
         return self.own.covered(count + self._own_offset)
@@ -130,11 +141,11 @@ class Progress:
         self._epochs: dict[str, int] = {}  # By the shuffle's name.
         self._marks: dict[VersionText, list[_Marks]] = {}  # The latest version comes first.
 
-    def note(self, ended: list[tuple[Continued, int]]) -> None:
+    def note(self, ended: list[tuple[Continued, int]], epochs: int | None) -> None:
         text, marks = _text_of([shuffle.own for shuffle, _ in ended]), []
         places = functools.cache(text.places_of)
         for shuffle, count in ended:
-            part, (epoch, trained) = shuffle.own.part, shuffle.covered(count)
+            part, (epoch, trained) = shuffle.own.part, shuffle.covered(count, epochs)
             self._epochs[part.name] = epoch
             held, trained = map(places(part.stream), (part.tokens(), trained))
             marks.append(_Marks(shuffle.own, epoch, held, trained))
@@ -194,16 +205,21 @@ def _with_whole_spans(marks: _Marks, found: Match) -> _Marks:
 
 
 def move(
-    progress: dict[str, Progress], old: SampleOrder, new: SampleOrder, sample: int
+    progress: dict[str, Progress],
+    old: SampleOrder,
+    new: SampleOrder,
+    sample: int,
+    epochs: int | None,
 ) -> SampleOrder:
     """Returns the order that takes over from `old` at a sample.
 
     Args:
         progress: By dataset's folder. It is empty at a job's first move, and is brought up to date.
+        epochs: How many the job makes, if it reads one split and ever ends.
     """
     ended, begun = _by_folder(old, sample), _by_folder(new, sample)
     for folder, shuffles in ended.items():
-        progress.setdefault(folder, Progress()).note(shuffles)
+        progress.setdefault(folder, Progress()).note(shuffles, epochs)
     continued = {}
     for folder, shuffles in begun.items():
         before = {shuffle.own.part.name: (shuffle, count) for shuffle, count in ended[folder]}

@@ -56,6 +56,7 @@ class Leg(Struct, frozen=True, array_like=True):
     shares: list[Share] | None
     phases: list[tuple[Positive, list[Count], list[Share]]] | None
     repeat: str | None
+    epochs: Positive | None = None  # Of the split's loader that took over.
 
     def phase_shares(self) -> list[PhaseShares]:
         count = len(self.split)
@@ -116,7 +117,7 @@ class State(NamedTuple):
                 settings["order"] = order
         last = settings | {"stop": start, "datasets": state.get("datasets")}
         try:
-            fields = [last[name] for name in Leg.__struct_fields__]
+            fields = [last.get(name) for name in Leg.__struct_fields__]
             legs = msgspec.convert([*earlier, fields], list[Leg])
             sizes = msgspec.convert(state.get("batch_sizes", []), list[tuple[Count, Positive]])
         except (msgspec.ValidationError, TypeError) as error:
@@ -246,7 +247,7 @@ class Course:
         order, progress = self.plain[0], dict[str, Progress]()
         yield order
         for leg, plain in zip(self.legs, self.plain[1:], strict=True):
-            yield (order := move(progress, order, plain, leg.stop))
+            yield (order := move(progress, order, plain, leg.stop, leg.epochs))
 
     @functools.cached_property
     def orders(self) -> list[SampleOrder]:
@@ -271,7 +272,9 @@ class Course:
         return cls(state.legs[:-1], [datasets.order(leg, state.rows(leg)) for leg in state.legs])
 
     @classmethod
-    def moved(cls, state: State, order: SampleOrder, rows: RowSettings) -> "Course":
+    def moved(
+        cls, state: State, order: SampleOrder, rows: RowSettings, epochs: int | None
+    ) -> "Course":
         """Ends the state's last leg, and goes on in this order."""
         datasets, (*legs, last) = _Datasets(order.streams), state.legs
         for name, own in (("seq_len", rows.seq_len), ("seed", rows.seed)):
@@ -284,7 +287,9 @@ class Course:
         orders = [datasets.order(leg, state.rows(leg)) for leg in legs]
         if last.stop > (legs[-1].stop if legs else 0):  # A leg without samples leaves no trace.
             names = last.datasets or [stream.manifest.name for stream in ended.streams]
-            legs, orders = [*legs, msgspec.structs.replace(last, datasets=names)], [*orders, ended]
+            epochs = None if isinstance(order, MixedSamples) else epochs
+            legs.append(msgspec.structs.replace(last, datasets=names, epochs=epochs))
+            orders.append(ended)
         return cls(legs, [*orders, order])
 
     @property
