@@ -2,10 +2,12 @@
 
     python examples/train_gpt2.py s3://bucket/store/datasets/NAME --steps 300 --checkpoint run.pt
 
-Run it again with more steps, and it goes on exactly where the checkpoint left off.
+Run it again with more steps, and it goes on exactly where the checkpoint left off. With --move-on,
+it goes on in the dataset's newest version. The loader's state is saved as run.json too.
 """
 
 import argparse
+import json
 import math
 from pathlib import Path
 
@@ -61,19 +63,20 @@ def main() -> None:
     parser.add_argument("dataset", help="the dataset's folder, or one of its manifests")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--checkpoint", type=Path, help="resume from this file, and save to it")
+    parser.add_argument("--move-on", action="store_true", help="resume in the newest version")
     arguments = parser.parse_args()
 
     path = arguments.checkpoint
     saved = torch.load(path, map_location=DEVICE) if path and path.exists() else None
-    # A resumed run stays on its version, even if a newer one has been published.
-    version = saved["loader"]["version"] if saved else None
+    version = saved["loader"]["version"] if saved and not arguments.move_on else None
     dataset = tokenmill.open_dataset(arguments.dataset, version=version)
     loader = dataset["train"].loader(CONTEXT, BATCH_SIZE, seed=0, long_chats="truncate")
     model = new_model(dataset)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
-    parts = {"model": model, "optimizer": optimizer, "loader": loader}
-    for name, part in parts.items() if saved else ():
-        part.load_state_dict(saved[name])
+    if saved:
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        loader.load_state_dict(saved["loader"], move_on=arguments.move_on)
     print(f"{sum(weights.numel() for weights in model.parameters()):,} parameters")
 
     position = loader.state_dict()
@@ -90,6 +93,7 @@ def main() -> None:
     if path:
         states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         torch.save(states | {"loader": position}, path)
+        path.with_suffix(".json").write_text(json.dumps(position))  # For `find` and `inspect`.
 
 
 if __name__ == "__main__":

@@ -79,3 +79,10 @@ def test_the_rebuild_reuses_the_tokenizer_and_most_shards(printed):
     assert "tokenizer  unchanged" in output
     new, shared = map(int, re.search(r"shards +(\d+) new, (\d+) shared", output).groups())
     assert 1 <= new <= 2 < shared
+
+
+def test_the_moved_run_meets_the_new_file_after_the_move(printed):
+    output = printed["Move the run to the new version"]
+    assert list(losses_by_step(output)) == [36, 57]
+    steps = re.search(r"zen.txt, record 1; trained on at steps? (.*)", output)[1].split(", ")
+    assert all(36 <= int(step) < 57 for step in steps)
