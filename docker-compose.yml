@@ -11,21 +11,24 @@ x-s3-keys: &s3-keys
   AWS_ACCESS_KEY_ID: ${S3_ACCESS_KEY:?set it in .env}
   AWS_SECRET_ACCESS_KEY: ${S3_SECRET_KEY:?set it in .env}
 
-x-worker-environment: &worker-environment
+x-job-environment: &job-environment
   <<: [*no-telemetry, *s3-keys]
   AWS_DEFAULT_REGION: us-east-1
   AWS_EC2_METADATA_DISABLED: "true"
   AWS_ENDPOINT_URL: http://s3:8333
   HF_TOKEN: ${HF_TOKEN:-}
-  PREFECT_API_AUTH_STRING: ${PREFECT_AUTH_STRING:?set it in .env}
-  PREFECT_API_URL: http://server:4200/api
-  TOKENMILL_REPORTS_URL: ${TOKENMILL_REPORTS_URL:-http://127.0.0.1:5200}
   TOKENMILL_STORE: s3://tokenmill/store
   # Whoever can start a run can make a worker read, write and connect to these, and nothing else.
   TOKENMILL_ALLOW_CODE: ${TOKENMILL_ALLOW_CODE:-}
   TOKENMILL_ALLOW_SOURCES: ${TOKENMILL_ALLOW_SOURCES:-s3://tokenmill/corpora,s3://tokenmill/recipes,s3://tokenmill/store/datasets}
   TOKENMILL_ALLOW_STORES: s3://tokenmill/store
   TOKENMILL_ALLOW_EXECUTORS: tcp://dask-scheduler:8786
+
+x-worker-environment: &worker-environment
+  <<: *job-environment
+  PREFECT_API_AUTH_STRING: ${PREFECT_AUTH_STRING:?set it in .env}
+  PREFECT_API_URL: http://server:4200/api
+  TOKENMILL_REPORTS_URL: ${TOKENMILL_REPORTS_URL:-http://127.0.0.1:5200}
 
 x-tokenmill: &tokenmill
   build: {context: ., dockerfile: deployments/Dockerfile}
@@ -152,6 +155,7 @@ services:
     <<: *tokenmill
     profiles: [dask]
     command: [dask, worker, "tcp://dask-scheduler:8786", --nthreads, "2", --no-dashboard, --dashboard-address, "127.0.0.1:8790"]
+    environment: *job-environment
     deploy: {replicas: 2}
     depends_on:
       dask-scheduler: {condition: service_healthy}

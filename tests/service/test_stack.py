@@ -104,6 +104,7 @@ def test_the_workers_get_the_token_for_the_hub():
     services = json.loads(compose_config(SECRETS | {"HF_TOKEN": "dummy"}).stdout)["services"]
     given = {name for name, service in services.items() if service["environment"].get("HF_TOKEN")}
     assert given == {"setup", "worker", "dask-worker"}
+    assert "PREFECT_API_AUTH_STRING" not in services["dask-worker"]["environment"]
 
 
 def test_the_api_and_s3_want_their_secrets(stack):
