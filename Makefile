@@ -4,7 +4,8 @@ VENV ?= .venv
 TOOLS ?= .tools
 CONDA := $(firstword $(shell command -v micromamba) $(shell command -v conda))
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# Most of what is installed is never imported, and compiling it would take half of the time.
+PIP := $(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/pytest
 export PATH := $(abspath $(BIN)):$(abspath $(TOOLS))/s3/bin:$(abspath $(TOOLS))/service/bin:$(PATH)
 # Tests and benchmarks start many processes, each of which would compile the source again.

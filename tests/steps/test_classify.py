@@ -57,7 +57,7 @@ def test_sides_that_are_alike_get_poor_figures_and_too_few_are_refused(cli, tmp_
     )
     sides = ("train-classifier", "--output", "q.bin", "--positive", "a.jsonl", "--negative")
     found = cli(*sides, "b.jsonl", "--json").json
-    assert 0.2 < found["precision"] < 0.8
+    assert 0.2 < found["precision"] < 0.8 and "hardly tells" in found["warnings"][-1]
     labels = scoring.labels_of(StepFile.of((tmp_path / "q.bin").read_bytes()))
     assert sorted(labels) == ["negative", "positive"]
     assert "--negative gives 9 examples" in cli(*sides, "c.jsonl", code=1).err

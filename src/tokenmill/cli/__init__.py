@@ -46,7 +46,8 @@ for command in (
     serve.serve,
     serve.deploy,
 ):
-    app.command()(command)
+    # Left to itself, Click would cut the summary off at the end of its line.
+    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
 
 
 def _print_version(wanted: bool) -> None:

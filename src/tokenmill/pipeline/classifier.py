@@ -28,6 +28,8 @@ _UPDATES = 200_000  # Few examples need many epochs.
 # With one thread, the same examples give the same file.
 _SETTINGS = {"dim": 16, "wordNgrams": 2, "bucket": 500_000, "lr": 0.5, "thread": 1, "verbose": 0}
 
+_MIN_LEAD = 0.2  # Of the share of good examples that a model accepts, over that of bad ones.
+
 
 class ClassifierResult(Struct, frozen=True):
     """What `tokenmill train-classifier --json` prints."""
@@ -82,13 +84,19 @@ def train_classifier(
         label: model.predict_batch(texts, threads=1)[0].count([f"{LABEL}positive"])
         for label, texts in held_back.items()
     }
+    recall, mistaken = (accepted[side] / len(held_back[side]) for side in ("positive", "negative"))
+    if recall - mistaken < _MIN_LEAD:
+        warnings.append(
+            "The model hardly tells the held-back examples apart, so its scores will mean little. "
+            "Give it more examples, or ones that differ more."
+        )
     return ClassifierResult(
         output=url,
         sha256=digest,
         trained_on={side: sum(label == side for _, label, _ in taught) for side in examples},
         held_back={label: len(texts) for label, texts in held_back.items()},
         precision=accepted["positive"] / max(1, sum(accepted.values())),
-        recall=accepted["positive"] / len(held_back["positive"]),
+        recall=recall,
         warnings=warnings,
     )
 

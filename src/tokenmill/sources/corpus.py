@@ -90,15 +90,12 @@ class SourceCursor:
             return self.listing.described(self.waiting)
         files, wanted, total = list[SourceFile](), self._raw_bytes_wanted(self.waiting[0].name), 0.0
         while len(files) < len(self.waiting) and not (total >= wanted and self._may_stop(files)):
-            if not (file := self.waiting[len(files)]).identity:
-                likely = int((wanted - total) * len(files) / max(1, total))
-                ahead = max(1, min(likely, len(files)))
-                stop = len(files) + ahead
-                self.waiting[len(files) : stop] = self.listing.described(
-                    self.waiting[len(files) : stop]
-                )
-                file = self.waiting[len(files)]
-            files.append(file)
+            if not self.waiting[at := len(files)].identity:
+                # Ask about as many as seem to be needed, but no more than it has already.
+                likely = int((wanted - total) * at / max(1, total))
+                ahead = slice(at, at + max(1, min(likely, at)))
+                self.waiting[ahead] = self.listing.described(self.waiting[ahead])
+            files.append(file := self.waiting[at])
             total += wanted if file.info.size is None else file.info.size
         return files
 

@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from tokenmill import storage
 from tokenmill.dataset.hashing import sha256
@@ -15,9 +15,6 @@ from tokenmill.display import listed, quoted
 from tokenmill.errors import InputError, UsageError
 from tokenmill.storage import urls
 from tokenmill.tokenizer.spec import spec_of
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from tokenmill.steps.redact import Redact, redactions_in
 from tokenmill.steps.running import ReadyStep
 from tokenmill.steps.urls import BlockUrls
 from tokenmill.storage import FileInfo, S3Login, access, hub, urls
+from tokenmill.storage.faults import server_of
 
 _ASKERS = 8
 
@@ -350,9 +351,8 @@ def _without_metadata_and_scripts(data: ManagedFiles) -> ManagedFiles:
 
 
 def _server_of(url: str) -> str:
-    if urls.is_local(url):
-        return ""
-    return url if "::" in url else "/".join(url.split("/")[:3])
+    """A chained URL shares no folder with any other."""
+    return url if "::" in url and not urls.is_local(url) else server_of(url)
 
 
 def _common_roots(folders: list[str]) -> dict[str, str]:
