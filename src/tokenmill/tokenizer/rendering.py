@@ -37,7 +37,7 @@ class Rendering(Struct, frozen=True):
         return self.train_on != "all"
 
 
-_REVISION = 2
+_REVISION = 3
 
 
 class SourceRenderer:

@@ -8,7 +8,6 @@ import pytest
 from support.chats import TOOLS, build_chats, chat, trained_texts
 from support.corpora import arrow, jsonl, parquet
 from tokenmill import InputError
-from tokenmill.tokenizer.chat import Conversation
 from tokenmill.tokenizer.chat.records import read_conversation
 
 OFF = '\n␞details\n{"weight": 0}'
@@ -185,14 +184,18 @@ def test_parts_may_hold_reasoning_and_results():
     )
 
 
-def test_bare_schemas_are_stored_as_they_are_and_reach_a_template_as_functions():
+def test_bare_schemas_are_stored_as_they_are_and_reach_a_template_as_functions(tmp_path):
     schema = TOOLS[0]["function"]
     renamed = {"input_schema" if key == "parameters" else key: schema[key] for key in schema}
-    for tool in (schema, {"type": "function", **schema}, renamed, TOOLS[0]):
+    tools = [schema, {"type": "function", **schema}, renamed, TOOLS[0]]
+    for tool in tools:
         for name in ("tools", "functions"):
             text = text_of(PLAIN | {name: json.dumps([tool])})
             assert text == f"␞tools\n{json.dumps([tool])}\n{ASKED}"
-            assert Conversation.from_text(text).function_tools() == TOOLS
+    records = [PLAIN | {"tools": json.dumps([tool])} for tool in tools]
+    train = build_chats(tmp_path, records).open()["train"]
+    assert [train.text(number) for number in range(4)] == [train.text(3)] * 4
+    assert json.dumps(TOOLS[0]) in train.text(3)
 
 
 UNREAD = {

@@ -155,7 +155,8 @@ class ChatTemplate:
             self._adapted(message) if has_details(message) or self._wants_parts else message
             for message in conversation.messages
         ]
-        given = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": prompt}
+        tools = conversation.function_tools()
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         start_limits(size)
         template = self._template
         try:
