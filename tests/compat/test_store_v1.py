@@ -187,3 +187,16 @@ def test_gc_removes_the_old_version_and_nothing_in_use(cli, frozen, inputs):
     for name in VERSIONS:
         assert cli("verify", store / "datasets" / name, "--json").json["damaged"] == []
     assert_same_tokens(rebuild(inputs, store), store, REDONE_STAGES)
+
+
+def test_a_released_state_moves_from_the_first_stories_to_the_second(stories):
+    first = tokenmill.open_dataset(stories, version=FIRST_STORIES)["train"]
+    second = tokenmill.open_dataset(stories, version=VERSIONS["stories"])["train"]
+    state = {"start": 2, "draws": 0, "seq_len": 256, "version": FIRST_STORIES}
+    state |= {"split": "train", "order": "packed", "seed": 0}
+    before, loader = (own.loader(256, 1, packing=True, epochs=1) for own in (first, second))
+    loader.load_state_dict(state, move_on=True)
+    samples = range(2, list(loader)[-1].consumed)
+    trained = [first.text(own.document) for n in range(2) for own in before.origins(n)]
+    rest = [second.text(own.document) for n in samples for own in loader.origins(n)]
+    assert sorted(rest) == sorted(set(texts(stories, "train")) - set(trained))

@@ -320,6 +320,12 @@ def samples_left(loader: Loader) -> int | None:
     return None if loader._end is None else max(0, loader._end - loader.start)
 
 
+def any_sample(loader: Loader) -> Batch:
+    """Returns one of the current version, if that has any to give."""
+    first = loader._course.first
+    return loader.sample(first if loader._end is None or first < loader._end else 0)
+
+
 def versions_read_by(loader: Loader) -> list[VersionFiles]:
     return list(dict.fromkeys(stream.files for stream in loader._order.streams))
 

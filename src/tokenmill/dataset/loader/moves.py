@@ -44,7 +44,9 @@ class Continued:
         self.own, self.epoch, self.trained, self.first = own, epoch, trained, first
         self.rest = own.rest(trained) if trained else None
         self.streams, self.identity = own.streams, own.identity
-        self.lookahead = int(own.lookahead * min(1, self.rest.density if self.rest else 1))
+        # Where few tokens are left, a row may need a page of its own.
+        sparse = int(own.lookahead * self.rest.density) if self.rest else own.lookahead
+        self.lookahead = min(own.lookahead, max(sparse, own.layout.pages_in_a_group() // 2))
 
     def epoch_size(self) -> int:
         return self.own.epoch_size()

@@ -148,6 +148,9 @@ class StripeLayout(NamedTuple):
         starts = self.shuffle_stripes(edges[:-1], keys)
         return starts, starts + np.diff(edges)
 
+    def pages_in_a_group(self) -> int:
+        return int(_STRIPE_PAGES * self.group_size // self.stripe_size)
+
     def deal(self, stripes: Ints) -> list[Ints]:
         """Deals some stripes out to groups in turn, so each group has its share of any stretch."""
         count = -(-len(stripes) // (-(-self.group_size // self.stripe_size) + 1))

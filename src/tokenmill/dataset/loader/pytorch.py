@@ -15,6 +15,7 @@ from tokenmill.dataset.loader import Batch, Loader, Split
 from tokenmill.dataset.loader.loader import (
     WORKER_SLOTS,
     EvaluationLoader,
+    any_sample,
     batches_from,
     follow_workers,
     require_shared_version,
@@ -163,7 +164,7 @@ class Samples(data.Dataset):  # type: ignore[misc]
         self._latest = self._stride = self._rows = self._jumps = 0
 
     def any_row(self) -> dict[str, Any]:
-        return rows_of(self._loader.sample(0))[0]
+        return rows_of(any_sample(self._loader))[0]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_batches": None}
