@@ -85,13 +85,14 @@ def inspect(
     from tokenmill.dataset.loader import open_dataset
     from tokenmill.dataset.loader.loader import spans_of
     from tokenmill.dataset.versions import version_url
-    from tokenmill.manage.trained import open_run
 
     asked = [number for number in (document, token, sample, step) if number is not None]
     if len(asked) > 1:
         raise UsageError("Give only one of --document, --token, --sample and --step.")
     folder, manifest = open_version(dataset, version)
     if state:
+        from tokenmill.manage.trained import open_run  # It loads pyarrow.
+
         if sample is None and step is None:
             raise UsageError("--state needs --step or --sample.")
         given: dict[str, object] = {

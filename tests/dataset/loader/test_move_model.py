@@ -155,7 +155,7 @@ def check_replay_and_find(log, state, corpus, rng):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(2, 30))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(1, 30))]
 )
 def test_random_jobs_agree_with_the_model(seed, tmp_path, word_tokenizer, monkeypatch):
     monkeypatch.setattr("tokenmill.dataset.loader.order._STRIPE_PAGES", 1)
