@@ -101,6 +101,7 @@ def options(bench: Bench) -> None:
         return run([sys.executable, "-m", "tokenmill", *arguments])
 
     dataset = bench.store / "datasets" / "bench"
+    overlap = {"sources": [str(exam)], "action": "count", "min_words": 6}
     cases = {
         "plain": same,
         "a repeat with nothing new": partial(build, again=True),
@@ -109,7 +110,7 @@ def options(bench: Bench) -> None:
         "JSON Lines": partial(same, sources=[str(lines)]),
         "--executor processes": partial(same, "--executor", "processes"),
         "dedup": partial(build, dedup=True),
-        "decontaminate": partial(same, decontaminate={"sources": [str(exam)], "action": "count"}),
+        "decontaminate": partial(same, decontaminate=overlap),
         "a trained tokenizer": partial(build, tokenizer={}),
     }
     runs = medians(cases, bench.repeats)

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 from bench import Bench
@@ -48,6 +49,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     if not files(given.corpus):
         parser.error(f"{given.corpus} has no .parquet files directly in it.")
+    failed = []
     with (
         tempfile.TemporaryDirectory() as scratch,
         Bench(
@@ -55,4 +57,9 @@ if __name__ == "__main__":
         ) as bench,
     ):
         for section in map(SECTIONS.__getitem__, given.sections) if given.sections else USUAL:
-            section(bench)
+            try:
+                section(bench)
+            except (Exception, SystemExit):  # The other sections are worth their time all the same.
+                traceback.print_exc()
+                failed.append(section.__name__)
+    sys.exit(f"These sections failed: {', '.join(failed)}" if failed else 0)
