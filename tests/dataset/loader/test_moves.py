@@ -172,6 +172,19 @@ def test_a_dataset_may_leave_a_mixture_and_come_back(corpus, tmp_path, word_toke
     assert max(Counter(flat(rows)).values()) == 1
 
 
+def test_a_mixture_of_windows_and_packed_chats_resumes_and_moves(mixed):
+    dataset = mixed.open()
+    train, options = dataset["train"], {"long_chats": "truncate"}
+    parts = [train.source("web"), train.source("chats"), dataset["validation"].source("web")]
+    first, resumed = (tokenmill.mix(dict.fromkeys(parts, 1)).loader(64, 3, **options) for _ in "ab")
+    trained = take(first, 5)
+    resumed.load_state_dict(state := saved(first))
+    assert take(resumed, 3) == take(first, 3)
+    after = take(moved(tokenmill.mix({parts[1]: 1}), state, 64, 3, **options), 5)
+    before = [row for n, row in enumerate(trained) if first.origins(n)[0].source == "chats"]
+    assert before + after == take(parts[1].loader(64, 1, **options), 20)
+
+
 def test_a_chat_that_was_too_long_comes_once_it_fits(store, data):
     write(data, {"a.jsonl": jsonl(chats(200, 1))})
 

@@ -113,8 +113,8 @@ class State(NamedTuple):
         settings = {name: state.get(name) for name in _SETTINGS}
         earlier: Any = []
         match settings["order"]:
-            case [first, order, earlier] if first == _MOVED:
-                settings["order"] = order
+            case [first, order, ended] if first == _MOVED:
+                settings["order"], earlier = order, ended
         last = settings | {"stop": start, "datasets": state.get("datasets")}
         try:
             fields = [last.get(name) for name in Leg.__struct_fields__]
