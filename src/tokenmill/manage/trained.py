@@ -12,9 +12,10 @@ import numpy as np
 
 from tokenmill import storage
 from tokenmill.dataset.loader.files import VersionFiles
+from tokenmill.dataset.loader.matching import VersionText
 from tokenmill.dataset.loader.moves import shuffles_in
 from tokenmill.dataset.loader.order import NO_LIMIT, require_int
-from tokenmill.dataset.loader.ranges import Ints, Ranges, Translation
+from tokenmill.dataset.loader.ranges import Ints, Ranges
 from tokenmill.dataset.loader.samples import SampleOrder
 from tokenmill.dataset.loader.state import TRAINER_FILE, Course, State, Steps
 from tokenmill.dataset.loader.stream import TokenStream
@@ -106,14 +107,9 @@ def _samples_with(
     run: TrainingRun, split: TokenStream, documents: Iterable[int]
 ) -> Iterator[tuple[int, int]]:
     """Yields the index of each of some rising documents with every sample that had some of it."""
-    spans = Ranges(*np.array(list(map(split.document_span, documents))).T)
-    starts = dict(zip(split.shards, split.token_starts, strict=False))
-
-    @functools.cache
-    def places_of(stream: TokenStream) -> Translation:
-        edges, targets = np.array(stream.token_starts), [starts[own] for own in stream.shards]
-        return Translation.of(edges[:-1], edges[1:], np.array(targets))
-
+    places_of = functools.cache(VersionText(split.files).places_of)
+    in_split = np.array(list(map(split.document_span, documents))).T
+    spans = Ranges(*places_of(split).pieces(*in_split)[1:])
     edges = itertools.pairwise([0, *(leg.stop for leg in run.state.legs)])
     for order, (first, last) in zip(run.course.orders, edges, strict=True):
         for at, (shuffle, given) in enumerate(shuffles_in(order, np.array([first, last]))):

@@ -42,11 +42,11 @@ def count_words(sample: Iterable[Texts], tokenizer: bytes) -> "WordCounts":
     spec, counter = spec_of(tokenizer), WordCounter()
     rule = _own_rule(spec)
     added = sorted((token["content"] for token in spec.plain_added), key=len, reverse=True)
+    pattern = "|".join("".join(f"\\x{byte:02x}" for byte in own.encode()) for own in added)
     for batch in (own for texts in sample for own in batches(texts, _BATCH_BYTES)):
         if rule and spec.normalizers:
             batch = normalized(spec, batch)
         if added:
-            pattern = "|".join("".join(f"\\x{byte:02x}" for byte in own.encode()) for own in added)
             batch = pc.split_pattern_regex(batch, pattern).flatten()
         if rule:
             data, offsets = buffers(batch)
